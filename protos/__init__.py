@@ -1,0 +1,1 @@
+"""What passes between the roles: messages, their NumPy types, and the codec."""

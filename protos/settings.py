@@ -1,0 +1,73 @@
+"""The base of every config section, and value types that read numbers as people type them."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if not isinstance(value, str):
+        return value
+    if "," in value:
+        raise ValueError("write numbers without commas, as in 0.99 or 1_000_000")
+    try:
+        return int(value)
+    except ValueError:
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("expected a number") from None
+
+
+def _items(value: Any) -> Any:
+    """Accepts `a,b` for a list, since `ray submit` cannot pass brackets or spaces."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
+    return [value] if isinstance(value, int | float | dict) else value
+
+
+def _keyword(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+AsNumber = BeforeValidator(_number)
+AsList = BeforeValidator(_items)
+AsKeyword = BeforeValidator(_keyword)
+
+Real = Annotated[float, AsNumber]
+Positive = Annotated[float, Field(gt=0), AsNumber]
+NonNegative = Annotated[float, Field(ge=0), AsNumber]
+Share = Annotated[float, Field(ge=0, le=1), AsNumber]
+Rate = Annotated[float, Field(gt=0, le=1), AsNumber]
+Count = Annotated[int, Field(ge=1, le=10**15), AsNumber]
+Natural = Annotated[int, Field(ge=0, lt=2**63), AsNumber]
+Reference = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")]
+
+
+class Section(BaseModel):
+    """One section of the config. A field's docstring is its entry in the reference."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+class ReturnSettings(Section):
+    """The algorithm's settings that actors apply, since they form the transitions."""
+
+    gamma: Share = 0.99
+    """Discount per env step."""
+    n_step: Annotated[Count, Field(le=1000)] = 3
+    """Rewards summed in one transition."""
+    segments: bool = False
+    """Cut experience every `n_step` steps, and bootstrap each step from its segment's end."""
+    standardize_rewards: bool = False
+    """Standardise each reward by a running mean and deviation. Subtracting the mean changes the
+    best policy wherever episodes can end early."""
