@@ -1,0 +1,177 @@
+"""One interface to a shard, in this process or over gRPC. Calls return futures at once."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import grpc
+import numpy as np
+
+from protos import replay_pb2 as pb
+from protos import replay_pb2_grpc
+from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
+from protos.data import Rows
+from protos.errors import InputError
+from protos.transport import Access, open_channel
+from replay_server.shard import Chunk, Draw, Shard
+
+T = TypeVar("T")
+
+CALL_TIMEOUT_S = 5.0
+_REFUSALS = {
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.UNIMPLEMENTED,
+}
+
+
+class ShardUnavailableError(ConnectionError):
+    """The shard did not answer. Unless `never_sent`, it may have carried the call out."""
+
+    def __init__(self, message: str, never_sent: bool = False) -> None:
+        super().__init__(message)
+        self.never_sent = never_sent
+
+
+class ShardRefusedError(InputError):
+    """The shard answered no, and would again."""
+
+
+class LocalLink:
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    def insert(
+        self, writer: str, sequence: int, rows: Rows, priorities: np.ndarray | None = None
+    ) -> Future[pb.ShardStats]:
+        return self._call(self._shard.insert, writer, sequence, rows, priorities)
+
+    def sample(self, count: int) -> Future[Draw]:
+        return self._call(self._shard.sample, count)
+
+    def update_priorities(
+        self, incarnation: int, numbers: np.ndarray, priorities: np.ndarray, max_priority: float
+    ) -> Future[pb.ShardStats]:
+        arguments = incarnation, numbers, priorities, max_priority
+        return self._call(self._shard.update_priorities, *arguments)
+
+    def export(self, start: int, max_rows: int) -> Future[Chunk]:
+        return self._call(self._shard.export, start, max_rows)
+
+    def stats(self) -> Future[pb.ShardStats]:
+        return self._call(self._shard.stats)
+
+    @staticmethod
+    def _call(method: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        try:
+            future.set_result(method(*arguments))
+        except MalformedError as error:
+            future.set_exception(ShardRefusedError(str(error)))
+        return future
+
+
+class RemoteLink:
+    """Every future ends within `timeout_s`. `on_latency` hears each answered call's duration."""
+
+    def __init__(
+        self,
+        address: str,
+        access: Access,
+        on_latency: Callable[[str, float], None] | None = None,
+        timeout_s: float = CALL_TIMEOUT_S,
+    ) -> None:
+        self.address = address
+        self._channel = open_channel(address, access)
+        self._stub = replay_pb2_grpc.ReplayStub(self._channel)
+        self._metadata = access.metadata
+        self._on_latency = on_latency
+        self._timeout_s = timeout_s
+
+    def insert(
+        self, writer: str, sequence: int, rows: Rows, priorities: np.ndarray | None = None
+    ) -> Future[pb.ShardStats]:
+        request = pb.InsertRequest(writer=writer, sequence=sequence)
+        write_rows(request.columns, rows)
+        if priorities is not None:
+            write_array(request.priorities, priorities)
+        return self._call("Insert", request)
+
+    def sample(self, count: int) -> Future[Draw]:
+        return self._call("Sample", pb.SampleRequest(rows=count), _read_draw)
+
+    def update_priorities(
+        self, incarnation: int, numbers: np.ndarray, priorities: np.ndarray, max_priority: float
+    ) -> Future[pb.ShardStats]:
+        request = pb.UpdatePrioritiesRequest(incarnation=incarnation, max_priority=max_priority)
+        write_array(request.numbers, numbers)
+        write_array(request.priorities, priorities)
+        return self._call("UpdatePriorities", request)
+
+    def export(self, start: int, max_rows: int) -> Future[Chunk]:
+        return self._call("Export", pb.ExportRequest(start=start, max_rows=max_rows), _read_chunk)
+
+    def stats(self) -> Future[pb.ShardStats]:
+        return self._call("Stats", pb.StatsRequest())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _call(
+        self, method: str, request: Any, decode: Callable[[Any], Any] = lambda reply: reply
+    ) -> Future[Any]:
+        future: Future[Any] = Future()
+        started = time.perf_counter()
+
+        def finish(call: Any) -> None:
+            try:
+                future.set_result(decode(call.result()))
+            except grpc.RpcError as error:
+                future.set_exception(self._translate(error))
+            except (grpc.FutureCancelledError, MalformedError) as error:
+                future.set_exception(ShardUnavailableError(f"shard {self.address}: {error!r}"))
+            else:
+                if self._on_latency:
+                    self._on_latency(method, time.perf_counter() - started)
+
+        rpc = getattr(self._stub, method)
+        try:
+            call = rpc.future(request, timeout=self._timeout_s, metadata=self._metadata)
+        except ValueError as error:  # Another thread has closed the channel.
+            future.set_exception(ShardUnavailableError(str(error), never_sent=True))
+        else:
+            call.add_done_callback(finish)
+        return future
+
+    def _translate(self, error: grpc.RpcError) -> Exception:
+        details = error.details() or error.code().name
+        message = f"shard {self.address}: {details}"
+        if error.code() in _REFUSALS or "larger than max" in details:
+            return ShardRefusedError(message)
+        return ShardUnavailableError(message, never_sent="failed to connect" in details)
+
+
+Link = LocalLink | RemoteLink
+
+
+def answer(future: Future[T]) -> T | None:
+    """A finished call's result, or None if the shard was unavailable. A refusal is raised."""
+    try:
+        return future.result(timeout=0)
+    except ShardUnavailableError:
+        return None
+
+
+def _read_draw(reply: pb.SampleReply) -> Draw:
+    # A copy, because a part of a message keeps the whole of it in memory.
+    stats = pb.ShardStats()
+    stats.CopyFrom(reply.stats)
+    numbers, probabilities = read_array(reply.numbers), read_array(reply.probabilities)
+    return Draw(read_rows(reply.columns), numbers, probabilities, stats)
+
+
+def _read_chunk(reply: pb.ExportReply) -> Chunk:
+    priorities = read_array(reply.priorities) if reply.HasField("priorities") else None
+    return Chunk(read_rows(reply.columns), priorities, reply.next_start)

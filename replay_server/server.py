@@ -1,0 +1,84 @@
+"""Serves one shard over gRPC."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from protos import replay_pb2 as pb
+from protos import replay_pb2_grpc
+from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
+from protos.transport import Access, open_server
+from replay_server.shard import Shard
+
+
+def _rpc(method: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def handle(self: Any, request: Any, context: grpc.ServicerContext) -> Any:
+        try:
+            return method(self, request)
+        except MalformedError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
+        except MemoryError:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "these rows do not fit in memory")
+
+    return handle
+
+
+class _Servicer(replay_pb2_grpc.ReplayServicer):
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    @_rpc
+    def Insert(self, request: pb.InsertRequest) -> pb.ShardStats:
+        priorities = read_array(request.priorities) if request.HasField("priorities") else None
+        rows = read_rows(request.columns)
+        return self._shard.insert(request.writer, request.sequence, rows, priorities)
+
+    @_rpc
+    def Sample(self, request: pb.SampleRequest) -> pb.SampleReply:
+        draw = self._shard.sample(request.rows)
+        reply = pb.SampleReply(stats=draw.stats)
+        write_rows(reply.columns, draw.rows)
+        write_array(reply.numbers, draw.numbers)
+        write_array(reply.probabilities, draw.probabilities)
+        return reply
+
+    @_rpc
+    def UpdatePriorities(self, request: pb.UpdatePrioritiesRequest) -> pb.ShardStats:
+        numbers, priorities = read_array(request.numbers), read_array(request.priorities)
+        return self._shard.update_priorities(
+            request.incarnation, numbers, priorities, request.max_priority
+        )
+
+    @_rpc
+    def Export(self, request: pb.ExportRequest) -> pb.ExportReply:
+        chunk = self._shard.export(request.start, request.max_rows)
+        reply = pb.ExportReply(next_start=chunk.next_start)
+        write_rows(reply.columns, chunk.rows)
+        if chunk.priorities is not None:
+            write_array(reply.priorities, chunk.priorities)
+        return reply
+
+    @_rpc
+    def Stats(self, request: pb.StatsRequest) -> pb.ShardStats:
+        return self._shard.stats()
+
+
+class ShardServer:
+    """Listens from construction until `close`, with the standard health service."""
+
+    def __init__(self, shard: Shard, access: Access, host: str, port: int = 0) -> None:
+        self._server, self.address = open_server(host, port, access)
+        replay_pb2_grpc.add_ReplayServicer_to_server(_Servicer(shard), self._server)
+        self._health = health.HealthServicer()
+        service = pb.DESCRIPTOR.services_by_name["Replay"].full_name
+        self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self._server.start()
+
+    def close(self, grace_s: float = 1.0) -> None:
+        self._health.enter_graceful_shutdown()
+        self._server.stop(grace_s).wait(grace_s + 1)

@@ -1,0 +1,178 @@
+"""One replay shard: a ring of transitions and a way to draw from it."""
+
+import secrets
+import threading
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from protos.codec import MalformedError
+from protos.data import Rows, count_rows
+from protos.replay_pb2 import ShardStats
+from protos.transport import MAX_MESSAGE_BYTES
+from replay_server.samplers import PrioritizedSampler, UniformSampler
+from replay_server.storage import Storage
+
+MAX_WRITERS = 65_536
+MAX_WRITER_NAME = 64
+MIN_ROW_BYTES = 20
+EXPORT_BYTES = 16 * 2**20
+_ROWS_PER_TIMESTAMP = 64
+_KEY_BYTES = 16
+
+
+class Draw(NamedTuple):
+    rows: Rows
+    numbers: np.ndarray
+    probabilities: np.ndarray
+    stats: ShardStats
+
+
+class Chunk(NamedTuple):
+    rows: Rows
+    priorities: np.ndarray | None
+    next_start: int
+
+
+class Shard:
+    """Thread-safe. protos/replay.proto specifies each method.
+
+    The row with insert number n lives in slot n % capacity.
+    """
+
+    def __init__(self, capacity: int, alpha: float | None, rng: np.random.Generator) -> None:
+        """`alpha` is the exponent on priorities, or None to draw uniformly."""
+        self._capacity = capacity
+        self._sampler = UniformSampler() if alpha is None else PrioritizedSampler(capacity, alpha)
+        self._rng = rng
+        self._incarnation = secrets.randbits(63)
+        self._storage: Storage | None = None
+        self._written_at = np.zeros(capacity // _ROWS_PER_TIMESTAMP + 1)
+        self._inserted = 0
+        self._stale_priorities = 0
+        self._max_priority = 0.0
+        self._last_sequence: OrderedDict[str, int] = OrderedDict()
+        self._lock = threading.RLock()
+
+    @property
+    def _size(self) -> int:
+        return min(self._inserted, self._capacity)
+
+    def insert(
+        self, writer: str, sequence: int, rows: Rows, priorities: np.ndarray | None = None
+    ) -> ShardStats:
+        if not 1 <= len(writer) <= MAX_WRITER_NAME:
+            raise MalformedError(f"a writer's name has 1 to {MAX_WRITER_NAME} characters")
+        _check_transitions(rows)
+        if priorities is not None:
+            _check_priorities(priorities, count_rows(rows))
+        with self._lock:
+            if self._storage is None:
+                self._storage = Storage(self._capacity, rows)
+            self._storage.check(rows)
+            if sequence > self._last_sequence.get(writer, -1):
+                self._append(self._storage, rows, priorities)
+                self._last_sequence[writer] = sequence
+                self._last_sequence.move_to_end(writer)
+                if len(self._last_sequence) > MAX_WRITERS:
+                    self._last_sequence.popitem(last=False)
+            return self.stats()
+
+    def _append(self, storage: Storage, rows: Rows, priorities: np.ndarray | None) -> None:
+        count = count_rows(rows)
+        if priorities is None:
+            priorities = np.full(count, self._max_priority or 1.0)
+        else:
+            self._max_priority = max(self._max_priority, float(priorities.max()))
+        done = 0
+        while done < count:
+            first = self._inserted % self._capacity
+            length = min(count - done, self._capacity - first)
+            part = slice(done, done + length)
+            storage.write(first, {name: column[part] for name, column in rows.items()})
+            self._sampler.set(np.arange(first, first + length), priorities[part])
+            # A timestamp belongs to the first slot of its group.
+            groups = (-(-slot // _ROWS_PER_TIMESTAMP) for slot in (first, first + length))
+            self._written_at[slice(*groups)] = time.monotonic()
+            self._inserted += length
+            done += length
+
+    def sample(self, count: int) -> Draw:
+        with self._lock:
+            if self._storage is None or count == 0:
+                return Draw({}, np.empty(0, np.int64), np.empty(0), self.stats())
+            limit = (MAX_MESSAGE_BYTES - 2**16) // (self._storage.row_bytes + _KEY_BYTES)
+            if count > limit:
+                raise MalformedError(f"one reply holds at most {limit} of these rows, not {count}")
+            slots, probabilities = self._sampler.draw(count, self._size, self._rng)
+            newest = self._inserted - 1
+            numbers = newest - (newest - slots) % self._capacity
+            return Draw(self._storage.read(slots), numbers, probabilities, self.stats())
+
+    def update_priorities(
+        self, incarnation: int, numbers: np.ndarray, priorities: np.ndarray, max_priority: float
+    ) -> ShardStats:
+        if numbers.dtype != np.int64 or numbers.ndim != 1:
+            raise MalformedError("insert numbers must be a vector of int64")
+        _check_priorities(priorities, len(numbers))
+        _check_priorities(np.array([max_priority], np.float64), 1)
+        with self._lock:
+            live = (numbers >= self._inserted - self._size) & (numbers < self._inserted)
+            live &= incarnation == self._incarnation
+            self._stale_priorities += len(numbers) - int(live.sum())
+            self._sampler.set(numbers[live] % self._capacity, priorities[live])
+            self._max_priority = float(
+                priorities.max(initial=max(self._max_priority, max_priority))
+            )
+            return self.stats()
+
+    def export(self, start: int, max_rows: int) -> Chunk:
+        with self._lock:
+            start = max(start, self._inserted - self._size)
+            if self._storage is None or start >= self._inserted or max_rows == 0:
+                return Chunk({}, None, start)
+            fitting = max(1, EXPORT_BYTES // self._storage.row_bytes)
+            stop = min(start + min(max_rows, fitting), self._inserted)
+            slots = np.arange(start, stop) % self._capacity
+            return Chunk(self._storage.read(slots), self._sampler.get(slots), stop)
+
+    def stats(self) -> ShardStats:
+        with self._lock:
+            size = self._size
+            oldest = (self._inserted - size) % self._capacity
+            group = -(-oldest // _ROWS_PER_TIMESTAMP)
+            written_at = self._written_at[group * (group * _ROWS_PER_TIMESTAMP < self._capacity)]
+            return ShardStats(
+                incarnation=self._incarnation,
+                size=size,
+                capacity=self._capacity,
+                inserted=self._inserted,
+                mass=self._sampler.mass(size),
+                prioritized=isinstance(self._sampler, PrioritizedSampler),
+                size_bytes=self._storage.size_bytes(size) if self._storage else 0,
+                age_s=time.monotonic() - written_at if size else 0.0,
+                stale_priorities=self._stale_priorities,
+            )
+
+
+def _check_transitions(rows: Rows) -> None:
+    parts = [name.removeprefix("obs.") for name in rows if name.startswith("obs.")]
+    observations = {f"{side}.{part}" for side in ("obs", "next_obs") for part in parts}
+    if not parts or rows.keys() != observations | {"action", "reward", "discount"}:
+        raise MalformedError(
+            "transitions have action, reward, discount, obs.PART and next_obs.PART"
+        )
+    if count_rows(rows) == 0:
+        raise MalformedError("an insert needs at least one row")
+    for name, column in rows.items():
+        if column.dtype.kind == "f" and not np.isfinite(column).all():
+            raise MalformedError(f"column {name[:40]!r} holds a value that is not finite")
+
+
+def _check_priorities(priorities: np.ndarray, count: int) -> None:
+    if priorities.shape != (count,) or priorities.dtype != np.float64:
+        raise MalformedError(f"priorities must be {count} values of float64")
+    if not (np.isfinite(priorities) & (priorities >= 0)).all():
+        raise MalformedError("priorities must be finite and not negative")

@@ -1,0 +1,96 @@
+"""Preallocated columns of transitions."""
+
+import math
+import sys
+
+import numpy as np
+
+from protos.codec import MalformedError
+from protos.data import Rows, count_bytes, count_rows
+
+_RECENT_PLANES = 8192
+_POINTER_BYTES = 8
+
+
+def _is_image(column: np.ndarray) -> bool:
+    return column.ndim == 4
+
+
+def _layout(rows: Rows) -> dict[str, tuple[str, tuple[int, ...]]]:
+    return {name: (column.dtype.name, column.shape[1:]) for name, column in rows.items()}
+
+
+def stored_row_bytes(rows: Rows, frame_stack: int = 1) -> int:
+    """What one such row should cost, allowing for each frame to be held twice."""
+    total = 0
+    for column in rows.values():
+        size = math.prod(column.shape[1:]) * column.itemsize
+        total += (
+            size // frame_stack + column.shape[1] * _POINTER_BYTES if _is_image(column) else size
+        )
+    return total
+
+
+class Storage:
+    """Rows by slot, in the columns of `example`.
+
+    An image is kept as references to its planes, and equal planes that arrive close together
+    are one object. So a frame is held once, however many stacks and transitions show it, and
+    is freed with the last of them.
+    """
+
+    def __init__(self, capacity: int, example: Rows) -> None:
+        self._layout = _layout(example)
+        self._images = [name for name, column in example.items() if _is_image(column)]
+        self._columns = {
+            name: np.empty((capacity, column.shape[1]), object)
+            if _is_image(column)
+            else np.empty((capacity, *column.shape[1:]), column.dtype)
+            for name, column in example.items()
+        }
+        self.row_bytes = count_bytes(example) // count_rows(example)
+        self._slot_bytes = count_bytes(self._columns) // capacity
+        # Each plane is charged to the row that brought it.
+        self._plane_bytes = np.zeros(capacity if self._images else 0, np.uint32)
+        self._total_plane_bytes = 0
+        self._recent: dict[bytes, bytes] = {}
+        self._older: dict[bytes, bytes] = {}
+
+    def size_bytes(self, size: int) -> int:
+        return size * self._slot_bytes + self._total_plane_bytes
+
+    def check(self, rows: Rows) -> None:
+        if _layout(rows) != self._layout:
+            raise MalformedError(f"this shard holds columns {self._layout}, not {_layout(rows)}")
+
+    def write(self, first_slot: int, rows: Rows) -> None:
+        """Fills consecutive slots, which must not pass the last one."""
+        slots = slice(first_slot, first_slot + count_rows(rows))
+        if self._images:
+            self._write_images(slots, rows)
+        for name, column in rows.items():
+            if name not in self._images:
+                self._columns[name][slots] = column
+
+    def read(self, slots: np.ndarray) -> Rows:
+        rows = {name: column.take(slots, axis=0) for name, column in self._columns.items()}
+        for name in self._images:
+            dtype, shape = self._layout[name]
+            rows[name] = np.frombuffer(b"".join(rows[name].flat), dtype).reshape(-1, *shape)
+        return rows
+
+    def _write_images(self, slots: slice, rows: Rows) -> None:
+        for row, slot in enumerate(range(slots.start, slots.stop)):
+            added = 0
+            for name in self._images:
+                for channel, plane in enumerate(rows[name][row]):
+                    data = plane.tobytes()
+                    shared = self._recent.get(data) or self._older.get(data)
+                    if shared is None:
+                        shared = data
+                        added += sys.getsizeof(data)
+                    self._columns[name][slot, channel] = self._recent[shared] = shared
+            self._total_plane_bytes += added - int(self._plane_bytes[slot])
+            self._plane_bytes[slot] = added
+            if len(self._recent) > _RECENT_PLANES:
+                self._older, self._recent = self._recent, {}

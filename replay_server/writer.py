@@ -1,0 +1,105 @@
+"""Spreads one actor's rows over the shards, without waiting for their replies."""
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from protos.data import Rows, count_rows
+from protos.replay_pb2 import ShardStats
+from replay_server.links import Link, ShardUnavailableError
+
+MAX_QUEUED_BATCHES = 4
+RETRY_AFTER_S = 0.5
+GIVE_UP_AFTER_S = 120.0
+
+
+@dataclass
+class _Insert:
+    link: Link
+    sequence: int
+    rows: Rows
+    call: Future[ShardStats] | None
+    first_sent_at: float
+    in_doubt: bool = False
+
+
+class ReplayWriter:
+    """Keeps one insert in flight on each shard, so each sees rising sequence numbers.
+
+    New batches go round a shard that fails. A batch that such a shard may have stored is only
+    ever sent to it again, since another shard could not tell it for a repeat. If the shard is
+    replaced first, the batch is lost with it and counted in `lost_rows`.
+
+    `links` maps a shard's index to its link. Its owner may change it between calls.
+    """
+
+    def __init__(self, links: Mapping[int, Link], first_shard: int = 0) -> None:
+        self._links = links
+        self._name = secrets.token_hex(8)
+        self._sequence = 0
+        self._last_shard = first_shard - 1
+        self._queue: deque[Rows] = deque()
+        self._inserts: dict[int, _Insert] = {}
+        self._resting_until: dict[int, float] = {}
+        self.lost_rows = 0
+
+    def write(self, rows: Rows) -> None:
+        self._queue.append(rows)
+        self._advance()
+
+    def has_room(self) -> bool:
+        """Whether to produce more. Callers that heed it keep the queue bounded."""
+        self._advance()
+        return len(self._queue) < MAX_QUEUED_BATCHES
+
+    def all_sent(self) -> bool:
+        self._advance()
+        return not self._queue
+
+    def all_stored(self) -> bool:
+        return self.all_sent() and not self._inserts
+
+    def _advance(self) -> None:
+        now = time.monotonic()
+        for shard, insert in list(self._inserts.items()):
+            if self._settle(shard, insert, now):
+                del self._inserts[shard]
+        while self._queue and (free := self._next_free_shard(now)) is not None:
+            self._sequence += 1
+            link, rows = self._links[free], self._queue.popleft()
+            call = link.insert(self._name, self._sequence, rows)
+            self._inserts[free] = _Insert(link, self._sequence, rows, call, now)
+            self._last_shard = free
+
+    def _settle(self, shard: int, insert: _Insert, now: float) -> bool:
+        """Returns whether the shard is done with this insert, one way or another."""
+        if insert.call is not None:
+            if not insert.call.done():
+                return False
+            try:
+                insert.call.result()
+                return True
+            except ShardUnavailableError as error:
+                self._resting_until[shard] = now + RETRY_AFTER_S
+                if error.never_sent and not insert.in_doubt:
+                    self._queue.appendleft(insert.rows)
+                    return True
+                insert.call, insert.in_doubt = None, True
+        replaced = self._links.get(shard) is not insert.link
+        if replaced or now - insert.first_sent_at > GIVE_UP_AFTER_S:
+            self.lost_rows += count_rows(insert.rows)
+            return True
+        if now >= self._resting_until[shard]:
+            insert.call = insert.link.insert(self._name, insert.sequence, insert.rows)
+        return False
+
+    def _next_free_shard(self, now: float) -> int | None:
+        free = [
+            shard
+            for shard in self._links
+            if shard not in self._inserts and now >= self._resting_until.get(shard, 0)
+        ]
+        return min(free, key=lambda shard: (shard <= self._last_shard, shard), default=None)
