@@ -1,0 +1,1 @@
+"""Actors: environments, exploration, n-step transitions, rollouts and evaluation."""

@@ -1,0 +1,72 @@
+"""The rollout worker."""
+
+from typing import Protocol
+
+import numpy as np
+
+from actors.environments import Environments
+from actors.exploration import Explorer
+from actors.n_step import TransitionBuilder
+from protos.data import Arrays, Rows, count_bytes, count_rows
+
+# A call costs the same up to a few hundred rows, and rows of images are large.
+ROWS_PER_SEND = 512
+BYTES_PER_SEND = 8 * 2**20
+
+
+class Policy(Protocol):
+    def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
+        """`noise_scale` multiplies the policy's own randomness, if it has any."""
+        ...
+
+
+class Writer(Protocol):
+    def write(self, rows: Rows) -> None: ...
+
+    def has_room(self) -> bool: ...
+
+
+class Actor:
+    """Acts at random until it is given a `policy`."""
+
+    def __init__(
+        self, envs: Environments, explorer: Explorer, builder: TransitionBuilder, writer: Writer
+    ) -> None:
+        self.envs = envs
+        self.explorer = explorer
+        self.policy: Policy | None = None
+        self._builder = builder
+        self._writer = writer
+        self._unsent = 0
+        envs.reset()
+        row_bytes = 2 * count_bytes(envs.obs) // envs.size
+        self._rows_per_send = max(1, min(ROWS_PER_SEND, BYTES_PER_SEND // row_bytes))
+
+    def step(self, env_steps: int, noise_scale: float = 1.0) -> int | None:
+        """Steps every environment once, at `env_steps` of the whole run.
+
+        Returns how many steps counted, or None if replay cannot take more yet.
+        """
+        if not self._writer.has_room():
+            return None
+        if self.policy is None:
+            actions = self.explorer.random_actions()
+        else:
+            chosen = self.policy.act(self.envs.obs, noise_scale)
+            actions = self.explorer.perturb(chosen, env_steps, noise_scale)
+        step = self.envs.step(actions)
+        self._builder.add(step)
+        if step.last.any():
+            self.explorer.begin_episodes(step.last)
+        self._unsent += self.envs.size
+        if self._unsent >= self._rows_per_send:
+            self.flush()
+        return int(np.count_nonzero(step.valid))
+
+    def flush(self, drain: bool = False) -> None:
+        """Sends the finished transitions. With `drain`, the unfinished go too, shortened."""
+        self._unsent = 0
+        rows = self._builder.take(drain)
+        limit = 2 * self._rows_per_send
+        for start in range(0, count_rows(rows), limit):
+            self._writer.write({name: part[start : start + limit] for name, part in rows.items()})

@@ -1,0 +1,153 @@
+"""A batch of environments in Repertory's own terms, with its episodes accounted for."""
+
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from actors.encoding import ActionDecoder, FrameStack, ObservationEncoder
+from actors.factory import make_env
+from actors.settings import EnvSettings
+from actors.simulators import EnvList, Outcome, VectorSimulator
+from actors.spaces import describe
+from protos.data import Arrays
+
+MAX_DROPS_IN_A_ROW = 5
+# An episode that lasted this long shows that the environment mostly works.
+HEALTHY_EPISODE_STEPS = 10_000
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class NonFiniteError(RuntimeError):
+    """An environment keeps producing NaN or infinity."""
+
+
+class Episode(NamedTuple):
+    env: int
+    total_reward: float
+    length: int
+    capped: bool
+
+
+class Step(NamedTuple):
+    """One step of N environments. Every array is [N, ...]."""
+
+    obs: Arrays
+    action: np.ndarray
+    reward: np.ndarray
+    continuation: np.ndarray  # 0 on termination, else 1 or the environment's own discount
+    next_obs: Arrays
+    valid: np.ndarray  # false for reset steps and faulty ones
+    last: np.ndarray  # the episode went no further, for whatever reason
+    dropped: np.ndarray  # the episode produced a value that is not finite
+
+
+class Environments:
+    """`count` environments, or the one `VectorEnv` that their factory returns.
+
+    Finished episodes gather in `episodes`, and a line for each dropped one in `faults`, until
+    the caller takes them. An episode is cut at `max_episode_steps`.
+    """
+
+    def __init__(
+        self,
+        settings: EnvSettings,
+        count: int,
+        rng: np.random.Generator,
+        worker_index: int = 0,
+        evaluation: bool = False,
+        max_episode_steps: int | None = None,
+    ) -> None:
+        envs: list = []
+        while len(envs) < count and not (envs and isinstance(envs[0], VectorEnv)):
+            context = {"worker_index": worker_index, "evaluation": evaluation}
+            envs.append(make_env(settings, env_index=len(envs), seed=_seed(rng), **context))
+        env = envs[0]
+        self._simulator: EnvList | VectorSimulator
+        if isinstance(env, VectorEnv):
+            spaces = env.single_observation_space, env.single_action_space
+            self.spec = describe(*spaces, settings.frame_stack)
+            self._simulator = VectorSimulator(env, ObservationEncoder(self.spec))
+        else:
+            self.spec = describe(env.observation_space, env.action_space, settings.frame_stack)
+            self._simulator = EnvList(envs, ObservationEncoder(self.spec))
+        self.size = self._simulator.size
+        self.obs: Arrays = {}
+        self.episodes: list[Episode] = []
+        self.faults: list[str] = []
+        self._rng = rng
+        self._decode = ActionDecoder(self.spec.actions)
+        self._stack = FrameStack(settings.frame_stack)
+        self._cap = max_episode_steps or np.inf
+        self._returns = np.zeros(self.size)
+        self._lengths = np.zeros(self.size, np.int64)
+        self._drops = np.zeros(self.size, np.int64)
+
+    def reset(self) -> None:
+        frames = self._simulator.reset([_seed(self._rng) for _ in range(self.size)])
+        self._returns[:] = self._lengths[:] = 0
+        self.episodes.clear()
+        self._observe(frames, np.ones(self.size, bool))
+
+    def step(self, actions: np.ndarray) -> Step:
+        obs = self.obs
+        outcome = self._simulator.step(self._decode(actions))
+        next_obs = self._stack.peek(outcome.frames)
+        self._lengths += outcome.acted
+        dropped = self._find_faults(outcome)
+        valid = outcome.acted & ~dropped
+        self._returns += np.where(valid, outcome.reward, 0)
+        ended = valid & (outcome.done | (self._lengths >= self._cap))
+        for env in np.flatnonzero(ended).tolist():
+            total, length = float(self._returns[env]), int(self._lengths[env])
+            self.episodes.append(Episode(env, total, length, not outcome.done[env]))
+            self._drops[env] = 0
+        frames, first = self._simulator.carry_on(outcome, dropped | (ended & ~outcome.done))
+        last = outcome.done | first
+        self._returns[last] = self._lengths[last] = 0
+        self._observe(frames, first)
+        reward, continuation = outcome.reward, outcome.continuation
+        return Step(obs, actions, reward, continuation, next_obs, valid, last, dropped)
+
+    def close(self) -> None:
+        self._simulator.close()
+
+    def _observe(self, frames: Arrays, first: np.ndarray) -> None:
+        self._bad_start = np.zeros(self.size, bool)
+        if first.any() and (bad := _non_finite(frames, self.size)).any():
+            # The next step drops these episodes. Until then the policy must not see NaN.
+            self._bad_start = bad
+            frames = {
+                name: np.nan_to_num(part, posinf=0, neginf=0) for name, part in frames.items()
+            }
+        self.obs = self._stack.push(frames, first)
+
+    def _find_faults(self, outcome: Outcome) -> np.ndarray:
+        fields = {
+            "first observation": self._bad_start,
+            "observation": _non_finite(outcome.frames, self.size),
+            "reward": ~(np.abs(outcome.reward) <= _FLOAT32_MAX),
+            "discount": ~np.isfinite(outcome.continuation),
+        }
+        dropped: np.ndarray = np.logical_or.reduce(list(fields.values()))
+        for env in np.flatnonzero(dropped):
+            field = next(name for name, bad in fields.items() if bad[env])
+            fault = f"env {env}, step {self._lengths[env]}: the {field} is NaN or infinite"
+            self.faults.append(fault)
+            healthy = self._lengths[env] >= HEALTHY_EPISODE_STEPS
+            self._drops[env] = 0 if healthy else self._drops[env] + 1
+            if self._drops[env] >= MAX_DROPS_IN_A_ROW:
+                raise NonFiniteError(f"{fault}, in {MAX_DROPS_IN_A_ROW} episodes in a row")
+        return dropped
+
+
+def _seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31 - 2**16))  # Some simulators take only 32-bit seeds.
+
+
+def _non_finite(frames: Arrays, size: int) -> np.ndarray:
+    bad = np.zeros(size, bool)
+    for part in frames.values():
+        if part.dtype.kind == "f":
+            bad |= ~np.isfinite(part).reshape(size, -1).all(axis=1)
+    return bad

@@ -1,0 +1,54 @@
+"""Scores a policy without noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from actors.actor import Policy
+from actors.environments import Environments, Episode
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: tuple[float, ...]
+    env_steps: int
+    capped_episodes: int
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def std_return(self) -> float:
+        return float(np.std(self.returns))
+
+
+class Evaluator:
+    """One evaluation, on newly seeded episodes.
+
+    Each environment owes a fixed number of them. Taking the first to finish would favour the
+    short ones.
+    """
+
+    def __init__(self, envs: Environments, policy: Policy, episodes: int) -> None:
+        self._envs = envs
+        self._policy = policy
+        self._owed = (episodes + np.arange(envs.size)[::-1]) // envs.size
+        self._episodes: list[Episode] = []
+        envs.reset()
+
+    def step(self) -> Evaluation | None:
+        """Steps every environment once. Returns the result when there is one."""
+        self._envs.step(self._policy.act(self._envs.obs))
+        for episode in self._envs.episodes:
+            if self._owed[episode.env]:
+                self._owed[episode.env] -= 1
+                self._episodes.append(episode)
+        self._envs.episodes.clear()
+        if self._owed.any():
+            return None
+        return Evaluation(
+            returns=tuple(episode.total_reward for episode in self._episodes),
+            env_steps=sum(episode.length for episode in self._episodes),
+            capped_episodes=sum(episode.capped for episode in self._episodes),
+        )

@@ -1,0 +1,86 @@
+"""The `env`, `exploration` and `eval` sections of the config."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from protos.settings import (
+    AsKeyword,
+    AsList,
+    Count,
+    NonNegative,
+    Positive,
+    Rate,
+    Reference,
+    Section,
+)
+
+
+class Wrapper(Section):
+    id: Reference
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"id": value} if isinstance(value, str) else value
+
+
+class EnvSettings(Section):
+    id: Annotated[str, Field(min_length=1)]
+    """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`."""
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Passed to the environment or factory."""
+    wrappers: Annotated[tuple[Wrapper, ...], AsList] = ()
+    """Applied in order: each is `module:Class`, or a mapping with `id` and `kwargs`."""
+    frame_stack: Annotated[Count, Field(le=64)] = 1
+    """Consecutive observations that the networks see together."""
+    max_episode_steps: Count | None = None
+    """Truncate episodes at this length, in place of a registered limit."""
+
+
+class ExplorationSettings(Section):
+    kind: Annotated[Literal["gaussian", "ou", "pink", "epsilon", "none"], AsKeyword] = "gaussian"
+    """Noise on the policy's actions. `epsilon` swaps them for random ones."""
+    scale: NonNegative = 0.2
+    """σ, in half-ranges of each action element, or ε."""
+    final_scale: NonNegative | None = None
+    """Move the scale linearly to this over `decay_env_steps`."""
+    decay_env_steps: Count = 50_000
+    """Length of that schedule, in env steps of the whole run."""
+    scale_range: Annotated[tuple[Positive, Positive], AsList] | None = None
+    """In place of the above, draw a scale log-uniformly for each environment and episode."""
+    ou_theta: Rate = 0.15
+    """Pull of Ornstein-Uhlenbeck noise towards 0, per step."""
+    blend_env_steps: Count | None = None
+    """Act by `p·policy + (1−p)·noise`, with p rising from 0 to 1 over this many env steps."""
+    random_warmup: bool = True
+    """Act uniformly at random until the first update."""
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _null_is_none(cls, value: Any) -> Any:
+        return "none" if value is None else value
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        low, high = self.scale_range or (0.0, 0.0)
+        if low > high:
+            raise ValueError("exploration.scale_range goes from low to high")
+        if self.kind == "epsilon" and max(self.scale, self.final_scale or 0, high) > 1:
+            raise ValueError("with exploration.kind epsilon, scales are chances: at most 1")
+        if self.blend_env_steps and self.kind in ("epsilon", "none"):
+            raise ValueError("exploration.blend_env_steps needs kind gaussian, ou or pink")
+        return self
+
+
+class EvalSettings(Section):
+    episodes: Annotated[Count, Field(le=100_000)] = 10
+    """Episodes in one evaluation."""
+    envs: Annotated[Count, Field(le=1024)] = 10
+    """Environments that the evaluator steps side by side."""
+    every_env_steps: Count | None = None
+    """Training steps between evaluations. Unset: four times what the last evaluation took, and
+    at least 2,000."""
+    max_episode_steps: Count = 10_000
+    """An evaluation episode is cut here, with a warning."""

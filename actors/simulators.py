@@ -1,0 +1,132 @@
+"""Steps separate environments, or one `VectorEnv`, behind the same two methods."""
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from actors.dm_adapter import DISCOUNT
+from actors.encoding import ObservationEncoder
+from protos.data import Arrays
+
+
+class Outcome(NamedTuple):
+    """What one step did to N environments. Every array is [N, ...]."""
+
+    frames: Arrays  # at an episode's end, its true final observation
+    reward: np.ndarray
+    continuation: np.ndarray  # 0 on termination, else 1 or the environment's own discount
+    done: np.ndarray
+    acted: np.ndarray  # false where the step only reset the environment
+
+
+def _overlay(frames: Arrays, where: np.ndarray, replacements: Arrays) -> Arrays:
+    frames = {name: part.copy() for name, part in frames.items()}
+    for name, part in frames.items():
+        part[where] = replacements[name]
+    return frames
+
+
+class EnvList:
+    def __init__(self, envs: list[gym.Env], encoder: ObservationEncoder) -> None:
+        self.size = len(envs)
+        self._envs = envs
+        self._encoder = encoder
+
+    def reset(self, seeds: list[int]) -> Arrays:
+        return self._reset(np.arange(self.size), seeds)
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        leaves, rewards, continuations, dones = [], [], [], []
+        # Discrete actions go as plain ints. Indexing with an ellipsis keeps a 0-d Box an array.
+        discrete = actions.dtype.kind == "i"
+        each = actions.tolist() if discrete else [actions[i, ...] for i in range(self.size)]
+        for env, action in zip(self._envs, each, strict=True):
+            obs, reward, terminated, truncated, info = env.step(action)
+            leaves.append(self._encoder.copy_leaves(obs))
+            rewards.append(reward.item() if isinstance(reward, np.ndarray) else float(reward))
+            continuations.append(0.0 if terminated else info.get(DISCOUNT, 1.0))
+            dones.append(bool(terminated or truncated))
+        frames = self._encoder.encode_each(leaves)
+        acted = np.ones(self.size, bool)
+        return Outcome(frames, np.array(rewards), np.array(continuations), np.array(dones), acted)
+
+    def carry_on(self, outcome: Outcome, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
+        """Starts the episodes that are due, and new ones in place of those to `abandon`.
+
+        Returns the frames to act on next, and which of them begin an episode.
+        """
+        first = outcome.done | abandon
+        if not first.any():
+            return outcome.frames, first
+        indices = np.flatnonzero(first)
+        return _overlay(outcome.frames, first, self._reset(indices, [None] * len(indices))), first
+
+    def _reset(self, indices: np.ndarray, seeds: list[Any]) -> Arrays:
+        leaves = [
+            self._encoder.copy_leaves(self._envs[index].reset(seed=seed)[0])
+            for index, seed in zip(indices, seeds, strict=True)
+        ]
+        return self._encoder.encode_each(leaves)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+class VectorSimulator:
+    """Follows whichever autoreset mode the environment declares."""
+
+    def __init__(self, env: VectorEnv, encoder: ObservationEncoder) -> None:
+        self.size = env.num_envs
+        self._env = env
+        self._encoder = encoder
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._resetting = np.zeros(self.size, bool)
+        self._frames: Arrays = {}
+
+    def reset(self, seeds: list[int]) -> Arrays:
+        # Every VectorEnv takes one integer, and not all take a list.
+        return self._reset_all(seeds[0])
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        obs, reward, terminated, truncated, info = self._env.step(actions)
+        terminated = np.array(terminated, bool)
+        acted = ~self._resetting
+        done = (terminated | np.array(truncated, bool)) & acted
+        frames = self._frames = self._encode(obs)
+        if self._mode == AutoresetMode.SAME_STEP and done.any():
+            frames = _overlay(frames, done, self._final_frames(info["final_obs"], done))
+        reward = np.where(acted, np.reshape(reward, self.size), 0.0).astype(np.float64)
+        return Outcome(frames, reward, 1.0 - terminated, done, acted)
+
+    def carry_on(self, outcome: Outcome, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
+        """As `EnvList.carry_on`, but one abandoned episode restarts them all: a simulator with
+        many agents need not be able to reset one."""
+        if abandon.any():
+            return self._reset_all(None), np.ones(self.size, bool)
+        if self._mode == AutoresetMode.NEXT_STEP:
+            first, self._resetting = self._resetting, outcome.done
+            return self._frames, first
+        if self._mode == AutoresetMode.DISABLED and outcome.done.any():
+            obs, _ = self._env.reset(options={"reset_mask": outcome.done.copy()})
+            fresh = {name: part[outcome.done] for name, part in self._encode(obs).items()}
+            return _overlay(self._frames, outcome.done, fresh), outcome.done
+        return self._frames, outcome.done
+
+    def _final_frames(self, final: Any, done: np.ndarray) -> Arrays:
+        if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
+            leaves = [self._encoder.copy_leaves(final[index]) for index in np.flatnonzero(done)]
+            return self._encoder.encode_each(leaves)
+        return self._encoder.encode([leaf[done] for leaf in self._encoder.copy_leaves(final)])
+
+    def _reset_all(self, seed: int | None) -> Arrays:
+        self._resetting = np.zeros(self.size, bool)
+        return self._encode(self._env.reset(seed=seed)[0])
+
+    def _encode(self, obs: Any) -> Arrays:
+        return self._encoder.encode(self._encoder.copy_leaves(obs))
+
+    def close(self) -> None:
+        self._env.close()

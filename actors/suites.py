@@ -1,0 +1,82 @@
+"""Simulator suites that Gymnasium's registry does not know until it is told."""
+
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from protos.errors import InputError
+from protos.references import import_module
+
+_EXTRAS = {
+    "ale_py": "atari",
+    "box2d": "box2d",
+    "bsuite": "bsuite",
+    "dm_control": "dm-control",
+    "minatar": "minatar",
+    "mujoco": "mujoco",
+    "opencv": "atari",
+}
+
+
+def missing_extra(cause: Exception) -> InputError:
+    """Names the install command, if the missing package belongs to one of our extras."""
+    for package, extra in _EXTRAS.items():
+        if package in str(cause).lower():
+            return InputError(
+                f"this environment needs {package}. From Repertory's checkout, run: "
+                f'pip install ".[{extra}]"'
+            )
+    return InputError(str(cause))
+
+
+def prepare_suite(env_id: str) -> Callable[..., Any] | None:
+    """Registers the id's suite with Gymnasium, or returns a factory if it is a dm_env suite."""
+    suite, _, task = env_id.partition("/")
+    if suite == "ALE":
+        _require("ale_py").ALEInterface.setLoggerMode(_require("ale_py").LoggerMode.Error)
+    elif suite == "MinAtar" and not any(name.startswith("MinAtar/") for name in gym.registry):
+        _require("minatar.gym").register_envs()
+    elif suite == "dm_control":
+        return _dm_control(task.removesuffix("-v0"))
+    elif suite == "bsuite":
+        return _bsuite(task.removesuffix("-v0"))
+    return None
+
+
+def _require(module: str) -> Any:
+    try:
+        return import_module(module, "env.id")
+    except InputError as error:
+        raise missing_extra(error) from None
+
+
+def _dm_control(name: str) -> Callable[..., Any]:
+    if "DISPLAY" not in os.environ:
+        os.environ.setdefault("MUJOCO_GL", "disable")  # Or the import looks for a screen.
+    suite = _require("dm_control.suite")
+    domain, _, task = name.partition("-")
+    if (domain, task) not in suite.ALL_TASKS:
+        known = suite.TASKS_BY_DOMAIN.get(domain) or suite.TASKS_BY_DOMAIN
+        raise InputError(f"env.id: dm_control has no {name!r}. It has: {', '.join(known)}")
+
+    def make(seed: int, **kwargs: Any) -> Any:
+        return suite.load(domain, task, task_kwargs={"random": seed, **kwargs})
+
+    return make
+
+
+def _bsuite(name: str) -> Callable[..., Any]:
+    bsuite, settings = _require("bsuite.bsuite"), _require("bsuite.sweep").SETTINGS
+    full_name = name if "/" in name else f"{name}/0"
+    if full_name not in settings:
+        known = ", ".join(bsuite.EXPERIMENT_NAME_TO_ENVIRONMENT)
+        raise InputError(f"env.id: bsuite has no {name!r}. It has: {known}")
+    load = bsuite.EXPERIMENT_NAME_TO_ENVIRONMENT[full_name.partition("/")[0]]
+    kwargs = dict(settings[full_name])
+    if "seed" in inspect.signature(load).parameters:
+        kwargs.pop("seed", None)  # Each copy gets its own.
+    return partial(load, **kwargs)
