@@ -1,0 +1,1 @@
+"""The learner: algorithms, networks, losses and the update step."""

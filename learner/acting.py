@@ -1,0 +1,59 @@
+"""A policy as actors, the evaluator and users run it: NumPy in and out, on the CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.algorithms import ALGORITHMS
+from learner.scaling import ObservationScaler
+from learner.settings import AlgorithmSettings
+from protos.data import Arrays
+from protos.errors import InputError
+from protos.spec import EnvSpec
+
+
+@contextmanager
+def seeded_initializers(seed: int) -> Iterator[None]:
+    """Modules draw their first weights from torch's global generator. This only borrows it."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def load_tensors(tensors: dict[str, Tensor], arrays: Arrays) -> None:
+    """Copies in place. If anything does not fit, nothing is copied."""
+    for name in sorted(tensors.keys() | arrays.keys()):
+        needed = list(tensors[name].shape) if name in tensors else "absent"
+        stored = list(arrays[name].shape) if name in arrays else "absent"
+        if needed != stored:
+            raise InputError(
+                f"the stored networks do not fit these settings: {name} is {stored} there and "
+                f"{needed} here"
+            )
+    for name, tensor in tensors.items():
+        tensor.copy_(torch.tensor(arrays[name]))
+
+
+def prefixed(**parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{part}.{name}": t for part, tensors in parts.items() for name, t in tensors.items()}
+
+
+class ActingPolicy:
+    def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0) -> None:
+        with seeded_initializers(seed):
+            self.network = ALGORITHMS[settings.name].algorithm.Policy(spec, settings)
+        self.network.requires_grad_(False).eval()
+        self.scaler = ObservationScaler(spec, settings.normalize_obs)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._tensors = prefixed(policy=self.network.state_dict(), scaler=self.scaler.tensors())
+
+    def load(self, arrays: Arrays) -> None:
+        load_tensors(self._tensors, arrays)
+
+    def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
+        with torch.inference_mode():
+            scaled = self.scaler({name: torch.from_numpy(part) for name, part in obs.items()})
+            return self.network.act(scaled, noise_scale, self._generator).numpy()

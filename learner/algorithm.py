@@ -1,0 +1,73 @@
+"""What an algorithm is given, and what it must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from learner.layers import Observation
+from learner.networks import PolicyNetwork
+from learner.settings import AlgorithmSettings
+from learner.trainable import Trainable
+from protos.spec import EnvSpec
+
+Metrics = dict[str, Tensor]
+
+
+class Batch(NamedTuple):
+    """Observations and rewards are already scaled."""
+
+    obs: Observation
+    action: Tensor  # [B, A] in [-1, 1], or [B] indices
+    reward: Tensor  # [B]
+    discount: Tensor  # [B]
+    next_obs: Observation
+    weight: Tensor  # [B] importance weights
+
+
+class Due(NamedTuple):
+    """The parts of an update that do not run every time."""
+
+    policy: bool
+    targets: bool
+
+
+class Outcome(NamedTuple):
+    priorities: Tensor  # [B] the critic's loss before weighting
+    metrics: Metrics  # scalars; `q` is in scaled rewards
+
+
+@dataclass(frozen=True)
+class Context:
+    spec: EnvSpec
+    device: torch.device
+    generator: torch.Generator
+    reward_scale: Tensor
+
+    def noise_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor).normal_(generator=self.generator)
+
+
+class Algorithm(ABC):
+    """Every attribute that has a `tensors()` method is saved in checkpoints, under its name."""
+
+    Settings: ClassVar[type[AlgorithmSettings]]
+    Policy: ClassVar[Callable[[EnvSpec, Any], PolicyNetwork]]
+    actions: ClassVar[Literal["continuous", "discrete"]]
+
+    policy: Trainable
+    policy_period = 1
+
+    @abstractmethod
+    def __init__(self, settings: Any, context: Context) -> None: ...
+
+    @abstractmethod
+    def update(self, batch: Batch, due: Due) -> Outcome:
+        """One update. It is recorded and replayed, so it changes only tensors, in place, and
+        never reads a tensor's value in Python."""
+
+    def calibrate(self, reward: Tensor, discount: Tensor) -> None:  # noqa: B027
+        """Sees unscaled warm-up data [N] once, before the first update."""

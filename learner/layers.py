@@ -1,0 +1,132 @@
+"""Layers. With `members`, one layer holds an ensemble and runs as one batched product."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from learner.settings import Activation, AlgorithmSettings, Initializer
+from protos.spec import VECTOR, Shapes
+
+Observation = dict[str, Tensor]
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu_,
+    "elu": F.elu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "tanh": torch.tanh,
+    "leaky_relu": F.leaky_relu,
+}
+_INITIALIZERS: dict[Initializer, Callable[[Tensor], Tensor]] = {
+    "fan_in": lambda weight: nn.init.kaiming_uniform_(weight, a=math.sqrt(5)),
+    "xavier": nn.init.xavier_uniform_,
+    "he": nn.init.kaiming_uniform_,
+    "orthogonal": nn.init.orthogonal_,
+}
+
+
+class Dense(nn.Module):
+    """[B, I] → [B, O], or with `members`, [E, B, I] → [E, B, O] for the first E of them."""
+
+    def __init__(
+        self, inputs: int, outputs: int, initializer: Initializer, members: int | None = None
+    ) -> None:
+        super().__init__()
+        initialize = _INITIALIZERS[initializer]
+        weight = torch.stack(
+            [initialize(torch.empty(outputs, inputs)) for _ in range(members or 1)]
+        )
+        bias = torch.zeros(members or 1, 1, outputs)
+        if initializer == "fan_in":
+            bias.uniform_(-(inputs**-0.5), inputs**-0.5)
+        self.weight = nn.Parameter(weight if members else weight[0])
+        self.bias = nn.Parameter(bias if members else bias[0, 0])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.ndim == 2:
+            return F.linear(x, self.weight, self.bias)
+        if len(x) < len(self.weight):
+            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)].mT)
+        return torch.baddbmm(self.bias, x, self.weight.mT)
+
+
+class NoisyDense(Dense):
+    """A dense layer with factorised Gaussian noise, which stays until `redraw`."""
+
+    input_noise: Tensor
+    output_noise: Tensor
+
+    def __init__(self, inputs: int, outputs: int, initializer: Initializer, sigma: float) -> None:
+        super().__init__(inputs, outputs, initializer)
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma / inputs**0.5))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma / inputs**0.5))
+        self.register_buffer("input_noise", torch.zeros(inputs), persistent=False)
+        self.register_buffer("output_noise", torch.zeros(outputs), persistent=False)
+
+    def redraw(self, generator: torch.Generator, scale: float) -> None:
+        for noise, factor in (self.input_noise, 1.0), (self.output_noise, scale):
+            noise.normal_(generator=generator)
+            torch.copysign(noise.abs().sqrt_(), noise, out=noise).mul_(factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        noise = torch.outer(self.output_noise, self.input_noise)
+        weight = torch.addcmul(self.weight, self.weight_sigma, noise)
+        return F.linear(x, weight, torch.addcmul(self.bias, self.bias_sigma, self.output_noise))
+
+
+class Mlp(nn.Module):
+    """`widths` runs from the input to the output, which is left linear."""
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        settings: AlgorithmSettings,
+        layer_norm: bool,
+        layer: Callable[[int, int, Initializer], Dense] = Dense,
+    ) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layer(*pair, settings.initializer) for pair in pairwise(widths))
+        self._activation = _ACTIVATIONS[settings.activation]
+        self._layer_norm = layer_norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = layer(x)
+            x = self._activation(F.layer_norm(x, x.shape[-1:]) if self._layer_norm else x)
+        return last(x)
+
+
+class Encoder(nn.Module):
+    """An observation → [B, `size`]: the vector as it is, and each image through convolutions."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        super().__init__()
+        self.images = nn.ModuleDict(
+            {name: _convolutions(*shape) for name, shape in shapes.items() if name != VECTOR}
+        )
+        with torch.no_grad():
+            blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
+            self.size = self(blank).shape[1]
+
+    def forward(self, obs: Observation) -> Tensor:
+        parts = [obs[VECTOR]] if VECTOR in obs else []
+        parts += [convolve(obs[name]) for name, convolve in self.images.items()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _convolutions(channels: int, height: int, width: int) -> nn.Module:
+    side = min(height, width)
+    if side >= 36:  # The network of the DQN paper, which needs this much.
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    else:
+        plan = [(16, 4, 2), (32, 3, 2)] if side > 16 else [(16, 3, 1)]
+    layers: list[nn.Module] = []
+    for filters, kernel, stride in plan:
+        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)]
+        channels = filters
+    return nn.Sequential(*layers, nn.Flatten())

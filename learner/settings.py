@@ -1,0 +1,114 @@
+"""The settings that algorithms share. Each algorithm's file adds its own."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from protos.settings import (
+    AsKeyword,
+    AsList,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Rate,
+    Real,
+    Reference,
+    ReturnSettings,
+    Section,
+    Share,
+)
+
+Widths = Annotated[
+    tuple[Annotated[Count, Field(le=16_384)], ...], Field(min_length=1, max_length=32), AsList
+]
+Activation = Literal["relu", "elu", "gelu", "silu", "tanh", "leaky_relu"]
+Initializer = Literal["fan_in", "xavier", "he", "orthogonal"]
+Optimizer = Literal["adam", "adamw", "adamax", "radam", "rmsprop", "adadelta", "sgd"]
+
+
+class AlgorithmSettings(ReturnSettings):
+    name: str
+    """The algorithm. Unset: `sac` for continuous actions, `rainbow` for discrete ones."""
+    batch_size: Annotated[Count, Field(le=65_536)] = 256
+    """Rows in one update."""
+    hidden: Widths = (128, 128)
+    """Widths of the hidden layers."""
+    activation: Annotated[Activation, AsKeyword] = "relu"
+    """Of the hidden layers."""
+    initializer: Annotated[Initializer, AsKeyword] = "fan_in"
+    """Of dense weights. `fan_in` is torch's own."""
+    layer_norm: bool = False
+    """LayerNorm on the hidden layers of the policy."""
+    policy: Reference | None = None
+    """`module:factory` of your own policy network."""
+    optimizer: Annotated[Optimizer, AsKeyword] = "adam"
+    """From `torch.optim`."""
+    optimizer_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Passed to it, such as `eps` or `momentum`."""
+    lr: Positive = 1e-3
+    """Learning rate."""
+    max_grad_norm: Positive | None = None
+    """Clip each network's gradient to this norm."""
+    loss: Annotated[Literal["mse", "huber"], AsKeyword] = "mse"
+    """Of a scalar critic."""
+    tau: Rate = 0.01
+    """How far targets move at each target update. 1 copies."""
+    target_period: Count = 1
+    """Policy updates between target updates."""
+    average_rate: Rate = 0.05
+    """How far the published Polyak average moves at each policy update. 1 publishes the online
+    weights."""
+    normalize_obs: bool = True
+    """Standardise real-valued observations by running statistics."""
+    scale_rewards: bool = True
+    """Divide rewards by their running size, so that other settings suit any reward scale."""
+    beta: Share = 0.4
+    """With prioritised replay, the first exponent on importance weights."""
+    beta_updates: Count = 100_000
+    """Updates over which `beta` rises to 1."""
+
+    def companion_defaults(self) -> dict[str, dict[str, Any]]:
+        """Defaults in other sections of the config that go with these settings."""
+        return {}
+
+
+class CriticSettings(AlgorithmSettings):
+    """For algorithms with a critic beside the policy."""
+
+    critic_hidden: Widths | None = None
+    """The critic's widths. Unset: `hidden`."""
+    critic_layer_norm: bool = False
+    """LayerNorm on the hidden layers of the critic."""
+    critic_lr: Positive | None = None
+    """The critic's learning rate. Unset: `lr`."""
+    critic: Reference | None = None
+    """`module:factory` of your own critic network."""
+
+
+class DeterministicSettings(CriticSettings):
+    """For algorithms whose policy is a plain tanh."""
+
+    saturation_penalty: NonNegative = 1e-3
+    """Weight of the squared pre-tanh output in the policy loss. A saturated tanh stops learning."""
+
+
+class CategoricalSettings(Section):
+    """For algorithms whose values may be distributions."""
+
+    atoms: Annotated[Natural, Field(le=1001)] = 0
+    """Atoms of a categorical value distribution. 0 learns the mean alone."""
+    v_min: Real | None = None
+    """Lowest atom, in the environment's units. Unset: found from the data, and widened."""
+    v_max: Real | None = None
+    """Highest atom, likewise."""
+
+    @model_validator(mode="after")
+    def _has_a_support(self) -> Self:
+        if self.atoms == 1:
+            raise ValueError("algo.atoms is 0 for a scalar value, or at least 2")
+        if not self.atoms and (self.v_min, self.v_max) != (None, None):
+            raise ValueError("algo.v_min and algo.v_max need algo.atoms")
+        if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
+            raise ValueError("algo.v_min must be below algo.v_max")
+        return self

@@ -1,0 +1,103 @@
+"""A network with its optimiser and target, each working on one flat tensor."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learner.settings import AlgorithmSettings
+from protos.errors import InputError
+
+_OPTIMIZERS = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
+
+
+def _flatten(module: nn.Module) -> Tensor:
+    """Makes the module's parameters views of one tensor, and returns it."""
+    parameters = list(module.parameters())
+    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    for parameter, part in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.data = part.view_as(parameter)
+    return flat
+
+
+class Follower:
+    """A frozen copy of a network that trails it: a target, or the published average."""
+
+    def __init__(self, leader: "Trainable", rate: float) -> None:
+        self.module = copy.deepcopy(leader.module).requires_grad_(False).eval()
+        self._flat = _flatten(self.module)
+        self._leader_flat = leader.flat
+        self._rate = rate
+        own, theirs = self.module.state_dict(), leader.module.state_dict()
+        buffers = [name for name, _ in self.module.named_buffers() if name in own]
+        self._buffers = [(own[name], theirs[name]) for name in buffers]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def follow(self) -> None:
+        self._flat.lerp_(self._leader_flat, self._rate)
+        for own, theirs in self._buffers:
+            own.copy_(theirs)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(self.module.state_dict())
+
+
+class Trainable:
+    def __init__(
+        self, module: nn.Module, settings: AlgorithmSettings, lr: float, device: torch.device
+    ) -> None:
+        self.module = module.to(device)
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise InputError(f"the network {type(module).__name__} has nothing to train")
+        self.flat = _flatten(module)
+        self._parameters = [p for p in module.parameters() if p.requires_grad]
+        self._max_grad_norm = settings.max_grad_norm
+        self._grad = torch.zeros_like(self.flat)
+        parts = self._grad.split([p.numel() for p in module.parameters()])
+        pairs = zip(module.parameters(), parts, strict=True)
+        self._grads = [part.view_as(p) for p, part in pairs if p.requires_grad]
+        self.flat.grad = self._grad
+        self._optimizer = _optimizer(self.flat, settings, lr)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def minimize(self, loss: Tensor) -> None:
+        """One optimiser step. No gradient is computed for any other network's weights."""
+        grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        torch._foreach_copy_(self._grads, grads)
+        if self._max_grad_norm is not None:
+            norm = torch.linalg.vector_norm(self._grad)
+            self._grad.mul_((self._max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        self._optimizer.step()
+
+    def tensors(self) -> dict[str, Tensor]:
+        state = self._optimizer.state.get(self.flat, {})
+        moments = {f"optimizer.{name}": t for name, t in state.items() if t is not None}
+        return {**self.module.state_dict(), **moments}
+
+
+def _optimizer(flat: Tensor, settings: AlgorithmSettings, lr: float) -> torch.optim.Optimizer:
+    kind = _OPTIMIZERS[settings.optimizer]
+    accepted = inspect.signature(kind).parameters
+    wanted = {"fused": True, "capturable": flat.is_cuda}
+    speed = {name: value for name, value in wanted.items() if name in accepted}
+    before = flat.clone()
+    try:
+        optimizer: torch.optim.Optimizer = kind([flat], lr=lr, **speed, **settings.optimizer_kwargs)
+        # Optimisers make their state in their first step, but graphs and checkpoints need it
+        # now. All of those on offer start from zeros.
+        optimizer.step()
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise InputError(f"algo.optimizer_kwargs: {error}") from None
+    flat.copy_(before)
+    for tensor in optimizer.state.get(flat, {}).values():
+        if tensor is not None:
+            tensor.zero_()
+    return optimizer

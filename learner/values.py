@@ -1,0 +1,96 @@
+"""What a network's outputs say about a return: its mean, or its whole distribution."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from learner.algorithm import Batch, Metrics
+from learner.losses import project, td_loss
+from learner.settings import CategoricalSettings
+
+# The range of a task whose warm-up saw no reward at all.
+BLIND_RANGE = (-1.0, 1.0)
+# An end moves out by this share of the width in each update that clips this share of the mass.
+WIDENING_STEP, WIDENING_THRESHOLD = 0.002, 0.02
+
+
+class ScalarValues:
+    outputs = 1
+
+    def __init__(self, loss: Literal["mse", "huber"]) -> None:
+        self._loss = loss
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        """[..., 1] → [...]."""
+        return outputs.squeeze(-1)
+
+    def loss(self, outputs: Tensor, next_outputs: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
+        """[B, 1] twice → [B]."""
+        target = torch.addcmul(batch.reward, batch.discount, self.mean(next_outputs))
+        return td_loss(self.mean(outputs), target, self._loss), {}
+
+    def calibrate(self, reward: Tensor, discount: Tensor) -> None:
+        """A scalar has no range to find."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {}
+
+
+class CategoricalValues:
+    """Logits over evenly spaced atoms.
+
+    `ends` is in the environment's units. What goes in and out is in scaled rewards.
+    """
+
+    def __init__(self, settings: CategoricalSettings, reward_scale: Tensor) -> None:
+        device = reward_scale.device
+        given = settings.v_min, settings.v_max
+        self.outputs = settings.atoms
+        self.ends = torch.tensor([end or 0.0 for end in given], device=device)
+        self._is_free = torch.tensor([end is None for end in given], device=device)
+        self._outwards = torch.tensor([-1.0, 1.0], device=device) * self._is_free
+        self._grid = torch.linspace(0, 1, settings.atoms, device=device)
+        self._reward_scale = reward_scale
+
+    def _atoms(self) -> Tensor:
+        low, high = self.ends * self._reward_scale
+        return torch.lerp(low, high, self._grid)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        """[..., K] → [...]."""
+        return outputs.softmax(-1) @ self._atoms()
+
+    def loss(self, outputs: Tensor, next_outputs: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
+        """[B, K] twice → the cross-entropy [B]. Widens the range if the targets need more."""
+        atoms, last = self._atoms(), self.outputs - 1
+        returns = torch.addcmul(batch.reward[:, None], batch.discount[:, None], atoms)
+        positions = (returns - atoms[0]) * (last / (atoms[-1] - atoms[0]))
+        masses = next_outputs.softmax(-1)
+        # The margin keeps rounding from counting a target on the end atom as clipped.
+        outside = torch.stack([positions < -1e-3, positions > last + 1e-3])
+        clipped = (masses * outside).sum((1, 2)) / len(masses)
+        step = WIDENING_STEP * (self.ends[1] - self.ends[0])
+        self.ends += self._outwards * step * (clipped > WIDENING_THRESHOLD)
+        loss = -(project(positions, masses) * outputs.log_softmax(-1)).sum(-1)
+        return loss, {"clipped_mass": clipped.sum()}
+
+    def calibrate(self, reward: Tensor, discount: Tensor) -> None:
+        """Covers 0, every single reward, and twice the value of the behaviour that gave them."""
+        typical = float(reward.mean() / (1 - discount.mean()).clamp(min=1e-3))
+        seen = 0.0, 2 * typical, float(reward.min()), float(reward.max())
+        low, high = (min(seen), max(seen)) if any(seen) else BLIND_RANGE
+        width = high - low
+        found = torch.tensor([low, high], device=self.ends.device)
+        self.ends.copy_(torch.where(self._is_free, found, self.ends))
+        # The one end that the user gave may lie beyond the other that was found.
+        self.ends += self._outwards * (width - (self.ends[1] - self.ends[0])).clamp(min=0)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"ends": self.ends}
+
+
+def make_values(
+    settings: CategoricalSettings, loss: Literal["mse", "huber"], reward_scale: Tensor
+) -> ScalarValues | CategoricalValues:
+    return CategoricalValues(settings, reward_scale) if settings.atoms else ScalarValues(loss)
