@@ -1,0 +1,26 @@
+"""The list of commands."""
+
+import typer
+
+from repertory.cli import control, policies, replay, train
+
+app = typer.Typer(
+    help="Distributed actor-learner training for off-policy reinforcement learning.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+# So that a negative number reaches its range check, and is not taken for an option.
+_NUMBERS = {"ignore_unknown_options": True}
+
+app.command("train", help="Train a policy.")(train.train_or_show)
+app.command("config", help="Print the config that train would use.")(train.train_or_show)
+app.command()(train.presets)
+app.command()(control.status)
+app.command(context_settings=_NUMBERS)(control.scale)
+app.command(context_settings=_NUMBERS)(control.noise)
+app.command()(control.stop)
+app.command("eval")(policies.evaluate)
+app.command()(replay.replay_server)

@@ -1,0 +1,80 @@
+"""`status`, `scale`, `noise` and `stop`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from repertory.control.limits import MAX_ACTORS
+
+if TYPE_CHECKING:
+    from repertory.control.client import RunClient
+
+Run = Annotated[str, Argument(metavar="RUN", help="A run directory, or HOST:PORT of a live run.")]
+Certificate = Annotated[
+    Path | None, Option("--tls-certificate", metavar="PEM", help="For a HOST:PORT that uses TLS.")
+]
+
+
+def _client(run: str, certificate: Path | None) -> "RunClient":
+    from repertory.control.client import RunClient
+
+    return RunClient(run, certificate)
+
+
+def status(
+    run: Run,
+    as_json: Annotated[bool, Option("--json", help="Print the keys of summary.json.")] = False,
+    certificate: Certificate = None,
+) -> None:
+    """Show how a run is doing."""
+    summary = _client(run, certificate).status()
+    if as_json:
+        print(json.dumps(summary, indent=2))
+        return
+    for name, value in _describe(summary).items():
+        print(f"{name:12} {value}")
+
+
+def _describe(summary: dict[str, Any]) -> dict[str, str]:
+    s = summary
+    hosts = Counter(worker["host"] for worker in s["workers"])
+    return {
+        "status": s["status"] + (f": {s['reason']}" if s["reason"] else ""),
+        "env steps": f"{s['env_steps']:,} ({s['env_steps_per_s']:,.0f}/s)",
+        "updates": f"{s['updates']:,} ({s['updates_per_s']:,.0f}/s), {s['algo']} on {s['device']}",
+        "eval return": "-" if s["eval_return"] is None else f"{s['eval_return']:,.2f}",
+        "bottleneck": s["bottleneck"],
+        "actors": f"{s['actors']} ({s['pending_actors']} pending)",
+        "replay": f"{s['replay_size']:,} rows",
+        "workers": ", ".join(f"{count} on {host}" for host, count in hosts.items()) or "-",
+        "restarts": ", ".join(f"{role} {count}" for role, count in s["restarts"].items()),
+        "metrics": s["metrics_url"],
+        "control": s["control_address"],
+    }
+
+
+def scale(
+    run: Run,
+    actors: Annotated[int, Argument(metavar="N", min=0, max=MAX_ACTORS)],
+    certificate: Certificate = None,
+) -> None:
+    """Change the number of actors of a live run."""
+    _client(run, certificate).scale(actors)
+    print(f"Scaling to {actors} actors")
+
+
+def noise(
+    run: Run, factor: Annotated[float, Argument(metavar="SCALE")], certificate: Certificate = None
+) -> None:
+    """Multiply the configured exploration noise of a live run."""
+    _client(run, certificate).noise(factor)
+    print(f"Exploration noise is now {factor:g} times the configured one")
+
+
+def stop(run: Run, certificate: Certificate = None) -> None:
+    """Ask a live run to save a checkpoint and end."""
+    _client(run, certificate).stop()
+    print("Stopping")

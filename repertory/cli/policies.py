@@ -1,0 +1,38 @@
+"""Commands for a trained policy."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[Path, Argument(metavar="DIR", help="A run directory, or a policy file.")]
+Best = Annotated[bool, Option("--best", help="The best-scoring policy, not the last.")]
+
+
+def evaluate(
+    source: Source,
+    episodes: Annotated[int, Option(metavar="N", min=1)] = 10,
+    seed: Annotated[int, Option(metavar="N", min=0)] = 0,
+    max_episode_steps: Annotated[
+        int | None, Option(metavar="N", min=1, help="Cut episodes here. [default: 10000]")
+    ] = None,
+    best: Best = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a run's policy on fresh episodes, without noise."""
+    import torch
+
+    from repertory import policy
+
+    torch.set_num_threads(1)
+    result = policy.evaluate(policy.load_policy(source, best), episodes, seed, max_episode_steps)
+    if result.capped_episodes:
+        cut = f"{result.capped_episodes} episodes were cut at the cap (--max-episode-steps)"
+        print(f"warning: {cut}", file=sys.stderr)
+    mean, std = result.mean_return, result.std_return
+    if as_json:
+        print(json.dumps({"mean_return": mean, "std_return": std, "episodes": episodes}))
+    else:
+        print(f"return {mean:,.2f} ± {std:,.2f} over {episodes} episodes")

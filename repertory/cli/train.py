@@ -1,0 +1,83 @@
+"""`train`, `config` and `presets`."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from repertory.config.presets import describe_presets
+
+
+def _value(metavar: str, help: str) -> Any:
+    """Values stay text here, so that the config reads and checks them as it does a file's."""
+    return Option(metavar=metavar, help=help, show_default=False)
+
+
+Text = str | None
+
+
+def train_or_show(
+    context: typer.Context,
+    source: Annotated[Text, Argument(metavar="[PRESET|FILE.yaml]", show_default=False)] = None,
+    env: Annotated[Text, _value("ID", "A Gymnasium id, module:Id or module:factory.")] = None,
+    algo: Annotated[Text, _value("NAME", "td3, sac, d3pg, d4pg, ddpg, dqn or rainbow.")] = None,
+    actors: Annotated[Text, _value("N", "Rollout workers, or auto.")] = None,
+    shards: Annotated[Text, _value("N", "Replay shards.")] = None,
+    seed: Annotated[Text, _value("N", "Seed of the whole run.")] = None,
+    env_steps: Annotated[Text, _value("N", "Finish at this many, across resumes.")] = None,
+    time_limit: Annotated[Text, _value("SECONDS", "Counted from the first env step.")] = None,
+    stop_return: Annotated[Text, _value("R", "Finish when evaluation reaches this.")] = None,
+    run_dir: Annotated[Text, _value("DIR", "Where the run is kept.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --run-dir.")] = False,
+    init_from: Annotated[Text, _value("DIR", "Start from another run's networks.")] = None,
+    inline: Annotated[bool, Option("--inline", help="One process, without Ray.")] = False,
+    address: Annotated[Text, _value("RAY_ADDRESS", "The cluster to join, or auto.")] = None,
+    device: Annotated[Text, _value("auto|cpu|cuda", "Where the learner runs.")] = None,
+    metrics_port: Annotated[Text, _value("PORT", "Of the Prometheus endpoint.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting.")
+    ] = None,
+) -> None:
+    from repertory.config.layers import load_config, parse_assignments, to_yaml
+    from repertory.config.schema import merge
+
+    flags: dict[str, dict[str, Any]] = {
+        "env": {"id": env},
+        "algo": {"name": algo},
+        "actors": {"count": actors},
+        "replay": {"shards": shards},
+        "learner": {"device": device},
+        "cluster": {"address": address},
+        "metrics": {"port": metrics_port},
+        "run": {
+            "seed": seed,
+            "env_steps": env_steps,
+            "time_limit_s": time_limit,
+            "stop_return": stop_return,
+            "dir": run_dir,
+            "resume": resume or None,
+            "init_from": init_from,
+            "inline": inline or None,
+        },
+    }
+    given = {name: {k: v for k, v in each.items() if v is not None} for name, each in flags.items()}
+    changes = merge(given, parse_assignments(assignments or ()))
+    if context.command.name == "train":
+        from repertory.training import train
+
+        train(load_config(source, **changes))
+        return
+    config = load_config(source, **changes)
+    if config.algo.name == "auto":
+        from repertory.runtime.roles.actor import ActorRole
+
+        config = config.fitted_to(ActorRole.probe(config.env))
+    print(to_yaml(config), end="")
+
+
+def presets() -> None:
+    """List the ready-made configs."""
+    descriptions = describe_presets()
+    width = max(map(len, descriptions))
+    for name, description in descriptions.items():
+        print(f"{name:{width}}  {description}")

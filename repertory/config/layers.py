@@ -1,0 +1,124 @@
+"""Builds a config from its layers: a saved run, a preset or file, flags, and `--set`."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from protos.errors import InputError
+from repertory.config import yaml_text
+from repertory.config.presets import preset_files
+from repertory.config.schema import Config, Layer, as_layer, merge
+from repertory.store.directory import RunDirectory, anchor
+from repertory.store.mirror import Mirror
+
+FORMAT = 1
+
+# These belong to one invocation.
+_NOT_INHERITED = {
+    "run": ("time_limit_s", "resume", "init_from", "dir"),
+    "cluster": ("address",),
+    "metrics": ("port",),
+}
+# Stored networks, optimiser state or rows would mean something else if these changed.
+_FIXED_ON_RESUME = {
+    "env": ("id", "frame_stack"),
+    "algo": (
+        *("name", "hidden", "critic_hidden", "activation", "layer_norm", "critic_layer_norm"),
+        *("policy", "critic", "target_policy", "dueling", "noisy", "atoms", "v_min", "v_max"),
+        *("optimizer", "normalize_obs", "scale_rewards"),
+        *("gamma", "n_step", "segments", "standardize_rewards"),
+    ),
+}
+
+Source = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_config(source: Source | None = None, **changes: Any) -> Config:
+    """A preset's name, a YAML file, a mapping or a `Config`, with `changes` by section on top.
+
+    With `run.resume`, the saved config of the run lies beneath them all.
+    """
+    layer = merge(_read_source(source), as_layer(changes))
+    run = layer.get("run", {})
+    saved = _saved_layer(layer) if run.get("resume") is True and run.get("dir") else None
+    if saved is None:
+        return Config(**layer)
+    before = Config(**saved)
+    if str(layer.get("algo", {}).get("name")).lower() == "auto":
+        del layer["algo"]["name"]
+    if (
+        name := str(layer.get("algo", {}).get("name", before.algo.name)).lower()
+    ) != before.algo.name:
+        raise _cannot_change("algo.name", before.algo.name, name)
+    config = Config(**merge(saved, layer))
+    for section, keys in _FIXED_ON_RESUME.items():
+        for key in keys:
+            old, new = (getattr(getattr(each, section), key, None) for each in (before, config))
+            if old != new:
+                raise _cannot_change(f"{section}.{key}", old, new)
+    return config
+
+
+def parse_assignments(assignments: Iterable[str]) -> Layer:
+    """`section.key=value`, or `section.key.item=value` inside a mapping. Values are YAML."""
+    layer: Layer = {}
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        section, *keys = path.strip().split(".", 2)
+        if not equals or not keys:
+            raise InputError(f"--set takes section.key=value, not {assignment!r}")
+        value = yaml_text.parse(text, f"--set {path}")
+        if len(keys) == 2:
+            value = {keys[1]: value}
+        layer = merge(layer, as_layer({section: {keys[0]: value}}))
+    return layer
+
+
+def to_yaml(config: Config) -> str:
+    sections = config.model_dump(mode="json")
+    sections["algo"] = {"name": config.algo.name} | sections["algo"]
+    return yaml_text.dump({"format": FORMAT} | sections)
+
+
+def _read_source(source: Source | None) -> Layer:
+    if isinstance(source, Config):
+        return source.given()
+    if source is None or isinstance(source, Mapping):
+        return as_layer(source or {})
+    presets, path = preset_files(), Path(source).expanduser()
+    if (name := str(source).lower()) in presets:
+        return _read_file(presets[name])
+    if not os.path.lexists(path) and not path.suffix:
+        near = difflib.get_close_matches(name, presets, 1, cutoff=0)
+        raise InputError(f"no preset or file is named {str(source)!r}. The nearest is {near[0]}")
+    return _read_file(path)
+
+
+def _read_file(path: Path) -> Layer:
+    data = yaml_text.read_file(path)
+    if not isinstance(data, dict):
+        raise InputError(f"{path} must hold sections of settings, such as `env:` with `id:` below")
+    if (version := data.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{path} has format {version}, and this Repertory reads format {FORMAT}")
+    return as_layer(data)
+
+
+def _saved_layer(layer: Layer) -> Layer | None:
+    directory = RunDirectory(anchor(str(layer["run"]["dir"])))
+    if not directory.holds_a_run() and (uri := layer.get("checkpoint", {}).get("mirror")):
+        Mirror(str(uri), directory).download()
+    if not directory.holds_a_run():
+        return None
+    return {
+        name: {key: v for key, v in values.items() if key not in _NOT_INHERITED.get(name, ())}
+        for name, values in _read_file(directory.config).items()
+    }
+
+
+def _cannot_change(key: str, old: Any, new: Any) -> InputError:
+    return InputError(
+        f"{key} cannot change on resume: the run has {old}, not {new}. Start a new run, with "
+        "--init-from if the networks still fit"
+    )

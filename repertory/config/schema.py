@@ -1,0 +1,217 @@
+"""The whole config, and the defaults that follow from the algorithm."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, ValidationError, model_validator
+
+from actors.settings import EnvSettings, ExplorationSettings, Wrapper
+from learner.algorithms import ALGORITHMS, DEFAULT_FOR_ACTIONS
+from learner.settings import AlgorithmSettings
+from protos.errors import InputError
+from protos.settings import Section
+from protos.spec import EnvSpec
+from repertory.config import sections
+
+Layer = dict[str, dict[str, Any]]
+
+_NOISES_FOR_ACTIONS = {
+    "continuous": ("gaussian", "ou", "pink", "epsilon", "none"),
+    "discrete": ("epsilon", "none"),
+}
+
+
+class UnchosenAlgorithm(Section):
+    """Holds `algo` settings until the action space has picked the algorithm."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Literal["auto"] = "auto"
+
+
+class Config(Section):
+    """Each section is given as a mapping. Bad settings raise `InputError`.
+
+    Config(env={"id": "Pendulum-v1"}, algo={"name": "td3"}, run={"env_steps": 50_000})
+    """
+
+    run: sections.RunSection = Field(default_factory=sections.RunSection)
+    env: EnvSettings
+    algo: SerializeAsAny[AlgorithmSettings | UnchosenAlgorithm] = Field(
+        default_factory=UnchosenAlgorithm
+    )
+    exploration: ExplorationSettings = Field(default_factory=ExplorationSettings)
+    actors: sections.ActorsSection = Field(default_factory=sections.ActorsSection)
+    replay: sections.ReplaySection = Field(default_factory=sections.ReplaySection)
+    learner: sections.LearnerSection = Field(default_factory=sections.LearnerSection)
+    pacing: sections.PacingSection = Field(default_factory=sections.PacingSection)
+    eval: sections.EvalSection = Field(default_factory=sections.EvalSection)
+    checkpoint: sections.CheckpointSection = Field(default_factory=sections.CheckpointSection)
+    cluster: sections.ClusterSection = Field(default_factory=sections.ClusterSection)
+    metrics: sections.MetricsSection = Field(default_factory=sections.MetricsSection)
+
+    def __init__(self, /, **given: Any) -> None:
+        layer = _with_algorithm_defaults(as_layer(given))
+        if "id" not in layer.get("env", {}):
+            raise InputError("no environment: give --env, env.id, or a preset")
+        try:
+            super().__init__(**layer)
+        except ValidationError as error:
+            raise _explain(error) from None
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.actors.count == "auto" and (self.run.inline or not self.pacing.samples_per_insert):
+            raise ValueError(
+                "actors.count auto needs Ray and a pacing.samples_per_insert to follow"
+            )
+        if self.run.inline and (self.cluster.address or self.replay.addresses):
+            raise ValueError("an inline run cannot use cluster.address or replay.addresses")
+        if self.run.resume and self.run.dir is None:
+            raise ValueError("--resume needs --run-dir")
+        return self
+
+    @property
+    def algorithm(self) -> AlgorithmSettings:
+        assert isinstance(self.algo, AlgorithmSettings), "the environment has not been seen yet"
+        return self.algo
+
+    def given(self) -> Layer:
+        """The settings that were set, as plain data."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def replace(self, **changes: Mapping[str, Any]) -> "Config":
+        """A copy with some settings changed: `config.replace(run={"seed": 1})`."""
+        return Config(**merge(self.given(), as_layer(changes)))
+
+    def fitted_to(self, spec: EnvSpec) -> "Config":
+        """Picks the algorithm if none is named, and checks that it suits the environment."""
+        kind = spec.actions.kind
+        if isinstance(self.algo, UnchosenAlgorithm):
+            return self.replace(algo={"name": DEFAULT_FOR_ACTIONS[kind]}).fitted_to(spec)
+        fitting = [name for name, entry in ALGORITHMS.items() if entry.algorithm.actions == kind]
+        for key, value, choices in (
+            ("algo.name", self.algo.name, fitting),
+            ("exploration.kind", self.exploration.kind, _NOISES_FOR_ACTIONS[kind]),
+        ):
+            if value not in choices:
+                raise InputError(
+                    f"{key} {value} does not fit the {kind} actions of {self.env.id}. These do: "
+                    + ", ".join(choices)
+                )
+        return self
+
+
+def as_layer(given: Mapping[Any, Any]) -> Layer:
+    """Checks the two levels, and forgives case and hyphens in keys, `algo: td3` and `env: ID`."""
+    layer: Layer = {}
+    for written, values in given.items():
+        name = _key(written)
+        if name not in Config.model_fields:
+            raise InputError(f"unknown section {written!r}{_suggest(name, None, _all_keys())}")
+        if isinstance(values, BaseModel):
+            values = values.model_dump(exclude_unset=True)
+        elif isinstance(values, str) and name in ("algo", "env"):
+            values = {"name" if name == "algo" else "id": values}
+        elif not isinstance(values, Mapping | None):
+            example = next(key for key in _all_keys() if key.startswith(f"{name}."))
+            raise InputError(f"{name} is a section, so it holds settings such as {example}")
+        section = layer.setdefault(name, {})
+        for key, value in (values or {}).items():
+            if _key(key) in section:
+                raise InputError(f"{name}.{_key(key)} is given twice")
+            section[_key(key)] = value
+    return layer
+
+
+def merge(*layers: Layer) -> Layer:
+    """Later layers win, setting by setting, and item by item in a setting that is a mapping."""
+    merged: Layer = {}
+    for layer in layers:
+        for name, values in layer.items():
+            section = merged.setdefault(name, {})
+            for key, value in values.items():
+                adds = value and isinstance(value, dict) and isinstance(section.get(key), dict)
+                section[key] = section[key] | value if adds else value
+    return merged
+
+
+def read_algorithm(given: Mapping[str, Any]) -> AlgorithmSettings:
+    name = str(given.get("name")).strip().lower()
+    if name not in ALGORITHMS:
+        raise InputError(
+            f"unknown algorithm {given.get('name')!r}. Choose from: {', '.join(ALGORITHMS)}"
+        )
+    algorithm, defaults = ALGORITHMS[name]
+    try:
+        return algorithm.Settings(**{**defaults.get("algo", {}), **given, "name": name})
+    except ValidationError as error:
+        raise _explain(error, algorithm=name) from None
+
+
+def _with_algorithm_defaults(layer: Layer) -> dict[str, Any]:
+    given = layer.get("algo", {})
+    if str(given.get("name") or "auto").strip().lower() == "auto":
+        problems = []
+        for name in DEFAULT_FOR_ACTIONS.values():
+            try:
+                read_algorithm(given | {"name": name})
+            except InputError as error:
+                problems.append(error)
+        if len(problems) == len(DEFAULT_FOR_ACTIONS):
+            raise problems[0]
+        return layer | {"algo": UnchosenAlgorithm(**given | {"name": "auto"})}
+    algo = read_algorithm(given)
+    return merge(ALGORITHMS[algo.name].defaults, algo.companion_defaults(), layer) | {"algo": algo}
+
+
+def _key(written: Any) -> str:
+    return str(written).strip().lower().replace("-", "_")
+
+
+def section_types() -> dict[str, Any]:
+    types = {name: field.annotation for name, field in Config.model_fields.items()}
+    return types | {"algo": AlgorithmSettings}
+
+
+def _all_keys(algorithm: str | None = None) -> list[str]:
+    types = section_types()
+    if algorithm:
+        types["algo"] = ALGORITHMS[algorithm].algorithm.Settings
+    return [f"{name}.{key}" for name, kind in types.items() for key in kind.model_fields]
+
+
+def _suggest(word: str, section: str | None, keys: Iterable[str]) -> str:
+    keys = list(keys)
+    if same := [key for key in keys if key.partition(".")[2] == word]:
+        return f". Did you mean {same[0]}?"
+    if section is None:
+        near = difflib.get_close_matches(word, [*Config.model_fields, *keys], 1, cutoff=0)
+        return f". The nearest is {near[0]}"
+    own = [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")]
+    initials = "".join(part[:1] for part in word.split("_"))
+    near = [initials] if initials in own else difflib.get_close_matches(word, own, 1, cutoff=0)
+    return f". The nearest is {section}.{near[0]}"
+
+
+def _explain(error: ValidationError, algorithm: str | None = None) -> InputError:
+    """One line about the first bad setting."""
+    problem = error.errors()[0]
+    place = [str(part) for part in (("algo",) if algorithm else ()) + problem["loc"]]
+    message = problem["msg"].removeprefix("Value error, ")
+    if len(place) < 2:
+        return InputError(message)
+    key = ".".join(place[:2])
+    if problem["type"] == "extra_forbidden" and len(place) > 2:
+        return InputError(
+            f"{key}: unknown key {place[-1]!r}. Use {' and '.join(Wrapper.model_fields)}"
+        )
+    if problem["type"] == "extra_forbidden":
+        owners = [name for name in ALGORITHMS if key in _all_keys(name)]
+        if owners:
+            return InputError(f"{key} is not a setting of {algorithm}, only of {', '.join(owners)}")
+        return InputError(
+            f"unknown setting {key}{_suggest(place[1], place[0], _all_keys(algorithm))}"
+        )
+    value = repr(problem["input"])[:80]
+    return InputError(f"{key}: {message[0].lower()}{message[1:]} (got {value})")

@@ -1,0 +1,179 @@
+"""The sections of the config that no single role owns."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from actors.settings import EvalSettings
+from protos.settings import (
+    AsKeyword,
+    AsList,
+    AsNumber,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Real,
+    Section,
+)
+from repertory.control.limits import MAX_ACTORS
+from replay_server.settings import ReplaySettings
+
+DEFAULT_ENV_STEPS = 1_000_000
+
+Text = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda value: value.__fspath__() if hasattr(value, "__fspath__") else value),
+]
+ActorCount = Annotated[int, Field(ge=1, le=MAX_ACTORS), AsNumber]
+
+
+class RunSection(Section):
+    dir: Text | None = None
+    """Where the run is kept. Unset: a new folder under `runs/`."""
+    seed: Natural = 0
+    """Seeds every environment, network and sampler."""
+    env_steps: Count | None = None
+    """Finish at this many env steps, counted across resumes. With no limit of any kind, a run
+    finishes at 1,000,000."""
+    time_limit_s: Positive | None = None
+    """Finish this long after this invocation's first env step."""
+    stop_return: Real | None = None
+    """Finish when a policy's mean return reaches this in two evaluations."""
+    resume: bool = False
+    """Continue the run in `dir`, or start it if there is none."""
+    init_from: Text | None = None
+    """Start from the networks of the run in this directory."""
+    inline: bool = False
+    """Run every role in this process, in a fixed order."""
+
+    @property
+    def env_step_budget(self) -> int | None:
+        unlimited = (self.env_steps, self.time_limit_s, self.stop_return) == (None, None, None)
+        return DEFAULT_ENV_STEPS if unlimited else self.env_steps
+
+
+class Placement(Section):
+    cpus: NonNegative = 0
+    """CPUs that each process of this role reserves on a cluster."""
+    gpus: NonNegative = 0
+    """GPUs, likewise."""
+    memory_gb: NonNegative = 0
+    """Memory, likewise."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    """Run only on nodes with these Ray labels, as a mapping or `key=value,key=value`."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _from_pairs(cls, value: Any) -> Any:
+        if isinstance(value, str) and all("=" in pair for pair in value.split(",")):
+            return dict(pair.split("=", 1) for pair in value.split(","))
+        return value
+
+
+class ActorsSection(Placement):
+    count: Annotated[ActorCount | Literal["auto"], AsKeyword] = 2
+    """Rollout workers, or `auto` to follow the learner's appetite."""
+    min_count: ActorCount = 1
+    """The fewest, with `auto`."""
+    max_count: ActorCount = 8
+    """The most, with `auto`."""
+    envs: Annotated[Count, Field(le=4096)] = 8
+    """Environments that each actor steps. A `VectorEnv` brings its own number."""
+    step_timeout_s: Positive = 60
+    """An actor, evaluator or learner that is stuck in one step for this long is replaced."""
+    cpus: NonNegative = 1
+    """CPUs that each actor reserves on a cluster."""
+
+    @model_validator(mode="after")
+    def _has_a_range(self) -> Self:
+        if self.min_count > self.max_count:
+            raise ValueError("actors.min_count is above actors.max_count")
+        return self
+
+    @property
+    def first_count(self) -> int:
+        return self.min_count if self.count == "auto" else self.count
+
+
+class LearnerSection(Placement):
+    device: Annotated[Literal["auto", "cpu", "cuda"], AsKeyword] = "auto"
+    """`auto` takes a GPU if any node has one."""
+    threads: Annotated[Count, Field(le=256)] = 1
+    """Threads for the learner's arithmetic on a CPU. More help only large networks on idle cores."""
+    graphs: bool = True
+    """Replay updates from a recording: a CUDA graph, or its counterpart on the CPU."""
+    publish_every_s: Annotated[Positive, Field(le=5)] = 0.15
+    """Time between weight broadcasts."""
+    cpus: NonNegative = 1
+    """CPUs that the learner reserves on a cluster."""
+    gpus: Positive = 1
+    """GPUs that the learner reserves when it runs on one. Below 1, runs can share a GPU."""
+
+
+class ReplaySection(Placement, ReplaySettings):
+    pass
+
+
+class EvalSection(Placement, EvalSettings):
+    pass
+
+
+class PacingSection(Section):
+    samples_per_insert: (
+        Annotated[tuple[Positive, ...], Field(min_length=1, max_length=2), AsList] | None
+    ) = (16, 256)
+    """Rows learned from, per row collected: a number, or a range `low,high`. Actors pause below
+    it and the learner above. `null` lets both run free."""
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.samples_per_insert and self.samples_per_insert[0] > self.samples_per_insert[-1]:
+            raise ValueError("pacing.samples_per_insert goes from low to high")
+        return self
+
+
+class ClusterSection(Section):
+    address: Text | None = None
+    """The Ray cluster to join, or `auto`. Unset: `RAY_ADDRESS`, or else an embedded Ray."""
+    files: Annotated[tuple[Text, ...], AsList] = ()
+    """Files and folders in the current directory that workers need, beyond imported modules."""
+    placement_timeout_s: Positive = 90
+    """How long to wait at the start for a node that fits the learner, a shard or one actor."""
+    replacement_timeout_s: Positive = 1800
+    """The same, after a node is lost."""
+    startup_timeout_s: Positive = 300
+    """How long a worker may take to build its environments or networks."""
+    ping_timeout_s: Positive = 10
+    """A shard or idle worker that is silent for this long is replaced."""
+    max_failures: Count = 5
+    """Failures in a row of one worker that end the run. Lost nodes do not count."""
+    tls_certificate: Text | None = None
+    """A PEM certificate for the name `repertory`. Replay and control then use TLS."""
+    tls_key: Text | None = None
+    """Its private key."""
+
+    @model_validator(mode="after")
+    def _has_both_halves(self) -> Self:
+        if (self.tls_certificate is None) != (self.tls_key is None):
+            raise ValueError("cluster.tls_certificate and cluster.tls_key go together")
+        return self
+
+
+class MetricsSection(Section):
+    port: Annotated[Natural, Field(le=65_535)] | None = None
+    """The Prometheus endpoint's port. Unset: 9464, or a free one if that is taken."""
+    host: Text | None = None
+    """Its interface. Unset: loopback for an embedded or inline run, and all on a cluster."""
+
+
+class CheckpointSection(Section):
+    every_s: Positive = 30
+    """Time between checkpoints of the learner."""
+    replay_every_s: Positive = 300
+    """Time between saves of replay."""
+    keep: Annotated[Count, Field(ge=2)] = 3
+    """Checkpoints kept."""
+    mirror: Text | None = None
+    """An fsspec URI or a path that receives a copy of the run directory."""

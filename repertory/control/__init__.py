@@ -1,0 +1,1 @@
+"""Commands for a live run, over gRPC."""

@@ -1,0 +1,50 @@
+"""Where a run's token and certificate come from."""
+
+import os
+import re
+import secrets
+import ssl
+from pathlib import Path
+
+from protos.errors import InputError
+from protos.transport import Access
+
+TOKEN_VARIABLE = "REPERTORY_TOKEN"
+
+
+def given_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if token and not re.fullmatch(r"[!-~]{1,512}", token):
+        raise InputError(f"{TOKEN_VARIABLE} must be at most 512 ASCII characters, without spaces")
+    return token or None
+
+
+def required_token(purpose: str) -> str:
+    if (token := given_token()) is None:
+        raise InputError(f"{purpose} needs the token in {TOKEN_VARIABLE}")
+    return token
+
+
+def read_pem(path: str | Path) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def server_access(token: str | None, certificate: str | None, key: str | None) -> Access:
+    """Makes up a token if there is none."""
+    token = token or secrets.token_urlsafe(32)
+    if certificate is None and key is None:
+        return Access(token)
+    if certificate is None or key is None:
+        raise InputError("TLS needs both a certificate and its key")
+    access = Access(token, read_pem(certificate), read_pem(key))
+    try:
+        paths = Path(certificate).expanduser(), Path(key).expanduser()
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*paths, password="")
+    except ssl.SSLError as error:
+        raise InputError(
+            f"{certificate} and {key} are not a PEM certificate and its key: {error}"
+        ) from None
+    return access

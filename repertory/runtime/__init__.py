@@ -1,0 +1,1 @@
+"""Runs the roles, inline or on Ray: loops, deadlines, pacing and healing."""

@@ -1,0 +1,249 @@
+"""The Ray schedule: one loop in the driver that hands out short turns and hears the reports.
+
+Workers have no loop of their own. So a pause is an order not given, a limit is a grant, and a
+worker that is stuck is a call past its deadline.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+from actors.evaluator import Evaluation
+from protos.data import Weights
+from repertory.errors import RunFailedError
+from repertory.runtime.cluster import Cluster
+from repertory.runtime.fleet import Fleet, Slot, State
+from repertory.runtime.messages import LearningOrder, LearningReport
+from repertory.runtime.plan import Plan
+from repertory.runtime.roles.actor import LEAVE_WAIT_S
+from repertory.runtime.rollouts import ORDERS_IN_FLIGHT, TURN_S, Rollouts
+from repertory.runtime.session import FINAL_EVALUATION_S, Session
+from repertory.runtime.shards import Shards
+
+logger = logging.getLogger(__name__)
+
+POLL_S = 0.05
+# `ray job stop` allows 3 s between SIGTERM and SIGKILL, and the checkpoint must be written too.
+LAST_REPORTS_WAIT_S = 1.5
+UNHURRIED_LAST_REPORTS_WAIT_S = 10.0
+# How long the learner or a shard waits for a node before actors make room for it.
+MAKE_ROOM_AFTER_S = 4.0
+ANNOUNCE_WAIT_AFTER_S = 10.0
+
+
+def run_distributed(session: Session, cluster: Cluster) -> None:
+    with closing(_RaySchedule(session, cluster)) as schedule:
+        try:
+            while session.tick():
+                schedule.advance()
+        finally:
+            schedule.wind_up()
+
+
+class _RaySchedule:
+    def __init__(self, session: Session, cluster: Cluster) -> None:
+        self._session = session
+        self._cluster = cluster
+        self._fleet = fleet = Fleet(session.config, cluster, session.totals)
+        self._learner = fleet.add("learner")
+        self._shards = Shards(session, fleet)
+        self._evaluator = fleet.add("evaluator")
+        self._rollouts = Rollouts(session, fleet)
+        self._prober: tuple[Slot, int] | None = None
+        self._evaluating: Weights | None = None
+        self._advanced_at = self._made_room_at = self._had_actors_at = time.monotonic()
+        self._announced: set[str] = set()
+
+    def advance(self) -> None:
+        session = self._session
+        self._rollouts.resize(self._learner.state is State.WORKING and session.plan is not None)
+        self._place()
+        if session.plan is None:
+            self._probe()
+        else:
+            self._shards.maintain(session.plan)
+            self._start_roles(session.plan)
+            self._order_learning()
+            self._rollouts.give_orders(self._shards.in_service)
+            self._order_evaluation()
+            session.save_replay_if_due(self._shards.links)
+        idle = self._idle_shares()
+        self._fleet.poll(POLL_S)
+        now = time.monotonic()
+        for role, share in idle.items():
+            session.progress.waited_s[role, "pacing"] += share * (now - self._advanced_at)
+        self._advanced_at = now
+        self._take_census()
+
+    def _place(self) -> None:
+        """The learner and the shards choose their nodes before any actor does."""
+        core, now = [self._learner, *self._shards.slots], time.monotonic()
+        for slot in core:
+            self._fleet.spawn_if_due(slot)
+        unplaced = [slot for slot in core if slot.identity is None]
+        if not unplaced or self._cluster.is_embedded:
+            for slot in self._evaluator, *self._rollouts.slots:
+                self._fleet.spawn_if_due(slot)
+        for slot in unplaced:
+            self._check_wait(slot.role, now - slot.since)
+            crowded = self._cluster.options(slot.role)["num_cpus"] and not self._cluster.is_embedded
+            if crowded and now - max(slot.since, self._made_room_at) > MAKE_ROOM_AFTER_S:
+                self._made_room_at = now
+                self._rollouts.make_room()
+        if unplaced or not self._rollouts.wanted or any(s.identity for s in self._rollouts.slots):
+            self._had_actors_at = now
+        self._check_wait("actor", now - self._had_actors_at)
+
+    def _check_wait(self, role: str, waited_s: float) -> None:
+        settings, starting = (
+            self._session.config.cluster,
+            self._session.progress.status == "starting",
+        )
+        key = "placement_timeout_s" if starting else "replacement_timeout_s"
+        if waited_s > getattr(settings, key):
+            raise RunFailedError(
+                f"no node took the {role} within {getattr(settings, key):g} s (cluster.{key}): "
+                + self._cluster.shortage(role)
+            )
+        if waited_s > ANNOUNCE_WAIT_AFTER_S and role not in self._announced:
+            self._announced.add(role)
+            logger.info("Waiting for a node for the %s: %s", role, self._cluster.shortage(role))
+
+    def _probe(self) -> None:
+        """Environments are built on workers only, so an actor reports the spaces."""
+        if self._prober and self._prober[0].handle and self._prober[0].life == self._prober[1]:
+            return
+        for slot in self._rollouts.slots:
+            if slot.state is State.EMPTY:
+                self._prober = slot, slot.life
+                self._fleet.call(
+                    slot, "probe", self._session.config.env, then=self._session.make_plan
+                )
+                return
+
+    def _start_roles(self, plan: Plan) -> None:
+        session, learner = self._session, self._learner
+        if learner.state is State.EMPTY:
+            state = session.snapshot, session.inheritance.donor
+            self._fleet.start(learner, plan, self._cluster.learner_on_gpu, *state, learner.life)
+            self._fleet.call(
+                learner, "run", LearningOrder(0, snapshot=True), then=self._hear_learner
+            )
+        if self._evaluator.state is State.EMPTY:
+            self._evaluating = None
+            self._fleet.start(self._evaluator, plan, self._evaluator.life)
+        for slot in self._rollouts.slots:
+            if slot.state is State.EMPTY:
+                self._fleet.start(slot, plan, slot.index, slot.life)
+
+    def _order_learning(self) -> None:
+        session, learner, pacer = self._session, self._learner, self._session.pacer
+        if learner.state is not State.WORKING or len(learner.calls) >= ORDERS_IN_FLIGHT:
+            return
+        allowed = pacer.updates_allowed() if session.env_steps_left > 0 else pacer.updates_owed()
+        grant = math.floor(max(0, min(allowed - learner.granted, 2 * pacer.turn_updates + 8)))
+        snapshot = session.take_snapshot_turn()
+        if grant or snapshot:
+            turn_s = session.config.learner.publish_every_s
+            order = LearningOrder(grant, snapshot, self._shards.in_service, turn_s)
+            timeout_s = turn_s + session.config.actors.step_timeout_s
+            self._fleet.call(
+                learner, "run", order, timeout_s=timeout_s, then=self._hear_learner, grant=grant
+            )
+
+    def _hear_learner(self, report: LearningReport) -> None:
+        self._session.record_learning(report)
+        if report.updates:
+            self._learner.failures = 0
+            turn_s = self._session.config.learner.publish_every_s
+            self._session.pacer.observe_turn(report.updates * turn_s / report.elapsed_s)
+
+    def _order_evaluation(self) -> None:
+        is_free = self._evaluator.state is State.WORKING and self._evaluating is None
+        if is_free and (weights := self._session.weights_to_evaluate()):
+            self._evaluate(weights, is_new=True)
+
+    def _evaluate(self, weights: Weights, is_new: bool) -> None:
+        self._evaluating = weights
+        timeout_s = TURN_S + self._session.config.actors.step_timeout_s
+        then = partial(self._hear_evaluator, weights)
+        news = weights if is_new else None
+        self._fleet.call(self._evaluator, "run", news, TURN_S, timeout_s=timeout_s, then=then)
+
+    def _hear_evaluator(self, weights: Weights, evaluation: Evaluation | None) -> None:
+        if weights is not self._evaluating:
+            return
+        if evaluation is None:
+            self._evaluate(weights, is_new=False)
+        else:
+            self._evaluating, self._evaluator.failures = None, 0
+            self._session.record_evaluation(weights, evaluation)
+
+    def _idle_shares(self) -> dict[str, float]:
+        actors, learner = self._rollouts.working, self._learner
+        return {
+            "actor": sum(not slot.granted for slot in actors) / max(1, len(actors)),
+            "learner": learner.state is State.WORKING and not learner.granted,
+        }
+
+    def _take_census(self) -> None:
+        progress = self._session.progress
+        progress.actors = len(self._rollouts.working)
+        progress.pending_actors = len(self._rollouts.slots) - progress.actors
+        progress.workers = [s.identity.describe(s.role) for s in self._fleet.slots if s.identity]
+
+    def wind_up(self) -> None:
+        """The checkpoint comes first. What follows may be cut short without harm."""
+        session, fleet = self._session, self._fleet
+        fleet.is_healing, self._evaluating = False, None
+        if session.progress.status == "starting":
+            return
+        working = [self._learner, *self._rollouts.working]
+        try:
+            if self._learner.state is State.WORKING:
+                order = LearningOrder(0, snapshot=True)
+                fleet.call(self._learner, "run", order, then=self._hear_learner, grant=1)
+            wait_s = (
+                LAST_REPORTS_WAIT_S if session.signals.received else UNHURRIED_LAST_REPORTS_WAIT_S
+            )
+            self._wait_until(lambda: not any(slot.granted for slot in working), LAST_REPORTS_WAIT_S)
+            self._wait_until(lambda: not self._learner.granted, wait_s - LAST_REPORTS_WAIT_S)
+            weights = session.final_weights_to_evaluate()
+            if weights and self._evaluator.state is not State.ABSENT:
+                self._evaluate_finally(weights)
+        finally:
+            session.commit()
+        for slot in self._rollouts.slots:
+            self._rollouts.dismiss(slot)
+        if self._evaluator.state is State.WORKING:
+            fleet.call(self._evaluator, "leave", timeout_s=LEAVE_WAIT_S, grant=1)
+        leaving = [slot for slot in fleet.slots if slot.role == "actor"]
+        self._wait_until(
+            lambda: not self._evaluator.granted and not any(s.calls for s in leaving), LEAVE_WAIT_S
+        )
+        self._shards.take_last_stats()
+        session.commit_replay(self._shards.links)
+
+    def _evaluate_finally(self, weights: Weights) -> None:
+        session, evaluator = self._session, self._evaluator
+        if evaluator.state is State.WORKING:
+            self._evaluate(weights, is_new=True)
+            self._wait_until(
+                lambda: bool(
+                    self._evaluating is None or not evaluator.calls or session.signals.received
+                ),
+                FINAL_EVALUATION_S,
+            )
+            self._evaluating = None
+
+    def _wait_until(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not condition() and time.monotonic() < deadline:
+            self._fleet.poll(POLL_S)
+
+    def close(self) -> None:
+        self._shards.close()
+        self._fleet.close()

@@ -1,0 +1,1 @@
+"""Wires each role together from the plan, and runs its steps in turns."""

@@ -1,0 +1,84 @@
+"""Gathers the user's own modules, so that Ray can bring them to every node.
+
+The current directory as a whole will not do: under `ray submit` it is the home directory.
+"""
+
+import ast
+import shutil
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from protos.errors import InputError
+from repertory.config.schema import Config
+from repertory.shadowing import PACKAGES
+
+MAX_BYTES = 100 * 2**20
+
+
+def stage_local_code(config: Config, staging: Path) -> bool:
+    """Copies the local modules that the config names, the local ones that those import, and
+    `cluster.files`. Returns whether there was anything."""
+    networks = (getattr(config.algo, key, None) for key in ("policy", "critic"))
+    references = [config.env.id, *(wrapper.id for wrapper in config.env.wrappers), *networks]
+    modules = [each.partition(":")[0] for each in references if each and ":" in each]
+    sources: dict[Path, Path] = {}
+    while modules:
+        source = _find_local(modules.pop().partition(".")[0])
+        if source and Path(source.name) not in sources:
+            sources[Path(source.name)] = source
+            modules += _imports(source)
+    for name in config.cluster.files:
+        path = Path(name)
+        if path.is_absolute() or ".." in path.parts or not path.exists():
+            raise InputError(f"cluster.files: {name} is not in the current directory")
+        sources[path] = path
+    total = 0
+    for target, source in sources.items():
+        for file in _files(source, "*"):
+            if (total := total + file.stat().st_size) > MAX_BYTES:
+                raise InputError(
+                    f"with {source}, the files for the workers pass {MAX_BYTES // 2**20} MiB. "
+                    "Install them on the nodes instead"
+                )
+            copy = staging / target / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+    return bool(sources)
+
+
+def _find_local(name: str) -> Path | None:
+    """A top-level module or package that is importable here, and not because it is installed."""
+    if name in (*PACKAGES, "repertory") or name in sys.stdlib_module_names:
+        return None
+    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    for folder in (Path(entry).resolve() for entry in ("", *sys.path)):
+        if not any(folder.is_relative_to(root) for root in installed):
+            if (folder / f"{name}.py").is_file():
+                return folder / f"{name}.py"
+            if (folder / name).is_dir() and any((folder / name).glob("*.py")):
+                return folder / name
+    return None
+
+
+def _files(source: Path, pattern: str) -> Iterator[Path]:
+    if source.is_file():
+        yield source
+    for path in source.rglob(pattern):
+        if path.is_file() and not {"__pycache__", ".git"} & set(path.relative_to(source).parts):
+            yield path
+
+
+def _imports(source: Path) -> Iterator[str]:
+    for file in _files(source, "*.py"):
+        with suppress(SyntaxError, ValueError):  # The worker's import will report it.
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Import):
+                    yield from (alias.name for alias in node.names)
+                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                    yield node.module
+                elif isinstance(node, ast.keyword) and node.arg == "entry_point":
+                    # Gymnasium imports `register(entry_point="module:Class")` later.
+                    yield str(getattr(node.value, "value", "")).partition(":")[0] or "sys"

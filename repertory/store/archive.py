@@ -1,0 +1,67 @@
+"""The one format of stored arrays: safetensors, with a versioned and checksummed header.
+
+The metadata entry `repertory` is a JSON object: `kind`, `format`, `sha256` and `header`.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from protos.data import Arrays
+from protos.errors import InputError
+from repertory.store.directory import write_atomically
+
+FORMAT = 1
+
+
+class DamagedFileError(InputError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged, or is not Repertory's: {str(cause)[:300]}")
+
+
+def write_archive(path: Path, kind: str, header: dict[str, Any], arrays: Arrays) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    envelope = {"kind": kind, "format": FORMAT, "header": header}
+    text = json.dumps(envelope | {"sha256": _digest(envelope, arrays)})
+    write_atomically(path, safetensors.numpy.save(arrays, {"repertory": text}))
+
+
+def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
+    try:
+        with safe_open(path, "np") as file:
+            envelope = json.loads(file.metadata()["repertory"])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        digest = envelope.pop("sha256")
+        intact = digest == _digest(envelope, arrays)
+        found, version, header = envelope["kind"], int(envelope["format"]), dict(envelope["header"])
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (
+        SafetensorError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise DamagedFileError(path, repr(error)) from None
+    if not intact:
+        raise DamagedFileError(path, "its checksum does not match")
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}: it needs a newer Repertory than this")
+    if found != kind:
+        raise InputError(f"{path} holds a {found}, not a {kind}")
+    return header, arrays
+
+
+def _digest(envelope: dict[str, Any], arrays: Arrays) -> str:
+    digest = hashlib.sha256(json.dumps(envelope, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

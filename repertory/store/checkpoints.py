@@ -1,0 +1,76 @@
+"""Checkpoints of the learner and the run's counters: `checkpoints/NUMBER.safetensors`."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
+
+from protos.data import Arrays
+from protos.errors import InputError
+from protos.spec import EnvSpec
+from repertory.store.archive import DamagedFileError, read_archive, write_archive
+
+logger = logging.getLogger(__name__)
+
+ROLES = ("actor", "shard", "learner", "evaluator")
+
+
+class Totals(BaseModel):
+    """What a run has done, across resumes."""
+
+    env_steps: NonNegativeInt = 0
+    updates: NonNegativeInt = 0
+    episodes: NonNegativeInt = 0
+    wall_s: NonNegativeFloat = 0.0
+    weights_version: NonNegativeInt = 0
+    invocations: NonNegativeInt = 0
+    eval_return: float | None = None
+    restarts: dict[str, NonNegativeInt] = dict.fromkeys(ROLES, 0)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: EnvSpec
+    totals: Totals
+    learner: Arrays
+
+
+def _files(folder: Path) -> list[Path]:
+    """Oldest first."""
+    numbered = (path for path in folder.glob("*.safetensors") if path.stem.isdecimal())
+    return sorted(numbered, key=lambda path: int(path.stem))
+
+
+def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+    folder.mkdir(exist_ok=True)
+    earlier = _files(folder)
+    number = int(earlier[-1].stem) + 1 if earlier else 1
+    header = {
+        "spec": checkpoint.spec.model_dump(mode="json"),
+        "totals": checkpoint.totals.model_dump(),
+    }
+    write_archive(folder / f"{number:08}.safetensors", "checkpoint", header, checkpoint.learner)
+    for path in earlier[: 1 - keep]:
+        path.unlink()
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    header, arrays = read_archive(path, "checkpoint")
+    try:
+        return Checkpoint(EnvSpec(**header["spec"]), Totals(**header["totals"]), arrays)
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(path, error) from None
+
+
+def latest_checkpoint(folder: Path) -> Checkpoint | None:
+    """The newest that is whole, or None if none was ever written."""
+    files = _files(folder)
+    for path in reversed(files):
+        try:
+            return read_checkpoint(path)
+        except DamagedFileError as error:
+            logger.warning("%s. Trying the checkpoint before it", error)
+    if files:
+        raise InputError(f"every checkpoint in {folder} is damaged")
+    return None

@@ -1,0 +1,46 @@
+"""A policy with all that is needed to run it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from actors.settings import EnvSettings
+from learner.settings import AlgorithmSettings
+from protos.data import Weights
+from protos.spec import EnvSpec
+from repertory.config.schema import read_algorithm
+from repertory.store.archive import DamagedFileError, read_archive, write_archive
+
+
+@dataclass(frozen=True)
+class StoredPolicy:
+    env: EnvSettings
+    spec: EnvSpec
+    algo: AlgorithmSettings
+    weights: Weights
+    eval_return: float | None = None
+
+
+def write_policy(path: Path, policy: StoredPolicy) -> None:
+    header = {
+        "env": policy.env.model_dump(mode="json"),
+        "spec": policy.spec.model_dump(mode="json"),
+        "algo": policy.algo.model_dump(mode="json"),
+        "version": policy.weights.version,
+        "updates": policy.weights.updates,
+        "eval_return": policy.eval_return,
+    }
+    write_archive(path, "policy", header, policy.weights.arrays)
+
+
+def read_policy(path: Path) -> StoredPolicy:
+    header, arrays = read_archive(path, "policy")
+    try:
+        return StoredPolicy(
+            EnvSettings(**header["env"]),
+            EnvSpec(**header["spec"]),
+            read_algorithm(dict(header["algo"])),
+            Weights(int(header["version"]), int(header["updates"]), arrays),
+            None if header["eval_return"] is None else float(header["eval_return"]),
+        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(path, error) from None
