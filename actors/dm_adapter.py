@@ -23,6 +23,12 @@ class DmEnvAdapter(gym.Env):
         self._env = env
         self.observation_space = _space(env.observation_spec())
         self.action_space = _space(env.action_spec(), is_action=True)
+        if hasattr(env, "physics"):  # dm_control's
+            self.render_mode = "rgb_array"
+            self.metadata = {"render_fps": 1 / env.control_timestep()}
+
+    def render(self) -> Any:
+        return self._env.physics.render(camera_id=0 if self._env.physics.model.ncam else -1)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

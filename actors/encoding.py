@@ -14,18 +14,22 @@ from protos.spec import VECTOR, BoxActions, DiscreteActions, EnvSpec, Leaf
 class ObservationEncoder:
     def __init__(self, spec: EnvSpec) -> None:
         self._leaves = spec.leaves
+        self._dtypes = [np.dtype("int64" if leaf.sizes else leaf.dtype) for leaf in spec.leaves]
+        self._is_one_array = not spec.leaves[0].path
 
     def copy_leaves(self, obs: Any) -> list[np.ndarray]:
         """Copies, because environments may write their next observation into the same array."""
+        if self._is_one_array:
+            return [np.array(obs, self._dtypes[0])]
         copies = []
-        for leaf in self._leaves:
+        for leaf, dtype in zip(self._leaves, self._dtypes, strict=True):
             value = obs
             try:
                 for key in leaf.path:
                     value = value[key]
             except (KeyError, IndexError, TypeError):
                 raise InputError(f"the observation has no {_name(leaf)}") from None
-            copies.append(np.array(value, np.int64 if leaf.sizes else leaf.dtype))
+            copies.append(np.array(value, dtype))
         return copies
 
     def encode_each(self, copies: Sequence[list[np.ndarray]]) -> Arrays:
@@ -71,7 +75,7 @@ def _one_hot(leaf: Leaf, values: np.ndarray) -> np.ndarray:
 
 
 class ActionDecoder:
-    """Maps [N, A] in [-1, 1] to the Box's bounds, shape and dtype, or [N] indices to their start."""
+    """Maps [N, A] in [-1, 1] to the Box's bounds, shape and dtype, or offsets [N] indices."""
 
     def __init__(self, actions: BoxActions | DiscreteActions) -> None:
         self._actions = actions
@@ -90,7 +94,7 @@ class ActionDecoder:
 
 
 class FrameStack:
-    """Joins each environment's latest frames. An episode's first frame stands in for earlier ones."""
+    """Joins each environment's latest frames. An episode's first stands in for earlier ones."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth

@@ -1,6 +1,6 @@
 """A batch of environments in Repertory's own terms, with its episodes accounted for."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -57,12 +57,16 @@ class Environments:
         worker_index: int = 0,
         evaluation: bool = False,
         max_episode_steps: int | None = None,
+        render_mode: str | None = None,
     ) -> None:
+        context: dict[str, Any] = {"worker_index": worker_index, "evaluation": evaluation}
+        if render_mode:
+            context["render_mode"] = render_mode
         envs: list = []
         while len(envs) < count and not (envs and isinstance(envs[0], VectorEnv)):
-            context = {"worker_index": worker_index, "evaluation": evaluation}
             envs.append(make_env(settings, env_index=len(envs), seed=_seed(rng), **context))
-        env = envs[0]
+        env = self._first = envs[0]
+        self.fps: float | None = env.metadata.get("render_fps")
         self._simulator: EnvList | VectorSimulator
         if isinstance(env, VectorEnv):
             spaces = env.single_observation_space, env.single_action_space
@@ -109,6 +113,13 @@ class Environments:
         reward, continuation = outcome.reward, outcome.continuation
         return Step(obs, actions, reward, continuation, next_obs, valid, last, dropped)
 
+    def render(self) -> Any:
+        """The first environment's picture, if it draws arrays."""
+        if self._first.render_mode != "rgb_array":
+            return None
+        picture = self._first.render()
+        return picture[0] if isinstance(picture, tuple | list) else picture
+
     def close(self) -> None:
         self._simulator.close()
 
@@ -123,6 +134,11 @@ class Environments:
         self.obs = self._stack.push(frames, first)
 
     def _find_faults(self, outcome: Outcome) -> np.ndarray:
+        total = np.abs(outcome.reward).sum() + np.abs(outcome.continuation).sum()
+        floats = (part for part in outcome.frames.values() if part.dtype.kind == "f")
+        is_finite = total <= _FLOAT32_MAX and all(np.isfinite(part).all() for part in floats)
+        if is_finite and not self._bad_start.any():  # Nearly always, so it is checked in bulk.
+            return self._bad_start
         fields = {
             "first observation": self._bad_start,
             "observation": _non_finite(outcome.frames, self.size),

@@ -1,6 +1,6 @@
 """Scores a policy without noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,6 +13,8 @@ class Evaluation:
     returns: tuple[float, ...]
     env_steps: int
     capped_episodes: int
+    # One more episode, as an MP4 file.
+    video: bytes | None = field(default=None, repr=False)
 
     @property
     def mean_return(self) -> float:

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 
 from actors.dm_adapter import DmEnvAdapter, is_dm_env
 from actors.settings import EnvSettings
-from actors.suites import missing_extra, prepare_suite
+from actors.suites import prepare_suite
 from protos.errors import InputError
+from protos.extras import missing_extra
 from protos.references import find_callable, import_module
 
 
@@ -38,7 +40,7 @@ def make_env(settings: EnvSettings, **context: Any) -> gym.Env | VectorEnv:
     source = locate(settings.id)
     try:
         if isinstance(source, str):
-            env = _make_registered(source, settings)
+            env = _make_registered(source, settings, context.get("render_mode"))
         else:
             env = _make_from_factory(source, settings, context)
         for wrapper in settings.wrappers:
@@ -50,8 +52,10 @@ def make_env(settings: EnvSettings, **context: Any) -> gym.Env | VectorEnv:
     return env
 
 
-def _make_registered(env_id: str, settings: EnvSettings) -> Any:
+def _make_registered(env_id: str, settings: EnvSettings, render_mode: str | None) -> Any:
     kwargs: dict[str, Any] = {"disable_env_checker": True, **settings.kwargs}
+    if render_mode and _can_draw(env_id, render_mode):
+        kwargs["render_mode"] = render_mode
     if settings.max_episode_steps:
         kwargs["max_episode_steps"] = settings.max_episode_steps
     try:
@@ -60,6 +64,14 @@ def _make_registered(env_id: str, settings: EnvSettings) -> Any:
         if "argument" not in str(error):
             raise
         raise InputError(f"env.kwargs: {error}") from None
+
+
+def _can_draw(env_id: str, render_mode: str) -> bool:
+    creator: Any = gym.spec(env_id).entry_point
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    parameters = inspect.signature(creator).parameters
+    modes = getattr(creator, "metadata", {}).get("render_modes", ())
+    return "render_mode" in parameters or render_mode in modes
 
 
 def _make_from_factory(

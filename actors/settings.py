@@ -69,6 +69,9 @@ class ExplorationSettings(Section):
             raise ValueError("exploration.scale_range goes from low to high")
         if self.kind == "epsilon" and max(self.scale, self.final_scale or 0, high) > 1:
             raise ValueError("with exploration.kind epsilon, scales are chances: at most 1")
+        for name in ("scale", "final_scale", "scale_range") if self.kind == "none" else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"exploration.{name} has no effect while exploration.kind is none")
         if self.blend_env_steps and self.kind in ("epsilon", "none"):
             raise ValueError("exploration.blend_env_steps needs kind gaussian, ou or pink")
         return self
@@ -84,3 +87,7 @@ class EvalSettings(Section):
     at least 2,000."""
     max_episode_steps: Count = 10_000
     """An evaluation episode is cut here, with a warning."""
+    video_every_s: Positive | None = None
+    """Film one episode into `videos/` at the first evaluation, and then about this often."""
+    video_steps: Annotated[Count, Field(le=10_000)] = 1000
+    """A filmed episode is cut here."""

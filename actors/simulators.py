@@ -1,10 +1,11 @@
 """Steps separate environments, or one `VectorEnv`, behind the same two methods."""
 
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from actors.dm_adapter import DISCOUNT
 from actors.encoding import ObservationEncoder
@@ -75,6 +76,20 @@ class EnvList:
             env.close()
 
 
+class _KeepFinalObservation(gym.Wrapper):
+    """`SyncVectorEnv` keeps a final observation without a copy, and a reset may overwrite it."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return (
+            deepcopy(obs) if terminated or truncated else obs,
+            reward,
+            terminated,
+            truncated,
+            info,
+        )
+
+
 class VectorSimulator:
     """Follows whichever autoreset mode the environment declares."""
 
@@ -83,6 +98,8 @@ class VectorSimulator:
         self._env = env
         self._encoder = encoder
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        if self._mode == AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs[:] = map(_KeepFinalObservation, env.unwrapped.envs)
         self._resetting = np.zeros(self.size, bool)
         self._frames: Arrays = {}
 

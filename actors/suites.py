@@ -9,28 +9,8 @@ from typing import Any
 import gymnasium as gym
 
 from protos.errors import InputError
+from protos.extras import missing_extra
 from protos.references import import_module
-
-_EXTRAS = {
-    "ale_py": "atari",
-    "box2d": "box2d",
-    "bsuite": "bsuite",
-    "dm_control": "dm-control",
-    "minatar": "minatar",
-    "mujoco": "mujoco",
-    "opencv": "atari",
-}
-
-
-def missing_extra(cause: Exception) -> InputError:
-    """Names the install command, if the missing package belongs to one of our extras."""
-    for package, extra in _EXTRAS.items():
-        if package in str(cause).lower():
-            return InputError(
-                f"this environment needs {package}. From Repertory's checkout, run: "
-                f'pip install ".[{extra}]"'
-            )
-    return InputError(str(cause))
 
 
 def prepare_suite(env_id: str) -> Callable[..., Any] | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from learner.algorithms import ALGORITHMS
 from learner.scaling import ObservationScaler
 from learner.settings import AlgorithmSettings
+from learner.tape import Tape
 from protos.data import Arrays
 from protos.errors import InputError
 from protos.spec import EnvSpec
@@ -54,6 +55,36 @@ class ActingPolicy:
         load_tensors(self._tensors, arrays)
 
     def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
-        with torch.inference_mode():
-            scaled = self.scaler({name: torch.from_numpy(part) for name, part in obs.items()})
-            return self.network.act(scaled, noise_scale, self._generator).numpy()
+        tensors = {name: torch.from_numpy(part) for name, part in obs.items()}
+        return self._forward(tensors, noise_scale).numpy()
+
+    def _forward(self, obs: dict[str, Tensor], noise_scale: float) -> Tensor:
+        with torch.no_grad():
+            return self.network.act(self.scaler(obs), noise_scale, self._generator)
+
+
+class RolloutPolicy(ActingPolicy):
+    """For one thread, and batches of one size. The built-in networks then run from a tape."""
+
+    def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0) -> None:
+        super().__init__(spec, settings, seed)
+        self._is_built_in = settings.policy is None
+        self._taped_scale: float | None = None
+        self._inputs: Arrays = {}
+        self._tape = Tape()
+
+    def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
+        if not self._is_built_in:
+            return super().act(obs, noise_scale)
+        if noise_scale == self._taped_scale:
+            for name, part in obs.items():
+                self._inputs[name][...] = part
+            self._tape()
+        else:
+            self._inputs = {name: part.copy() for name, part in obs.items()}
+            self._tape, self._taped_scale = Tape(), noise_scale
+            tensors = {name: torch.from_numpy(part) for name, part in self._inputs.items()}
+            with self._tape:
+                actions = self._forward(tensors, noise_scale)
+            self._actions: np.ndarray = actions.numpy()
+        return self._actions.copy()

@@ -1,7 +1,6 @@
 """What an algorithm is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -55,7 +54,7 @@ class Algorithm(ABC):
     """Every attribute that has a `tensors()` method is saved in checkpoints, under its name."""
 
     Settings: ClassVar[type[AlgorithmSettings]]
-    Policy: ClassVar[Callable[[EnvSpec, Any], PolicyNetwork]]
+    Policy: ClassVar[type[PolicyNetwork]]  # built from the spec and the settings
     actions: ClassVar[Literal["continuous", "discrete"]]
 
     policy: Trainable

@@ -28,7 +28,7 @@ Optimizer = Literal["adam", "adamw", "adamax", "radam", "rmsprop", "adadelta", "
 
 
 class AlgorithmSettings(ReturnSettings):
-    name: str
+    name: str = "auto"
     """The algorithm. Unset: `sac` for continuous actions, `rainbow` for discrete ones."""
     batch_size: Annotated[Count, Field(le=65_536)] = 256
     """Rows in one update."""

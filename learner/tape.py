@@ -5,9 +5,8 @@ steps included, and runs them again on the same memory. That leaves out the Pyth
 modules, autograd, views and allocation, which is most of an update of small networks.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +14,22 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from learner.kernels import Kernel, make_kernel, memory
+
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_TENSOR_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
+_READS_ONLY_SHAPES = {"ones_like", "zeros_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
 
 class HostSyncError(RuntimeError):
     """The function made Python wait for a tensor's value, so it cannot be replayed."""
+
+
+class _Entry(NamedTuple):
+    kernel: Kernel
+    reads: set[int]
+    writes: set[int]
+    # It gives the same for the same inputs, and changes none of them.
+    is_pure: bool
 
 
 class Tape(TorchDispatchMode):
@@ -28,12 +37,29 @@ class Tape(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kernels: list[Callable[[], Any]] = []
+        self._entries: list[_Entry] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and importing the compiler takes seconds.
 
     def __call__(self) -> None:
         with torch.inference_mode():
-            for kernel in self._kernels:
+            for kernel in self.kernels:
                 kernel()
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """Without those that compute constants, such as the seeds of gradients."""
+        changing = {at for entry in self._entries if not entry.is_pure for at in entry.writes}
+        constant: set[int] = set()
+        kernels = []
+        for entry in self._entries:
+            if entry.is_pure and entry.reads <= constant and not entry.writes & changing:
+                constant |= entry.writes
+            else:
+                kernels.append(entry.kernel)
+        return kernels
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -44,53 +70,11 @@ class Tape(TorchDispatchMode):
         inputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))
         result = op(*args, **(kwargs or {}))
         outputs = tree_leaves(tree_map_only(Tensor, Tensor.detach, result))
-        if kernel := _kernel(op, *inputs, outputs):
-            self._kernels.append(kernel)
+        if kernel := make_kernel(op, inputs[0], inputs[1], outputs):
+            reads = set() if op.overloadpacket.__name__ in _READS_ONLY_SHAPES else memory(inputs)
+            writes = memory((outputs, inputs) if op._schema.is_mutable else outputs)
+            is_random = torch.Tag.nondeterministic_seeded in op.tags
+            self._entries.append(
+                _Entry(kernel, reads, writes, not (op._schema.is_mutable or is_random))
+            )
         return result
-
-
-def _kernel(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]
-) -> Callable[[], Any] | None:
-    """What must run to refresh `outputs`, if anything."""
-    if op.namespace == "profiler" or torch.Tag.inplace_view in op.tags or "empty" in op.name():
-        return None
-    call = partial(op._op, *args, **kwargs)
-    if op._schema.is_mutable and _memory(outputs) <= _memory((args, kwargs)):
-        return call
-    if _memory(outputs) <= _memory((args, kwargs)):
-        return None  # A view.
-    if all(isinstance(output, Tensor) for output in outputs) and (variant := _out_variant(op)):
-        accepted = {argument.name: argument.is_out for argument in variant._schema.arguments}
-        names = [name for name, is_out in accepted.items() if is_out]
-        if len(names) == len(outputs):
-            kept = {name: value for name, value in kwargs.items() if name in accepted}
-            return partial(variant._op, *args, **kept, **dict(zip(names, outputs, strict=True)))
-
-    def compute_and_copy() -> None:
-        for output, fresh in zip(outputs, tree_leaves(call()), strict=True):
-            if isinstance(output, Tensor):
-                output.copy_(fresh)
-
-    return compute_and_copy
-
-
-def _memory(values: Any) -> set[int]:
-    return {t.untyped_storage().data_ptr() for t in tree_leaves(values) if isinstance(t, Tensor)}
-
-
-def _out_variant(op: OpOverload) -> OpOverload | None:
-    """The overload that computes the same into tensors that it is handed."""
-
-    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
-        return [
-            (argument.name, str(argument.type))
-            for argument in overload._schema.arguments
-            if not argument.is_out and argument.name not in _TENSOR_OPTIONS
-        ]
-
-    for name in op.overloadpacket.overloads():
-        other = getattr(op.overloadpacket, name)
-        if any(a.is_out for a in other._schema.arguments) and inputs(other) == inputs(op):
-            return other
-    return None

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable
-from functools import reduce
 from types import ModuleType
 from typing import Any
 
@@ -18,11 +17,9 @@ def import_module(name: str, setting: str) -> ModuleType:
 
 def find_callable(reference: str, setting: str) -> Callable[..., Any]:
     module, _, name = reference.partition(":")
-    found: Any = reduce(
-        lambda owner, part: getattr(owner, part, None),
-        name.split("."),
-        import_module(module, setting),
-    )
+    found: Any = import_module(module, setting)
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if not callable(found):
         raise InputError(f"{setting}: module {module!r} has no function or class {name!r}")
     return found

@@ -4,38 +4,61 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from actors.evaluator import Evaluation
     from protos.errors import InputError
     from repertory.config.layers import load_config
     from repertory.config.schema import Config
     from repertory.errors import RunFailedError
-    from repertory.policy import Policy, evaluate, load_policy
-    from repertory.result import Result
+    from repertory.export import export_onnx
+    from repertory.plotting import plot
+    from repertory.policy import Policy, evaluate, load_policy, record_video
+    from repertory.result import Curve, Curves, EvaluationReport, Result, load_curves
     from repertory.training import train
 
 __all__ = [
     "Config",
+    "Curve",
+    "Curves",
+    "Evaluation",
+    "EvaluationReport",
     "InputError",
     "Policy",
     "Result",
     "RunFailedError",
     "evaluate",
+    "export_onnx",
     "load_config",
+    "load_curves",
     "load_policy",
+    "plot",
+    "record_video",
     "train",
 ]
 
 # Imported on first use, so that commands which need neither torch nor Ray answer at once.
 _HOMES = {
     "Config": "repertory.config.schema",
+    "Curve": "repertory.result",
+    "Curves": "repertory.result",
+    "Evaluation": "actors.evaluator",
+    "EvaluationReport": "repertory.result",
     "InputError": "protos.errors",
     "Policy": "repertory.policy",
     "Result": "repertory.result",
     "RunFailedError": "repertory.errors",
     "evaluate": "repertory.policy",
+    "export_onnx": "repertory.export",
     "load_config": "repertory.config.layers",
+    "load_curves": "repertory.result",
     "load_policy": "repertory.policy",
+    "plot": "repertory.plotting",
+    "record_video": "repertory.policy",
     "train": "repertory.training",
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,11 @@ from actors.encoding import ActionDecoder, FrameStack, ObservationEncoder
 from actors.environments import Environments
 from actors.evaluator import Evaluation, Evaluator
 from actors.settings import EvalSettings
+from actors.video import FORMATS, Camera, Filming
 from learner.acting import ActingPolicy
 from protos.errors import InputError
 from repertory.runtime.plan import require_same_spaces
-from repertory.store.directory import RunDirectory
+from repertory.store.directory import RunDirectory, write_output
 from repertory.store.policy_file import StoredPolicy, read_policy
 
 
@@ -71,3 +72,19 @@ def evaluate(
         while (evaluation := evaluator.step()) is None:
             pass
     return evaluation
+
+
+def record_video(
+    policy: Policy, path: str | os.PathLike[str], seed: int = 0, max_steps: int | None = None
+) -> None:
+    """Films one episode into an .mp4, .webm or .gif file. It needs no display."""
+    container = Path(path).suffix.lower().removeprefix(".")
+    if container not in FORMATS:
+        raise InputError(f"{path} must end in one of: .{', .'.join(FORMATS)}")
+    steps = max_steps or EvalSettings().video_steps
+    with closing(Camera(policy.stored.env, np.random.default_rng(seed), steps)) as camera:
+        require_same_spaces(camera.envs.spec, policy.stored.spec, "the policy")
+        filming = Filming(camera, policy.acting, container)
+        while (video := filming.step()) is None:
+            pass
+    write_output(Path(path), video)

@@ -6,13 +6,15 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from actors.factory import locate
+from actors.video import prepare_offscreen
 from protos.errors import InputError
+from protos.extras import require
 from repertory.config.layers import Source, load_config
 from repertory.config.schema import Config
 from repertory.errors import RunFailedError
 from repertory.monitor.display import Display
 from repertory.monitor.progress import Progress
-from repertory.result import Result
+from repertory.result import Result, load_curves
 from repertory.runtime.cluster import connect, joins_a_cluster
 from repertory.runtime.inheritance import inherit
 from repertory.runtime.inline import run_inline
@@ -45,6 +47,9 @@ def train(
     directory = RunDirectory(anchor(resolved.run.dir or fresh_name(resolved.env.id)))
     on_cluster = joins_a_cluster(resolved)
     if not on_cluster:
+        if resolved.eval.video_every_s:
+            require("av")
+            prepare_offscreen()
         locate(resolved.env.id)  # A mistyped id need not wait for Ray to start.
     signals = SignalWatch()
     try:
@@ -72,6 +77,7 @@ def train(
         totals.updates,
         totals.wall_s,
         totals.eval_return,
+        load_curves(directory.path),
     )
 
 
@@ -91,13 +97,16 @@ def _open(
     saver = Saver(directory, config.checkpoint)
     if not config.run.resume and saver.mirror and saver.mirror.holds_a_run():
         raise InputError(f"checkpoint.mirror {config.checkpoint.mirror} holds a run: add --resume")
+    if not config.run.resume:
+        inheritance = inherit(config, directory)  # A bad --init-from must not leave a directory.
     stack.enter_context(directory.locked())
     if not config.run.resume and directory.config.exists():
         raise InputError(
             f"{directory.path} already holds a run or a config.yaml. Add --resume to continue "
             "it, or choose another --run-dir"
         )
-    inheritance = inherit(config, directory)
+    if config.run.resume:
+        inheritance = inherit(config, directory)
     progress.totals = inheritance.totals
     progress.totals.invocations += 1
     outlets = Outlets(config, directory, progress, display, on_cluster, stack)

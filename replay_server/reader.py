@@ -11,7 +11,7 @@ import numpy as np
 
 from protos.data import Sample, concatenate
 from protos.replay_pb2 import ShardStats
-from replay_server.links import Link, answer
+from replay_server.links import Link, LocalLink, answer
 from replay_server.shard import Draw
 
 LATE_AFTER_S = 0.5
@@ -118,8 +118,8 @@ class ReplayReader:
     def _probe(peer: _Peer) -> None:
         if peer.probe is None and time.monotonic() >= peer.probed_at + PROBE_EVERY_S:
             peer.probe = peer.link.stats()
-            # A link that answers at once costs nothing, and timing must not decide inline runs.
-            peer.probed_at = 0.0 if peer.probe.done() and answer(peer.probe) else time.monotonic()
+            # A local probe costs nothing, and timing must not decide inline runs.
+            peer.probed_at = 0.0 if isinstance(peer.link, LocalLink) else time.monotonic()
         if peer.probe is not None and peer.probe.done():
             peer.stats, peer.probe = answer(peer.probe), None
 

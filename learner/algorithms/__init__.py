@@ -12,7 +12,9 @@ class Entry(NamedTuple):
 
 
 _D3PG = {"n_step": 5, "max_grad_norm": 40}
-_DQN = {"n_step": 1, "tau": 1, "target_period": 100, "max_grad_norm": 5, "batch_size": 128}
+_DQN = {"n_step": 1, "tau": 1, "target_period": 25, "max_grad_norm": 5, "batch_size": 128}
+# An argmax jumps with every wobble of the values, so these publish a longer average.
+_DQN |= {"average_rate": 0.01}
 _RAINBOW = _DQN | {"double": True, "dueling": True, "noisy": True, "atoms": 51, "n_step": 3}
 
 ALGORITHMS = {

@@ -1,7 +1,7 @@
 """DQN (Mnih et al., 2015), with each of Rainbow's additions (Hessel et al., 2018) as a switch."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,7 @@ class QNetwork(PolicyNetwork):
         super().__init__()
         self._dueling = settings.dueling
         self._outputs = settings.atoms or 1
+        self._has_noise = False
         self.torso: nn.Module
         if settings.policy:
             features, *hidden = settings.hidden
@@ -65,12 +66,14 @@ class QNetwork(PolicyNetwork):
         return (outputs.softmax(2) @ ranks).argmax(1)
 
     def redraw(self, generator: torch.Generator, scale: float = 1.0) -> None:
+        self._has_noise = bool(scale)
         for layer in self.head.layers:
             if isinstance(layer, NoisyDense):
                 layer.redraw(generator, scale)
 
     def act(self, obs: Observation, noise_scale: float, generator: torch.Generator) -> Tensor:
-        self.redraw(generator, noise_scale)
+        if noise_scale or self._has_noise:
+            self.redraw(generator, noise_scale)
         return self.best_action(self(obs))
 
 
@@ -91,7 +94,7 @@ class DQN(Algorithm):
         self.values.calibrate(reward, discount)
 
     def update(self, batch: Batch, due: Due) -> Outcome:
-        online, target = self.policy.module, self.target_policy.module
+        online, target = (cast(QNetwork, net.module) for net in (self.policy, self.target_policy))
         online.redraw(self.context.generator)
         target.redraw(self.context.generator)
         with torch.no_grad():

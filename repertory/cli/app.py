@@ -2,7 +2,7 @@
 
 import typer
 
-from repertory.cli import control, policies, replay, train
+from repertory.cli import control, plot, policies, replay, train
 
 app = typer.Typer(
     help="Distributed actor-learner training for off-policy reinforcement learning.",
@@ -23,4 +23,6 @@ app.command(context_settings=_NUMBERS)(control.scale)
 app.command(context_settings=_NUMBERS)(control.noise)
 app.command()(control.stop)
 app.command("eval")(policies.evaluate)
+app.command()(policies.export)
+app.command()(plot.plot)
 app.command()(replay.replay_server)

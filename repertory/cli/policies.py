@@ -20,6 +20,9 @@ def evaluate(
     ] = None,
     best: Best = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="Also film an episode: .mp4, .webm or .gif.")
+    ] = None,
 ) -> None:
     """Score a run's policy on fresh episodes, without noise."""
     import torch
@@ -27,7 +30,10 @@ def evaluate(
     from repertory import policy
 
     torch.set_num_threads(1)
-    result = policy.evaluate(policy.load_policy(source, best), episodes, seed, max_episode_steps)
+    loaded = policy.load_policy(source, best)
+    if video:
+        policy.record_video(loaded, video, seed, max_episode_steps)
+    result = policy.evaluate(loaded, episodes, seed, max_episode_steps)
     if result.capped_episodes:
         cut = f"{result.capped_episodes} episodes were cut at the cap (--max-episode-steps)"
         print(f"warning: {cut}", file=sys.stderr)
@@ -36,3 +42,18 @@ def evaluate(
         print(json.dumps({"mean_return": mean, "std_return": std, "episodes": episodes}))
     else:
         print(f"return {mean:,.2f} ± {std:,.2f} over {episodes} episodes")
+
+
+def export(
+    source: Source,
+    onnx: Annotated[Path, Option(metavar="FILE", help="Where to write the model.")],
+    best: Best = False,
+) -> None:
+    """Write a run's policy as an ONNX model, with all its pre- and post-processing."""
+    from repertory.export import export_onnx
+    from repertory.policy import load_policy
+
+    inputs = export_onnx(load_policy(source, best), onnx)
+    print(f"Wrote {onnx}. Its output is `action`, and its inputs are:")
+    for name, description in inputs.items():
+        print(f"  {name}: {description}")

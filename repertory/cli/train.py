@@ -1,11 +1,13 @@
 """`train`, `config` and `presets`."""
 
+import gc
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from repertory.config.presets import describe_presets
+from repertory.runtime.imports import collector_paused
 
 
 def _value(metavar: str, help: str) -> Any:
@@ -38,8 +40,11 @@ def train_or_show(
         list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting.")
     ] = None,
 ) -> None:
-    from repertory.config.layers import load_config, parse_assignments, to_yaml
-    from repertory.config.schema import merge
+    with collector_paused():
+        from repertory.config.layers import load_config, parse_assignments, to_yaml
+        from repertory.config.schema import merge
+
+        gc.freeze()
 
     flags: dict[str, dict[str, Any]] = {
         "env": {"id": env},

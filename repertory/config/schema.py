@@ -4,7 +4,15 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationError,
+    model_validator,
+)
 
 from actors.settings import EnvSettings, ExplorationSettings, Wrapper
 from learner.algorithms import ALGORITHMS, DEFAULT_FOR_ACTIONS
@@ -50,14 +58,18 @@ class Config(Section):
     cluster: sections.ClusterSection = Field(default_factory=sections.ClusterSection)
     metrics: sections.MetricsSection = Field(default_factory=sections.MetricsSection)
 
+    _given: Layer = PrivateAttr()
+
     def __init__(self, /, **given: Any) -> None:
-        layer = _with_algorithm_defaults(as_layer(given))
+        own = as_layer(given)
+        layer = _with_algorithm_defaults(own)
         if "id" not in layer.get("env", {}):
             raise InputError("no environment: give --env, env.id, or a preset")
         try:
             super().__init__(**layer)
         except ValidationError as error:
             raise _explain(error) from None
+        self._given = own
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -77,8 +89,8 @@ class Config(Section):
         return self.algo
 
     def given(self) -> Layer:
-        """The settings that were set, as plain data."""
-        return self.model_dump(mode="json", exclude_unset=True)
+        """The settings as they were given, without any default."""
+        return merge(self._given)
 
     def replace(self, **changes: Mapping[str, Any]) -> "Config":
         """A copy with some settings changed: `config.replace(run={"seed": 1})`."""
@@ -110,7 +122,9 @@ def as_layer(given: Mapping[Any, Any]) -> Layer:
         if name not in Config.model_fields:
             raise InputError(f"unknown section {written!r}{_suggest(name, None, _all_keys())}")
         if isinstance(values, BaseModel):
-            values = values.model_dump(exclude_unset=True)
+            # The class of typed settings says which algorithm is meant.
+            named = [n for n, e in ALGORITHMS.items() if e.algorithm.Settings is type(values)]
+            values = ({"name": named[0]} if named else {}) | values.model_dump(exclude_unset=True)
         elif isinstance(values, str) and name in ("algo", "env"):
             values = {"name" if name == "algo" else "id": values}
         elif not isinstance(values, Mapping | None):
@@ -162,7 +176,11 @@ def _with_algorithm_defaults(layer: Layer) -> dict[str, Any]:
             raise problems[0]
         return layer | {"algo": UnchosenAlgorithm(**given | {"name": "auto"})}
     algo = read_algorithm(given)
-    return merge(ALGORITHMS[algo.name].defaults, algo.companion_defaults(), layer) | {"algo": algo}
+    defaults = merge(ALGORITHMS[algo.name].defaults, algo.companion_defaults())
+    kind = layer.get("exploration", {}).get("kind", "")
+    if str(kind).strip().lower() == "none":  # The default noise's sizes go with the noise.
+        defaults.pop("exploration", None)
+    return merge(defaults, layer) | {"algo": algo}
 
 
 def _key(written: Any) -> str:

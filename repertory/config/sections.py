@@ -101,7 +101,7 @@ class LearnerSection(Placement):
     device: Annotated[Literal["auto", "cpu", "cuda"], AsKeyword] = "auto"
     """`auto` takes a GPU if any node has one."""
     threads: Annotated[Count, Field(le=256)] = 1
-    """Threads for the learner's arithmetic on a CPU. More help only large networks on idle cores."""
+    """Threads of a learner on a CPU. More help only large networks on idle cores."""
     graphs: bool = True
     """Replay updates from a recording: a CUDA graph, or its counterpart on the CPU."""
     publish_every_s: Annotated[Positive, Field(le=5)] = 0.15

@@ -36,6 +36,8 @@ class Progress:
     batch_size: int = 0
     actors: int = 0
     pending_actors: int = 0
+    starting_workers: int = 0
+    shard_addresses: list[str] = field(default_factory=list)
     workers: list[dict[str, Any]] = field(default_factory=list)
     # None for a shard that does not answer.
     shards: dict[int, ShardStats | None] = field(default_factory=dict)
@@ -133,6 +135,8 @@ class Progress:
             "device": self.device,
             "restarts": dict(totals.restarts),
             "workers": self.workers,
+            "starting_workers": self.starting_workers,
+            "shard_addresses": self.shard_addresses,
             "metrics_url": self.metrics_url,
             "control_address": self.control_address,
         }

@@ -1,7 +1,14 @@
 # HalfCheetah-v5 with SAC, for the shortest time to a good gait.
 run: {env_steps: 3_000_000}
 env: {id: HalfCheetah-v5}
-algo: {name: sac}
-actors: {count: 1, envs: 16}
+algo:
+  name: sac
+  hidden: [64, 64]
+  critic_hidden: [128, 128]
+  batch_size: 128
+  n_step: 1
+  lr: 0.002
+  tau: 0.02
+actors: {count: 1, envs: 32}
 replay: {warmup_rows: 10_000}
 eval: {episodes: 5}

@@ -8,27 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from protos.errors import InputError
 from repertory.config.schema import Config
 from repertory.config.sections import Placement
+from repertory.runtime.embedded import embedded_ray
 from repertory.runtime.shipping import stage_local_code
-
-logger = logging.getLogger(__name__)
-
-_EMBEDDED_ENVIRONMENT = {
-    # Despite its name, this keeps Ray on loopback on Linux too.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Under `uv run`, every worker would otherwise build the venv again.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "OMP_NUM_THREADS": "1",
-}
-_EMBEDDED_OBJECT_STORE_BYTES = 2**30
-# Ray's sockets lie about 70 bytes below this folder, and a socket's path is limited to 107.
-_MAX_TEMP_PATH = 30
-_MAX_PRESTARTED_WORKERS = 16
 
 
 def joins_a_cluster(config: Config) -> bool:
@@ -53,7 +38,7 @@ class Cluster:
         # On one machine, workers import from wherever the driver does.
         self.import_paths = [str(Path(entry).resolve()) for entry in sys.path] if embedded else []
 
-    def options(self, role: str) -> dict[str, Any]:
+    def options(self, role: str, index: int = 0) -> dict[str, Any]:
         """Ray's options for a process of this role."""
         config = self._config
         sections: dict[str, Placement] = {
@@ -72,8 +57,27 @@ class Cluster:
         if placement.labels:
             options["label_selector"] = placement.labels
         if role == "shard":
-            options["scheduling_strategy"] = "SPREAD"
+            options["scheduling_strategy"] = self._spread(index, options)
         return options
+
+    def _spread(self, index: int, options: dict[str, Any]) -> Any:
+        """Deals shards over the nodes that could hold one, the driver's first: a run cannot
+        outlive that node anyway. Ray's own spreading ignores processes that reserve nothing."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        nodes = [
+            node["NodeID"]
+            for node in ray.nodes()
+            if node["Alive"]
+            and options.get("label_selector", {}).items() <= node["Labels"].items()
+            and all(node["Resources"].get(name, 0) >= n for name, n in _needs(options).items())
+        ]
+        if not nodes:
+            return "SPREAD"
+        here = ray.get_runtime_context().get_node_id()
+        node = sorted(nodes, key=lambda node: (node != here, node))[index % len(nodes)]
+        return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
     def shortage(self, role: str) -> str:
         import ray
@@ -85,60 +89,41 @@ class Cluster:
             )
 
         options = self.options(role)
-        needed = {
-            "CPU": options["num_cpus"],
-            "GPU": options["num_gpus"],
-            "memory": options.get("memory", 0),
-        }
         labels = (
             f" and the labels {options['label_selector']}" if "label_selector" in options else ""
         )
         return (
-            f"it needs {resources(needed)}{labels} on one node. The cluster has "
-            f"{resources(ray.cluster_resources())}, of which {resources(ray.available_resources())} "
-            "are available"
+            f"it needs {resources(_needs(options))}{labels} on one node. The cluster has "
+            f"{resources(ray.cluster_resources())}, of which "
+            f"{resources(ray.available_resources())} are available"
         )
+
+
+def _needs(options: dict[str, Any]) -> dict[str, float]:
+    memory = options.get("memory", 0)
+    return {"CPU": options["num_cpus"], "GPU": options["num_gpus"], "memory": memory}
 
 
 @contextmanager
 def connect(config: Config) -> Iterator[Cluster]:
     """Leaves a connection that the caller had already made as it is."""
-    embedded = not joins_a_cluster(config)
+    if not joins_a_cluster(config):
+        with embedded_ray(config):
+            yield Cluster(config, embedded=True)
+        return
+    import ray
+
     with ExitStack() as stack:
-        with patch.dict(os.environ, _EMBEDDED_ENVIRONMENT if embedded else {}):
-            import ray
-
-            if not ray.is_initialized():
-                stack.callback(ray.shutdown)
-                options = _embedded_options(config) if embedded else _joining_options(config, stack)
-                try:
-                    ray.init(logging_level=logging.ERROR, **options)
-                except (ConnectionError, ValueError) as error:
-                    if embedded:
-                        raise
-                    raise InputError(
-                        f"cannot join the Ray cluster at {options['address']}: {error}"
-                    ) from None
-        yield Cluster(config, embedded)
-
-
-def _embedded_options(config: Config) -> dict[str, Any]:
-    import torch
-
-    if config.learner.device == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"--device cuda needs 1 GPU, and torch {torch.__version__} finds 0 here")
-    workers = config.actors.first_count + config.replay.shards + 2
-    temp = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    return {
-        "address": "local",
-        # Ray starts a process for each CPU ahead of time.
-        "num_cpus": min(workers, _MAX_PRESTARTED_WORKERS),
-        "num_gpus": torch.cuda.device_count(),
-        "include_dashboard": False,
-        "object_store_memory": _EMBEDDED_OBJECT_STORE_BYTES,
-        "_node_ip_address": "127.0.0.1",
-        "_temp_dir": f"{temp if len(temp) <= _MAX_TEMP_PATH else '/tmp'}/ray",
-    }
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            options = _joining_options(config, stack)
+            try:
+                ray.init(logging_level=logging.ERROR, **options)
+            except (ConnectionError, ValueError) as error:
+                raise InputError(
+                    f"cannot join the Ray cluster at {options['address']}: {error}"
+                ) from None
+        yield Cluster(config, embedded=False)
 
 
 def _joining_options(config: Config, stack: ExitStack) -> dict[str, Any]:

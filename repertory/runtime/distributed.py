@@ -85,12 +85,15 @@ class _RaySchedule:
             self._fleet.spawn_if_due(slot)
         unplaced = [slot for slot in core if slot.identity is None]
         if not unplaced or self._cluster.is_embedded:
-            for slot in self._evaluator, *self._rollouts.slots:
+            # On one machine, the evaluator's imports would slow down the start of the others.
+            if not self._cluster.is_embedded or self._session.weights:
+                self._fleet.spawn_if_due(self._evaluator)
+            for slot in self._rollouts.slots:
                 self._fleet.spawn_if_due(slot)
         for slot in unplaced:
             self._check_wait(slot.role, now - slot.since)
-            crowded = self._cluster.options(slot.role)["num_cpus"] and not self._cluster.is_embedded
-            if crowded and now - max(slot.since, self._made_room_at) > MAKE_ROOM_AFTER_S:
+            waited_s = now - max(slot.since, self._made_room_at)
+            if waited_s > MAKE_ROOM_AFTER_S and self._cluster.options(slot.role)["num_cpus"]:
                 self._made_room_at = now
                 self._rollouts.make_room()
         if unplaced or not self._rollouts.wanted or any(s.identity for s in self._rollouts.slots):
@@ -193,6 +196,10 @@ class _RaySchedule:
         progress = self._session.progress
         progress.actors = len(self._rollouts.working)
         progress.pending_actors = len(self._rollouts.slots) - progress.actors
+        progress.shard_addresses = list(self._shards.in_service.values())
+        progress.starting_workers = sum(
+            slot.state not in (State.WORKING, State.LEAVING) for slot in self._fleet.slots
+        )
         progress.workers = [s.identity.describe(s.role) for s in self._fleet.slots if s.identity]
 
     def wind_up(self) -> None:
@@ -229,6 +236,16 @@ class _RaySchedule:
 
     def _evaluate_finally(self, weights: Weights) -> None:
         session, evaluator = self._session, self._evaluator
+
+        def has_arrived() -> bool:
+            arriving = evaluator.state in (State.PLACING, State.PREPARING, State.STARTING)
+            return not arriving or bool(session.signals.received)
+
+        # A very short run can end before its evaluator has started.
+        self._wait_until(has_arrived, FINAL_EVALUATION_S)
+        if evaluator.state is State.EMPTY and not session.signals.received:
+            self._fleet.start(evaluator, session.plan, evaluator.life)
+            self._wait_until(has_arrived, FINAL_EVALUATION_S)
         if evaluator.state is State.WORKING:
             self._evaluate(weights, is_new=True)
             self._wait_until(

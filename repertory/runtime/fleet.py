@@ -40,7 +40,7 @@ class State(Enum):
 class Call(NamedTuple):
     ref: Any
     timeout_s: float
-    then: Callable[[Any], None] | None
+    then: Callable[[Any], object] | None
     # The env steps or updates that the call may use.
     grant: float
 
@@ -102,7 +102,7 @@ class Fleet:
         slot.life = self._lives[key] = self._lives.get(key, -1) + 1
         threads = self._config.learner.threads if slot.role == "learner" else 1
         try:
-            options = self._worker_class.options(**self._cluster.options(slot.role))
+            options = self._worker_class.options(**self._cluster.options(slot.role, slot.index))
             slot.handle = options.remote(slot.role, threads, self._cluster.import_paths)
         except ValueError as error:
             raise InputError(f"Ray refuses the placement of {slot}: {error}") from None
@@ -126,7 +126,7 @@ class Fleet:
         method: str,
         *args: Any,
         timeout_s: float | None = None,
-        then: Callable[[Any], None] | None = None,
+        then: Callable[[Any], object] | None = None,
         grant: float = 0,
     ) -> None:
         """The time limit runs from when the call before it ends. It defaults to that of a start."""

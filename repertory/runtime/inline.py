@@ -24,7 +24,7 @@ from replay_server.shard import Shard
 
 ROUND_ENV_STEPS = 256
 UNPACED_ROUND_UPDATES = 16
-# Turns are cut this short to look at limits and signals. A cut does not change any result.
+# An evaluation is cut this short to look at limits and signals. A cut does not change any result.
 TURN_S = 0.25
 
 

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 LOOPBACK, EVERY_INTERFACE = "127.0.0.1", "0.0.0.0"
 REFRESH_EVERY_S = 0.5
 RECORD_EVERY_S = 2.0
+# Episodes are also recorded when the run has grown by this share, so that short runs get curves.
+EPISODE_RECORD_GROWTH = 0.005
 
 
 class Outlets:
@@ -44,7 +46,8 @@ class Outlets:
         self._stack = stack
         self._journal: Journal | None = None
         self._refreshed_at = self._recorded_at = 0.0
-        self._new_episodes, self._new_returns = 0, 0.0
+        self._new_episodes = self._new_lengths = self._episodes_recorded_at = 0
+        self._new_returns = 0.0
 
         token = required_token("replay.addresses") if config.replay.addresses else given_token()
         self.access = server_access(token, config.cluster.tls_certificate, config.cluster.tls_key)
@@ -91,6 +94,19 @@ class Outlets:
         self._progress.lengths.extend(episode.length for episode in episodes)
         self._new_episodes += len(episodes)
         self._new_returns += sum(episode.total_reward for episode in episodes)
+        self._new_lengths += sum(episode.length for episode in episodes)
+        env_steps = self._progress.totals.env_steps
+        if env_steps - self._episodes_recorded_at >= EPISODE_RECORD_GROWTH * env_steps:
+            self._record_episodes()
+
+    def _record_episodes(self) -> None:
+        if count := self._new_episodes:
+            returns, lengths = self._new_returns, self._new_lengths
+            self.write_record(
+                {"episode_return": returns / count, "episode_length": lengths / count}
+            )
+            self._new_episodes, self._new_returns, self._new_lengths = 0, 0.0, 0
+            self._episodes_recorded_at = self._progress.totals.env_steps
 
     def write_record(self, values: dict[str, float]) -> None:
         totals = self._progress.totals
@@ -141,8 +157,5 @@ class Outlets:
             "replay_size": progress.replay_size,
             "actors": progress.actors,
         }
-        if self._new_episodes:
-            values["episode_return"] = self._new_returns / self._new_episodes
-            values["episode_length"] = progress.episode_length or 0.0
-        self._new_episodes, self._new_returns = 0, 0.0
+        self._record_episodes()
         self.write_record(values)

@@ -136,6 +136,7 @@ class Session:
         self.totals.env_steps += report.env_steps
         self.pacer.env_steps += report.env_steps
         self.totals.episodes += len(report.episodes)
+        self._advance_clock()
         self.outlets.note_episodes(report.episodes)
         self.outlets.exporter.observe_calls(report.latencies)
         progress.waited_s["actor", "replay"] += report.waited_s / max(1, progress.actors)
@@ -173,6 +174,8 @@ class Session:
         self.outlets.write_record({"eval_return": score, "eval_std_return": evaluation.std_return})
         if self.evaluations.record(weights, evaluation):
             self.saver.save_best(self._stored(weights, score))
+        if evaluation.video:
+            self.saver.save_video(self.totals.env_steps, evaluation.video)
         if self.evaluations.winner:
             self.end("finished", f"the evaluation return reached {self.config.run.stop_return:g}")
         totals = self.totals

@@ -159,7 +159,7 @@ class Shards:
             config.cluster.replacement_timeout_s if started else config.cluster.ping_timeout_s
         ):
             raise RunFailedError(
-                f"no shard at {', '.join(config.replay.addresses)} has answered for {silent_s:.0f} s"
+                f"no shard at {', '.join(config.replay.addresses)} answered in {silent_s:.0f} s"
             )
 
     def take_last_stats(self) -> None:

@@ -1,5 +1,6 @@
 """The process that hosts one role. Ray starts it empty, and the driver then fills it."""
 
+import gc
 import logging
 import os
 import socket
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from protos.errors import InputError
+from repertory.runtime.imports import collector_paused
 from replay_server.memory import available_bytes
 
 _CLASSES = {role: f"{role.title()}Role" for role in ("actor", "shard", "learner", "evaluator")}
@@ -90,13 +92,15 @@ class Worker:
         # For libraries yet to be loaded, and for the environment's own child processes.
         for variable in "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS":
             os.environ[variable] = str(self._threads)
-        module = import_module(f"repertory.runtime.roles.{self._role}")
-        self._target = getattr(module, _CLASSES[self._role])
+        with collector_paused():
+            module = import_module(f"repertory.runtime.roles.{self._role}")
+            self._target = getattr(module, _CLASSES[self._role])
+            if hasattr(self._target, "warm_up"):
+                self._target.warm_up()
+            gc.freeze()
         threadpool_limits(self._threads)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(self._threads)
-        if hasattr(self._target, "warm_up"):
-            self._target.warm_up()
 
     def start(self, *args: Any) -> None:
         self._target = self._target(*args)

@@ -12,14 +12,15 @@ from typing import Any
 
 from protos.errors import InputError
 
+BASE_VARIABLE = "REPERTORY_RUNS_IN"
 PARTIAL_SUFFIX = ".partial"
 _LOCK_WAIT_S = 2.0
 
 
 def anchor(path: str) -> Path:
-    """Makes a path absolute. A Ray job's directory is a temporary copy, so there it is home."""
-    temporary = "runtime_resources" in Path.cwd().parts
-    return (Path.home() if temporary else Path.cwd()) / Path(path).expanduser()
+    """Makes a run's path absolute. A Ray job works in a temporary copy, so there it uses home."""
+    base = os.environ.get(BASE_VARIABLE) or ("~" if "runtime_resources" in Path.cwd().parts else "")
+    return Path(base).expanduser().absolute() / Path(path).expanduser()
 
 
 def fresh_name(env_id: str) -> str:
@@ -50,6 +51,15 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True, mode: int
             os.close(folder)
 
 
+def write_output(path: Path, data: bytes) -> None:
+    """A file that the user asked for, at a path of their choosing."""
+    try:
+        path.expanduser().parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.expanduser(), data, durable=False)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,6 +69,7 @@ class RunDirectory:
         self.policy = path / "policy.safetensors"
         self.best = path / "best.safetensors"
         self.checkpoints = path / "checkpoints"
+        self.videos = path / "videos"
         self.token = path / "token"
         self.certificate = path / "certificate.pem"
         self.lock = path / "lock"
@@ -91,7 +102,7 @@ class RunDirectory:
         try:
             with self.lock.open("rb") as file:
                 return not _try_lock(file, fcntl.LOCK_SH)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def read_summary(self) -> dict[str, Any]:

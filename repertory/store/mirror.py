@@ -87,6 +87,7 @@ class Mirror:
         files = [directory.config, *sorted(directory.checkpoints.glob("*.safetensors"))]
         files += [directory.policy, directory.best, directory.summary, directory.journal]
         files += directory.path.glob("events.out.tfevents.*")
+        files += directory.videos.glob("*.mp4")
         for manifest in directory.checkpoints.glob(f"*/{MANIFEST}"):
             files += [*sorted(manifest.parent.glob("*.safetensors")), manifest]
         return [path.relative_to(directory.path).as_posix() for path in files if path.exists()]

@@ -8,7 +8,7 @@ from functools import partial
 
 from repertory.config.sections import CheckpointSection
 from repertory.store.checkpoints import Checkpoint, save_checkpoint
-from repertory.store.directory import RunDirectory
+from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.mirror import Mirror
 from repertory.store.policy_file import StoredPolicy, write_policy
 from repertory.store.saved_replay import save_replay
@@ -84,6 +84,13 @@ class Saver:
 
     def save_best(self, policy: StoredPolicy) -> None:
         self.files.submit("best", partial(write_policy, self._directory.best, policy))
+
+    def save_video(self, env_steps: int, video: bytes) -> None:
+        def job() -> None:
+            self._directory.videos.mkdir(exist_ok=True)
+            write_atomically(self._directory.videos / f"{env_steps:012}.mp4", video, durable=False)
+
+        self.files.submit("video", job)
 
     def save_replay(self, links: Mapping[int, Link]) -> None:
         """Cancels a save that is still going."""

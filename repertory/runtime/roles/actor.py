@@ -12,7 +12,7 @@ from actors.environments import Environments
 from actors.exploration import Explorer
 from actors.n_step import TransitionBuilder
 from actors.settings import EnvSettings
-from learner.acting import ActingPolicy
+from learner.acting import RolloutPolicy
 from protos.data import Weights
 from protos.errors import InputError
 from protos.spec import EnvSpec
@@ -37,7 +37,7 @@ class ActorRole:
         self._writer = ReplayWriter(
             self._connections.links, first_shard=index % config.replay.shards
         )
-        self._policy = ActingPolicy(plan.spec, config.algorithm, seed=int(rng.integers(2**62)))
+        self._policy = RolloutPolicy(plan.spec, config.algorithm, seed=int(rng.integers(2**62)))
         self._policy_updates: int | None = None
         explorer = Explorer(config.exploration, plan.spec.actions, envs.size, rng)
         builder = TransitionBuilder(config.algorithm, envs.size)

@@ -3,10 +3,12 @@
 import logging
 import math
 import time
+from dataclasses import replace
 
 from actors.environments import Environments
 from actors.evaluator import Evaluation, Evaluator
-from learner.acting import ActingPolicy
+from actors.video import Camera, Filming
+from learner.acting import ActingPolicy, RolloutPolicy
 from protos.data import Weights
 from repertory.runtime.plan import Plan, require_same_spaces
 
@@ -16,6 +18,10 @@ logger = logging.getLogger(__name__)
 class EvaluatorRole:
     def __init__(self, plan: Plan, life: int = 0) -> None:
         config, self._settings = plan.config, plan.config.eval
+        self._camera = None
+        if config.eval.video_every_s:
+            rng = plan.rng("evaluator", 1, life)
+            self._camera = Camera(config.env, rng, config.eval.video_steps)
         self._envs = Environments(
             config.env,
             min(config.eval.envs, config.eval.episodes),
@@ -24,20 +30,41 @@ class EvaluatorRole:
             max_episode_steps=config.eval.max_episode_steps,
         )
         require_same_spaces(self._envs.spec, plan.spec, "training")
-        self._policy = ActingPolicy(plan.spec, config.algorithm)
+        self._policy = RolloutPolicy(plan.spec, config.algorithm)
+        self._filmed_policy = ActingPolicy(plan.spec, config.algorithm)
+        self._filming: Filming | None = None
+        self._video: bytes | None = None
+        self._film_at = -math.inf
 
     def run(self, weights: Weights | None, duration_s: float = math.inf) -> Evaluation | None:
         """New `weights` begin an evaluation, and None continues it."""
         if weights is not None:
-            self._policy.load(weights.arrays)
-            self._evaluator = Evaluator(self._envs, self._policy, self._settings.episodes)
+            self._begin(weights)
         deadline = time.monotonic() + duration_s
-        while (evaluation := self._evaluator.step()) is None and time.monotonic() < deadline:
+        while (evaluation := self._step()) is None and time.monotonic() < deadline:
             pass
         if self._envs.faults:
             logger.warning("The evaluator dropped an episode: %s", self._envs.faults[-1])
             self._envs.faults.clear()
-        return evaluation
+        return evaluation and replace(evaluation, video=self._video)
+
+    def _begin(self, weights: Weights) -> None:
+        self._policy.load(weights.arrays)
+        self._evaluator = Evaluator(self._envs, self._policy, self._settings.episodes)
+        self._filming = self._video = None
+        if self._camera and time.monotonic() >= self._film_at:
+            self._filmed_policy.load(weights.arrays)
+            self._filming = Filming(self._camera, self._filmed_policy)
+
+    def _step(self) -> Evaluation | None:
+        if self._filming is None:
+            return self._evaluator.step()
+        if video := self._filming.step():
+            self._filming, self._video = None, video
+            self._film_at = time.monotonic() + (self._settings.video_every_s or 0)
+        return None
 
     def leave(self) -> None:
         self._envs.close()
+        if self._camera:
+            self._camera.close()

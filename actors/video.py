@@ -1,0 +1,109 @@
+"""Films one episode of a policy, with no display."""
+
+import io
+import os
+import sys
+from contextlib import closing
+from ctypes.util import find_library
+from fractions import Fraction
+from typing import cast
+
+import numpy as np
+
+from actors.actor import Policy
+from actors.environments import Environments
+from actors.settings import EnvSettings
+from protos.errors import InputError
+from protos.extras import missing_extra, require
+
+# Each container's codec and pixel format.
+FORMATS = {"mp4": ("h264", "yuv420p"), "webm": ("vp9", "yuv420p"), "gif": ("gif", "rgb8")}
+DEFAULT_FPS = 30
+MIN_SIDE = 256
+
+
+def prepare_offscreen() -> None:
+    """Simulators choose how to draw when they are imported, so this must come first."""
+    if sys.platform == "linux" and "DISPLAY" not in os.environ:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        if "MUJOCO_GL" not in os.environ and (find_library("OSMesa") or find_library("EGL")):
+            os.environ["MUJOCO_GL"] = "osmesa" if find_library("OSMesa") else "egl"
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+
+
+class Camera:
+    """An environment of its own that draws. One that cannot is refused here, at the start."""
+
+    def __init__(self, settings: EnvSettings, rng: np.random.Generator, max_steps: int) -> None:
+        require("av")
+        prepare_offscreen()
+        self.envs = Environments(
+            settings, 1, rng, evaluation=True, max_episode_steps=max_steps, render_mode="rgb_array"
+        )
+        self.envs.reset()
+        try:
+            self.frame()
+        except Exception as error:
+            self.close()
+            advice = "MuJoCo needs libosmesa6 or libegl1 where there is no display"
+            cause = f"{error}. {advice}" if "gl" in repr(error).lower() else error
+            raise InputError(
+                f"cannot film {settings.id}: {missing_extra(Exception(cause))}"
+            ) from None
+
+    def frame(self) -> np.ndarray:
+        """[H, W, 3] bytes: what the environment draws, or else its image observation."""
+        picture = self.envs.render()
+        if picture is None:
+            if not self.envs.spec.images:
+                raise InputError('it draws nothing. A factory must take render_mode="rgb_array"')
+            channels = self.envs.spec.images["image0"].planes[0]
+            planes = self.envs.obs["image0"][0, -channels:] / self.envs.spec.images["image0"].peak
+            picture = np.moveaxis(planes, 0, -1) if channels == 3 else planes.max(0)
+        return _as_rgb(np.asarray(picture))
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+class Filming:
+    """One episode, a step at a time."""
+
+    def __init__(self, camera: Camera, policy: Policy, container: str = "mp4") -> None:
+        import av
+
+        self._camera = camera
+        self._policy = policy
+        camera.envs.reset()
+        self._file = io.BytesIO()
+        self._container = av.open(self._file, "w", format=container)
+        codec, pixels = FORMATS[container]
+        fps = Fraction(camera.envs.fps or DEFAULT_FPS).limit_denominator(100)
+        self._stream = cast("av.VideoStream", self._container.add_stream(codec, fps))
+        self._stream.height, self._stream.width = camera.frame().shape[:2]
+        self._stream.pix_fmt, self._stream.thread_count = pixels, 1
+
+    def step(self) -> bytes | None:
+        """Returns the file's content once the episode is over."""
+        import av
+
+        frame = av.VideoFrame.from_ndarray(self._camera.frame(), format="rgb24")
+        self._container.mux(self._stream.encode(frame))
+        envs = self._camera.envs
+        if not envs.step(self._policy.act(envs.obs)).last[0]:
+            return None
+        with closing(self._container):
+            self._container.mux(self._stream.encode())
+        return self._file.getvalue()
+
+
+def _as_rgb(picture: np.ndarray) -> np.ndarray:
+    """Large enough to see, and with the even sides that codecs need."""
+    if picture.dtype != np.uint8:
+        picture = (picture.clip(0, 1) * 255).astype(np.uint8)
+    picture = np.atleast_3d(picture)
+    picture = picture.repeat(3, 2) if picture.shape[2] == 1 else picture[..., :3]
+    zoom = -(-MIN_SIDE // max(picture.shape[:2]))
+    picture = picture.repeat(zoom, 0).repeat(zoom, 1)
+    return np.pad(picture, [(0, side % 2) for side in picture.shape[:2]] + [(0, 0)], "edge")

@@ -1,0 +1,49 @@
+"""Turns a missing optional package into the command that installs it."""
+
+import re
+import shlex
+from importlib import metadata
+from importlib.util import find_spec
+
+from protos.errors import InputError
+
+_EXTRA_OF_PACKAGE = {
+    "ale_py": "atari",
+    "av": "video",
+    "box2d": "box2d",
+    "bsuite": "bsuite",
+    "dm_control": "dm-control",
+    "matplotlib": "plot",
+    "minatar": "minatar",
+    "mujoco": "mujoco",
+    "onnx": "onnx",
+    "onnxscript": "onnx",
+    "opencv": "atari",
+    "pygame": "video",
+}
+
+
+def require(*packages: str) -> None:
+    for package in packages:
+        if find_spec(package) is None:
+            raise missing_extra(ImportError(f"{package} is not installed"))
+
+
+def missing_extra(cause: Exception) -> InputError:
+    """Names the install command, if the cause mentions a package of one of our extras."""
+    for word in re.findall(r"\w+", str(cause).lower()):
+        if extra := _EXTRA_OF_PACKAGE.get(word):
+            return InputError(f"this needs {word}. Run: {_command(extra)}")
+    return InputError(str(cause))
+
+
+def _command(extra: str) -> str:
+    in_checkout = f'pip install ".[{extra}]"'
+    try:
+        declared = metadata.requires("repertory") or []
+    except metadata.PackageNotFoundError:
+        return f"{in_checkout} in Repertory's checkout"
+    # The packages by their own names, which works however Repertory was installed.
+    marker = re.compile(rf"extra == ['\"]{extra}['\"]")
+    needed = [line.partition(";")[0].strip() for line in declared if marker.search(line)]
+    return f"pip install {shlex.join(needed)} (or {in_checkout} in Repertory's checkout)"

@@ -1,0 +1,4 @@
+# Acrobot-v1 with Rainbow, at its default settings.
+run: {env_steps: 300_000}
+env: {id: Acrobot-v1}
+algo: {name: rainbow}

@@ -1,0 +1,8 @@
+# MinAtar's Breakout with Rainbow.
+run: {env_steps: 2_000_000}
+env: {id: MinAtar/Breakout-v1}
+algo: {name: rainbow, hidden: [128], batch_size: 64, lr: 0.0005}
+actors: {count: 1, envs: 16}
+replay: {capacity: 200_000}
+pacing: {samples_per_insert: [8, 32]}
+eval: {episodes: 50}

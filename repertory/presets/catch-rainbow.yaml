@@ -1,0 +1,6 @@
+# bsuite's catch with Rainbow.
+run: {env_steps: 100_000}
+env: {id: bsuite/catch}
+algo: {name: rainbow}
+actors: {count: 1}
+eval: {episodes: 100}

@@ -1,0 +1,6 @@
+# dm_control's cartpole swing-up with SAC.
+run: {env_steps: 500_000}
+env: {id: dm_control/cartpole-swingup}
+algo: {name: sac}
+actors: {count: 1}
+eval: {episodes: 5}

@@ -1,0 +1,38 @@
+"""The config's sections as classes, for editors and type checkers. Mappings do as well.
+
+Config(env=Env(id="Pendulum-v1"), algo=TD3(lr=3e-4), run=Run(env_steps=50_000))
+"""
+
+from actors.settings import EnvSettings as Env
+from actors.settings import ExplorationSettings as Exploration
+from learner.algorithms.ddpg import DDPGSettings as DDPG
+from learner.algorithms.dqn import DQNSettings as DQN
+from learner.algorithms.sac import SACSettings as SAC
+from learner.algorithms.td3 import TD3Settings as TD3
+from repertory.config.sections import ActorsSection as Actors
+from repertory.config.sections import CheckpointSection as Checkpoint
+from repertory.config.sections import ClusterSection as Cluster
+from repertory.config.sections import EvalSection as Eval
+from repertory.config.sections import LearnerSection as Learner
+from repertory.config.sections import MetricsSection as Metrics
+from repertory.config.sections import PacingSection as Pacing
+from repertory.config.sections import ReplaySection as Replay
+from repertory.config.sections import RunSection as Run
+
+__all__ = [
+    "DDPG",
+    "DQN",
+    "SAC",
+    "TD3",
+    "Actors",
+    "Checkpoint",
+    "Cluster",
+    "Env",
+    "Eval",
+    "Exploration",
+    "Learner",
+    "Metrics",
+    "Pacing",
+    "Replay",
+    "Run",
+]
