@@ -1,0 +1,50 @@
+"""One actor on HalfCheetah, with inference and sending to a real shard, against bare steps."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from benchmarks.learner_updates import ArrayReplay
+from benchmarks.report import report
+from benchmarks.shards import ACCESS, shard
+from benchmarks.timing import rates
+from learner.learner import Learner
+from protos.data import Weights
+from repertory import load_config
+from repertory.runtime.messages import RolloutOrder
+from repertory.runtime.plan import Plan
+from repertory.runtime.roles.actor import ActorRole
+
+
+def measure(envs: int, address: str) -> dict[str, float]:
+    config = load_config("halfcheetah-sac", actors={"envs": envs})
+    spec = ActorRole.probe(config.env)
+    learner = Learner(spec, config.algorithm, ArrayReplay(spec, 1), seed=0)
+    weights = Weights(1, 0, learner.weights())
+    actor = ActorRole(Plan(config, spec, ACCESS, 1), 0)
+    env = gym.make(config.env.id, disable_env_checker=True)
+    env.reset(seed=0)
+    # What an untrained policy does, since the cost of a step depends on the contacts.
+    actions = np.tanh(np.random.default_rng(0).standard_normal((1000, spec.actions.size)))
+
+    def bare(rounds: int) -> None:
+        for step in range(rounds * envs):
+            if env.step(actions[step % len(actions)])[3]:
+                env.reset()
+
+    def ours(rounds: int) -> None:
+        actor.run(RolloutOrder(rounds * envs, 0, 1.0, {0: address}), weights)
+
+    found = rates({"ours": ours, "bare": bare})
+    steps = {f"{name}, steps/s": rate * envs for name, rate in found.items()}
+    return {"envs": envs, **steps, "ours / bare": found["ours"] / found["bare"]}
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with shard(1_000_000) as (link, _):
+        report("actor", [measure(envs, link.address) for envs in (8, 16, 32)])
+
+
+if __name__ == "__main__":
+    main()

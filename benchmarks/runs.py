@@ -1,0 +1,131 @@
+"""Drives the installed `repertory` command, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from repertory.control.client import RunClient
+
+T = TypeVar("T")
+
+COMMAND = [sys.executable, "-m", "repertory"]
+FRESH_SEED = 1000
+
+
+def train(arguments: list[str], run_dir: Path, timeout_s: float) -> float:
+    """Returns the seconds from the command to its exit."""
+    started = time.monotonic()
+    command = [*COMMAND, "train", *arguments, "--run-dir", str(run_dir)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout_s)
+    if result.returncode:
+        raise SystemExit(f"{' '.join(command)} exited with {result.returncode}:\n{result.stderr}")
+    return time.monotonic() - started
+
+
+def fresh_return(run_dir: Path, episodes: int) -> float:
+    options = ["--episodes", str(episodes), "--seed", str(FRESH_SEED), "--json"]
+    output = subprocess.check_output([*COMMAND, "eval", str(run_dir), *options], timeout=1800)
+    return json.loads(output)["mean_return"]
+
+
+def summary(run_dir: Path) -> dict[str, Any]:
+    return json.loads((run_dir / "summary.json").read_text())
+
+
+def eventually(condition: Callable[[], T | None], timeout_s: float = 60) -> T:
+    deadline, pause_s = time.monotonic() + timeout_s, 0.001
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still not true after {timeout_s} s")
+        time.sleep(pause_s := min(0.1, 1.5 * pause_s))
+    return result
+
+
+class LiveRun:
+    """A `repertory train` in the background. Leaving the block kills what is left of it."""
+
+    def __init__(self, arguments: Sequence[Any], run_dir: Path, **popen: Any) -> None:
+        self.dir = run_dir
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        # Every process of the run inherits this, so it tells which are ours.
+        self._mark = uuid.uuid4().hex
+        environment = os.environ | popen.pop("env", {}) | {"RUN_MARK": self._mark}
+        command = [*COMMAND, "train", *map(str, arguments), "--run-dir", str(run_dir)]
+        self.process = subprocess.Popen(
+            command,
+            stdout=self._log,
+            stderr=self._log,
+            env=environment,
+            start_new_session=True,
+            **popen,
+        )
+
+    def __enter__(self) -> "LiveRun":
+        return self
+
+    def __exit__(self, kind: Any, *details: Any) -> None:
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait(30)
+        if kind:
+            print(self.output, file=sys.stderr)
+        self._log.close()
+
+    @property
+    def output(self) -> str:
+        return os.pread(self._log.fileno(), 2**24, 0).decode(errors="replace")
+
+    def processes(self) -> list[psutil.Process]:
+        """A process's title can overwrite its environment, so sessions count too."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                in_session = os.getsid(process.pid) == self.process.pid
+                ours = in_session or process.environ().get("RUN_MARK") == self._mark
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def status(self) -> dict[str, Any]:
+        return RunClient(str(self.dir)).status()
+
+    def until(
+        self, condition: Callable[[dict[str, Any]], Any], timeout_s: float = 90
+    ) -> dict[str, Any]:
+        """Waits for a running status that meets the condition."""
+
+        def check() -> dict[str, Any] | None:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the run ended early, with status {self.process.returncode}")
+            status = self.status() if (self.dir / "summary.json").exists() else {}
+            return status if status.get("status") == "running" and condition(status) else None
+
+        return eventually(check, timeout_s)
+
+    def until_learning(self) -> dict[str, Any]:
+        """Waits until every worker is at work, and then for an update."""
+        updates = self.until(lambda status: not status["starting_workers"])["updates"]
+        return self.until(lambda status: status["updates"] > updates)
+
+    def pids(self, role: str) -> list[int]:
+        return [worker["pid"] for worker in self.status()["workers"] if worker["role"] == role]
+
+    def finish(self, timeout_s: float = 120) -> dict[str, Any]:
+        if self.process.wait(timeout_s):
+            raise RuntimeError(f"the run exited with {self.process.returncode}")
+        return summary(self.dir)
+
+    def stop(self) -> dict[str, Any]:
+        RunClient(str(self.dir)).stop()
+        return self.finish()

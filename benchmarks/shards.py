@@ -1,0 +1,44 @@
+"""Real shards in processes of their own, and rows of HalfCheetah's size to fill them with."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+import psutil
+
+from benchmarks.learner_updates import cheetah_spec
+from benchmarks.runs import COMMAND
+from protos.data import Rows, blank_rows
+from protos.transport import Access
+from replay_server.links import RemoteLink
+
+ACCESS = Access("benchmark")
+
+
+def cheetah_rows(count: int) -> Rows:
+    rng = np.random.default_rng(0)
+    blank = blank_rows(cheetah_spec(), count)
+    return {name: rng.random(column.shape, np.float32) for name, column in blank.items()}
+
+
+@contextmanager
+def served(command: list[str]) -> Iterator[tuple[str, psutil.Process]]:
+    """Runs a server whose first line ends with its address."""
+    environment = os.environ | {"REPERTORY_TOKEN": ACCESS.token}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().split()[-1], psutil.Process(server.pid)
+        finally:
+            server.kill()
+
+
+@contextmanager
+def shard(capacity: int, prioritized: bool = False) -> Iterator[tuple[RemoteLink, psutil.Process]]:
+    command = [*COMMAND, "replay-server", "--port", "0", "--capacity", str(capacity)]
+    with (
+        served(command + ["--prioritized"] * prioritized) as (address, process),
+        closing(RemoteLink(address, ACCESS)) as link,
+    ):
+        yield link, process

@@ -1,0 +1,12 @@
+# From the checkout: docker build -f deploy/Dockerfile -t repertory .
+FROM python:3.11-slim
+ARG EXTRAS=mujoco
+# KubeRay's probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+COPY . /opt/repertory
+RUN pip install --no-cache-dir -c /opt/repertory/constraints.txt "/opt/repertory[${EXTRAS}]" nvidia-ml-py
+RUN useradd --create-home --uid 1000 repertory
+USER repertory
+WORKDIR /home/repertory
+EXPOSE 9464
+CMD ["repertory", "--help"]

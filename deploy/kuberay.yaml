@@ -1,0 +1,61 @@
+# One training job on a Ray cluster of its own. It needs KubeRay 1.5.1 or newer, the image from
+# deploy/Dockerfile in your registry, and a PersistentVolumeClaim named repertory-runs.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: repertory
+spec:
+  # With --resume, a retry continues the run.
+  entrypoint: >-
+    python /opt/repertory/deploy/train.py /opt/repertory/deploy/placement.yaml
+    --env HalfCheetah-v5 --algo sac --env-steps 10000000 --run-dir /runs/halfcheetah --resume
+  backoffLimit: 3
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      labels: {role: stable}
+      rayStartParams: {}
+      template:
+        metadata:
+          annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
+        spec:
+          securityContext: {fsGroup: 1000}
+          containers:
+            - name: ray
+              image: &image registry.example.com/repertory:0.1.0
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts:
+                - {name: runs, mountPath: /runs}
+          volumes:
+            - name: runs
+              persistentVolumeClaim: {claimName: repertory-runs}
+    workerGroupSpecs:
+      - groupName: learner
+        labels: {role: learner}
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray
+                image: *image
+                resources:
+                  limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}
+      - groupName: actors
+        labels: {role: actor}
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 32
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray
+                image: *image
+                resources:
+                  limits: {cpu: "8", memory: 8Gi}

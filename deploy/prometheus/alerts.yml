@@ -1,0 +1,30 @@
+groups:
+  - name: repertory
+    rules:
+      - alert: RepertoryLearnerStalled
+        # A run that is still filling replay has made no update yet, and is not stalled.
+        expr: increase(repertory_updates_total[2m]) == 0 and repertory_updates_total > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Run {{ $labels.run }} has stopped making updates"}
+      - alert: RepertoryNoActors
+        expr: repertory_actors == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Run {{ $labels.run }} has no actor at work"}
+      - alert: RepertoryShardDown
+        expr: repertory_shard_up == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Shard {{ $labels.shard }} of run {{ $labels.run }} does not answer"}
+      - alert: RepertoryCheckpointOld
+        expr: repertory_checkpoint_age_seconds > 1800
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Run {{ $labels.run }} has saved no checkpoint for half an hour"}
+      - alert: RepertoryPolicyLagHigh
+        # The lag in seconds, since a GPU makes many times the updates of a CPU.
+        expr: repertory_policy_lag_updates / (rate(repertory_updates_total[2m]) > 0) > 30
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Actors of run {{ $labels.run }} act on weights over 30 s old"}

@@ -1,0 +1,38 @@
+import numpy as np
+
+from actors.actor import Actor
+from actors.environments import Environments
+from actors.exploration import Explorer
+from actors.n_step import TransitionBuilder
+from actors.settings import EnvSettings, ExplorationSettings
+from protos.data import concatenate
+from protos.settings import ReturnSettings
+
+
+class ListWriter(list):
+    write = list.append
+
+    def has_room(self):
+        return True
+
+
+def environments(name, count=1, seed=0, frame_stack=1, cap=None, **kwargs):
+    settings = EnvSettings(id=f"tests.envs:{name}", kwargs=kwargs, frame_stack=frame_stack)
+    return Environments(settings, count, np.random.default_rng(seed), max_episode_steps=cap)
+
+
+def make_actor(envs, **returns):
+    explorer = Explorer(
+        ExplorationSettings(), envs.spec.actions, envs.size, np.random.default_rng(0)
+    )
+    builder = TransitionBuilder(ReturnSettings(**{"n_step": 1} | returns), envs.size)
+    writer = ListWriter()
+    return Actor(envs, explorer, builder, writer), writer
+
+
+def collect(envs, steps, **returns):
+    """The rows of `steps` steps at random, and how many env steps counted."""
+    actor, writer = make_actor(envs, **returns)
+    counted = sum(actor.step(0) for _ in range(steps))
+    actor.flush(drain=True)
+    return concatenate(writer), counted

@@ -1,0 +1,36 @@
+"""Imports nothing beyond torch, so that the learner's tests run where little else is installed."""
+
+import socket
+import subprocess
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("ray") and not _is_sealed():
+        pytest.fail("this test starts Ray: run it under scripts/sealed", pytrace=False)
+
+
+def _is_sealed():
+    # Kernels put their unconfigured tunnel devices in every namespace.
+    tunnels = ("tunl", "sit", "gre", "erspan", "ip6", "ip_vti")
+    return all(name == "lo" or name.startswith(tunnels) for _, name in socket.if_nameindex())
+
+
+@pytest.fixture(scope="session")
+def tls_files(tmp_path_factory):
+    """A certificate and its key, made with the command that the docs give."""
+    folder = tmp_path_factory.mktemp("tls")
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=repertory "
+        "-addext subjectAltName=DNS:repertory -out certificate.pem -keyout key.pem"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True, timeout=60)
+    return str(folder / "certificate.pem"), str(folder / "key.pem")

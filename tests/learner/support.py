@@ -1,0 +1,73 @@
+"""Learners on made-up data, with neither Ray, gRPC nor Gymnasium."""
+
+import numpy as np
+
+from learner.algorithms import ALGORITHMS
+from learner.learner import Learner
+from protos.data import Sample, blank_rows
+from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
+
+VECTOR = Leaf(path=(), kind="real", shape=(5,))
+IMAGE = Leaf(path=(), kind="image", shape=(2, 8, 8), dtype="uint8", peak=255)
+BATCH = 16
+
+
+def spec_for(name, leaves=(VECTOR,)):
+    if ALGORITHMS[name].algorithm.actions == "discrete":
+        return EnvSpec(leaves=leaves, actions=DiscreteActions(size=4))
+    actions = BoxActions(shape=(3,), dtype="float32", low=(-1,) * 3, high=(1,) * 3)
+    return EnvSpec(leaves=leaves, actions=actions)
+
+
+def settings_for(name, /, **changes):
+    algorithm, defaults = ALGORITHMS[name]
+    small = {"name": name, "hidden": (12, 10), "batch_size": BATCH}
+    return algorithm.Settings(**defaults.get("algo", {}) | small | changes)
+
+
+class RandomReplay:
+    """Each poll gives `batches` batches of new rows, and `last` is the latest."""
+
+    def __init__(self, spec, batches=1, seed=0):
+        self.spec, self.rows = spec, batches * BATCH
+        self.rng = np.random.default_rng(seed)
+        self.priorities = []
+
+    def poll(self):
+        rng, rows = self.rng, blank_rows(self.spec, self.rows)
+        for name, column in rows.items():
+            if column.dtype == np.float32:
+                rows[name] = rng.normal(0.5, 2, column.shape).astype(np.float32)
+            else:
+                high = self.spec.actions.size if name == "action" else 256
+                rows[name] = rng.integers(high, size=column.shape).astype(column.dtype)
+        if rows["action"].ndim == 2:
+            rows["action"] = np.tanh(rows["action"])
+        rows["discount"] = rng.choice(np.float32([0, 0.81, 0.9]), self.rows)
+        keys = np.arange(self.rows)[:, None].repeat(3, 1)
+        self.last = Sample(rows, keys, rng.uniform(0.01, 0.1, self.rows))
+        return self.last
+
+    def update_priorities(self, keys, priorities):
+        self.priorities.append((keys, priorities.copy()))
+
+
+def make_learner(
+    name, /, *, leaves=(VECTOR,), batches=1, seed=0, device="cpu", graphs=True, **changes
+):
+    spec = spec_for(name, leaves)
+    replay = RandomReplay(spec, batches)
+    settings = settings_for(name, **changes)
+    options = {"seed": seed, "prioritized": True, "device": device, "graphs": graphs}
+    return Learner(spec, settings, replay, **options), replay
+
+
+def trained(name, /, updates=6, **options):
+    learner, _ = make_learner(name, **options)
+    for _ in range(updates):
+        assert learner.step()
+    return learner
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)

@@ -1,0 +1,49 @@
+"""Users' own modules, as `tests.networks:NAME`."""
+
+import torch
+from torch import nn
+
+
+class Policy(nn.Module):
+    def __init__(self, shapes, outputs):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Linear(shapes["vector"][0], 32), nn.Tanh(), nn.Linear(32, outputs)
+        )
+
+    def forward(self, obs):
+        return self.net(obs["vector"])
+
+
+class Critic(nn.Module):
+    def __init__(self, shapes, action_size, outputs):
+        super().__init__()
+        inputs = shapes["vector"][0] + action_size
+        self.net = nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, outputs))
+
+    def forward(self, obs, action):
+        return self.net(torch.cat([obs["vector"], action], 1))
+
+
+class Fancy(Policy):
+    """With dropout, running statistics, a frozen layer and an unused one."""
+
+    def __init__(self, shapes, outputs):
+        super().__init__(shapes, outputs)
+        self.net.insert(1, nn.Sequential(nn.BatchNorm1d(32), nn.Dropout(0.1)))
+        self.net[0].requires_grad_(False)
+        self.unused = nn.Linear(2, 2)
+
+
+class Branching(Policy):
+    def forward(self, obs):
+        return super().forward(obs) * (2 if obs["vector"].sum() > 0 else 1)
+
+
+class ThroughNumpy(Policy):
+    def forward(self, obs):
+        return self.net(torch.from_numpy(obs["vector"].numpy() * 2))
+
+
+def wrong_size(shapes, outputs):
+    return Policy(shapes, outputs + 1)

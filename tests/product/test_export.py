@@ -1,0 +1,105 @@
+"""ONNX Runtime against `load_policy`."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+
+import repertory
+from actors.settings import EnvSettings
+from actors.spaces import describe
+from learner.algorithms import ALGORITHMS
+from learner.learner import Learner
+from protos.data import Weights
+from repertory.store.policy_file import StoredPolicy, write_policy
+from tests.learner.support import RandomReplay, settings_for
+
+IMAGE = spaces.Box(0, 255, (8, 9, 3), np.uint8)
+OBSERVATIONS = {
+    "vector": spaces.Box(-30, 30, (5,)),
+    "image": IMAGE,
+    "dict": spaces.Dict(
+        pose=spaces.Box(-3, 3, (2, 2), np.float64),
+        gear=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary(2)]),
+        dials=spaces.MultiDiscrete([2, 3], start=[0, 5]),
+        depth=spaces.Box(0, 1, (2, 6, 6)),
+    ),
+}
+BOX = spaces.Box(np.float32([[0, -10], [2, 3]]), np.float32([[1, -2], [2, 300]]))
+
+
+def stored_policy(path, name, observations, frame_stack=1, **changes):
+    """A few updates on made-up rows give it statistics and weights that are not the first."""
+    discrete = ALGORITHMS[name].algorithm.actions == "discrete"
+    spec = describe(observations, spaces.Discrete(4, start=-2) if discrete else BOX, frame_stack)
+    settings = settings_for(name, initializer="he", **changes)
+    learner = Learner(spec, settings, RandomReplay(spec), seed=0, graphs=False)
+    assert learner.step() and learner.step()
+    env = EnvSettings(id="no_such_simulator:make")
+    write_policy(path, StoredPolicy(env, spec, settings, Weights(1, 2, learner.weights())))
+    return repertory.load_policy(path)
+
+
+def run_onnx(path, observations):
+    session = onnxruntime.InferenceSession(path)
+
+    def leaf(obs, name):
+        if isinstance(obs, list):
+            return [leaf(each, name) for each in obs]
+        for key in name.split(".")[1:]:
+            obs = obs[int(key) if key.isdigit() else key]
+        return obs
+
+    dtypes = {"tensor(float)": np.float32, "tensor(uint8)": np.uint8}
+    feed = {
+        i.name: np.array(leaf(observations, i.name), dtypes[i.type]) for i in session.get_inputs()
+    }
+    return session.run(["action"], feed)[0]
+
+
+def assert_same_actions(found, expected):
+    assert len(np.unique(expected, axis=0)) > 1
+    assert found.dtype == np.array(expected).dtype
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OBSERVATIONS)
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_onnx_actions_equal_the_policys_at_any_batch_size(tmp_path, name, kind):
+    space = OBSERVATIONS[kind]
+    space.seed(0)
+    policy = stored_policy(tmp_path / "policy", name, space)
+    repertory.export_onnx(policy, model := tmp_path / "policy.onnx")
+    observations = [space.sample() for _ in range(200)]
+    assert_same_actions(
+        actions := run_onnx(model, observations), [policy.act(o) for o in observations]
+    )
+    np.testing.assert_allclose(run_onnx(model, observations[:1]), actions[:1], rtol=1e-4, atol=1e-3)
+    assert str(tmp_path.parent).encode() not in model.read_bytes()
+    assert torch.__path__[0].encode() not in model.read_bytes()
+
+
+@pytest.mark.slow
+def test_stacked_frames_go_in_oldest_first(tmp_path):
+    space = spaces.Dict(camera=IMAGE, gear=spaces.Discrete(3), speed=spaces.Box(0, 9, ()), seed=0)
+    policy = stored_policy(tmp_path / "policy", "td3", space, frame_stack=3)
+    inputs = repertory.export_onnx(policy, tmp_path / "policy.onnx")
+    assert inputs["obs.camera"] == "uint8 [batch, 3, 8, 9, 3]"
+    frames = [space.sample() for _ in range(8)]
+    expected = [policy.act(frame) for frame in frames][2:]
+    stacks = [frames[start : start + 3] for start in range(6)]
+    assert_same_actions(run_onnx(tmp_path / "policy.onnx", stacks), expected)
+
+
+@pytest.mark.slow
+def test_a_users_network_is_exported_or_refused_with_the_cause(tmp_path):
+    space, model = OBSERVATIONS["vector"], tmp_path / "policy.onnx"
+    policy = stored_policy(tmp_path / "a", "sac", space, policy="tests.networks:Fancy")
+    repertory.export_onnx(policy, model)
+    observations = [space.sample() for _ in range(5)]
+    assert_same_actions(run_onnx(model, observations), [policy.act(o) for o in observations])
+    policy = stored_policy(tmp_path / "b", "sac", space, policy="tests.networks:Branching")
+    with pytest.raises(repertory.InputError, match="cannot export"):
+        repertory.export_onnx(policy, model)

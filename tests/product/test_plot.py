@@ -1,0 +1,92 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import repertory
+from benchmarks.runs import COMMAND, eventually
+from repertory.plotting import moving_average
+from tests.system.support import COUNTER, start, train_inline
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    return [
+        train_inline(
+            folder / f"{lr}-{seed}",
+            env={"id": "tests.envs:Target"},
+            algo={"lr": lr},
+            run={"seed": seed},
+            eval={"every_env_steps": 256},
+        )
+        for lr, seed in [(0.01, 0), (0.02, 0), (0.01, 1)]
+    ]
+
+
+def test_seeds_share_a_band_and_labels_say_what_differs(results):
+    figure = repertory.plot(*(result.run_dir for result in results))
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [
+        "tests.envs:Target, sac, algo.lr=0.01, 2 seeds",
+        "tests.envs:Target, sac, algo.lr=0.02",
+    ]
+    evaluation = figure.axes[1]
+    last = [result.eval_return for result in results]
+    assert evaluation.lines[0].get_xydata()[-1] == pytest.approx([1024, (last[0] + last[2]) / 2])
+    (band,) = evaluation.collections
+    edge = {y for x, y in band.get_paths()[0].vertices if x == 1024}
+    assert sorted(edge) == pytest.approx(sorted([last[0], last[2]]))
+
+
+def test_returns_can_be_drawn_against_time(results):
+    line = repertory.plot(results[0].run_dir, x="time", window=1).axes[0].lines[-1]
+    episodes = results[0].curves.episodes
+    np.testing.assert_allclose(line.get_xydata().T, [episodes.wall_s, episodes.returns])
+
+
+def test_the_moving_average_is_centred():
+    assert moving_average(np.array([0, 3, 0, 6, 9]), 3).tolist() == [0, 1, 3, 5, 9]
+
+
+def test_tensorboard_reads_the_same_curves(results):
+    events = EventAccumulator(str(results[0].run_dir)).Reload()
+    for tag, curve in zip(("episode_return", "eval_return"), results[0].curves, strict=True):
+        points = [(event.step, event.value) for event in events.Scalars(tag)]
+        assert len(points) >= 4
+        np.testing.assert_allclose(points, np.c_[curve.env_steps, curve.returns], rtol=1e-6)
+
+
+def test_dollar_signs_in_a_label_stay_text(tmp_path):
+    for name in "ab":
+        train_inline(
+            tmp_path / name,
+            env={"kwargs": {"ending": f"$\\{name}_$"}},
+            eval={"max_episode_steps": 3},
+        )
+    repertory.plot(tmp_path / "a", tmp_path / "b").savefig(tmp_path / "plot.svg")
+    assert "a_$" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.slow
+def test_follow_redraws_until_the_run_ends(tmp_path):
+    out, pictures = tmp_path / "plot.png", set()
+    with start(tmp_path / "run", f"{COUNTER} --inline --time-limit 100") as run:
+        run.until_learning()
+        with subprocess.Popen([*COMMAND, "plot", run.dir, "--follow", "--out", out]) as plot:
+            try:
+                eventually(
+                    lambda: out.exists() and (pictures.add(out.read_bytes()) or len(pictures) > 1)
+                )
+                run.stop()
+                assert plot.wait(30) == 0
+            finally:
+                plot.kill()
+    assert all(picture.startswith(b"\x89PNG") for picture in pictures)
+
+
+def test_a_missing_extra_gives_its_install_command(results, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(repertory.InputError, match=r"pip install 'matplotlib>=.*\.\[plot\]"):
+        repertory.plot(results[0].run_dir)

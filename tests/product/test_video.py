@@ -1,0 +1,53 @@
+import av
+import numpy as np
+import pytest
+
+import repertory
+from tests.system.support import cli, train_inline
+
+
+def frames(path):
+    with av.open(path) as container:
+        return np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def assert_moves(film):
+    assert film.std() > 5
+    assert np.abs(film[0].astype(int) - film[-1]).max() > 50
+
+
+@pytest.fixture(autouse=True)
+def no_display(monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "webm", "gif"])
+def test_an_episode_is_filmed_frame_by_frame(tmp_path, suffix):
+    train_inline(tmp_path, env={"id": "Pendulum-v1", "max_episode_steps": 8}, run={"env_steps": 8})
+    repertory.record_video(repertory.load_policy(tmp_path), path := tmp_path / f"new/film.{suffix}")
+    assert frames(path).shape == (8, 500, 500, 3)
+    assert_moves(frames(path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["Hopper-v5", "dm_control/pendulum-swingup", "MinAtar/Breakout-v1"])
+def test_simulators_are_filmed_with_no_display(tmp_path, env, monkeypatch):
+    train_inline(tmp_path, env={"id": env, "max_episode_steps": 10}, run={"env_steps": 8})
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    result = cli("eval", tmp_path, "--episodes", 1, "--video", tmp_path / "film.mp4")
+    assert result.returncode == 0, result.stderr
+    assert_moves(frames(tmp_path / "film.mp4"))
+
+
+def test_the_evaluator_films_the_observation_of_an_env_that_does_not_draw(tmp_path):
+    env = {"id": "tests.envs:Film", "kwargs": {"side": 17, "length": 6}}
+    result = train_inline(tmp_path, env=env, eval={"video_every_s": 1e-6, "video_steps": 4})
+    films = sorted((tmp_path / "videos").iterdir())
+    assert [int(film.stem) for film in films] == result.curves.evaluations.env_steps.tolist()
+    assert frames(films[0]).shape == (4, 272, 272, 3)
+
+
+def test_an_env_with_nothing_to_show_is_refused_before_training(tmp_path):
+    with pytest.raises(repertory.InputError, match=r"cannot film .* draws nothing"):
+        train_inline(tmp_path / "run", eval={"video_every_s": 60})
+    assert not (tmp_path / "run").exists()

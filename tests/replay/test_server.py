@@ -1,0 +1,151 @@
+"""The gRPC edge: access, limits and malformed messages."""
+
+import socket
+import subprocess
+import sys
+
+import grpc
+import numpy as np
+import pytest
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from protos import replay_pb2 as pb
+from protos.codec import MalformedError, read_rows, write_rows
+from protos.errors import InputError
+from protos.transport import MAX_MESSAGE_BYTES, Access, open_channel
+from repertory.control.access import server_access
+from replay_server.links import RemoteLink, ShardRefusedError, ShardUnavailableError
+from replay_server.server import ShardServer
+from replay_server.shard import Shard
+from tests.fuzzing import mutations
+from tests.replay.support import ACCESS, numbered
+
+
+def raw_call(channel, method, data, metadata=ACCESS.metadata):
+    try:
+        channel.unary_unary(f"/repertory.v1.Replay/{method}")(data, metadata=metadata, timeout=20)
+    except grpc.RpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
+
+
+def an_insert(sequence=1):
+    request = pb.InsertRequest(writer="a", sequence=sequence)
+    write_rows(request.columns, numbered(0, 2))
+    return request
+
+
+@pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name)
+@pytest.mark.parametrize("metadata", [(), Access("wrong").metadata, Access("").metadata])
+def test_every_call_needs_the_token(serve, method, metadata):
+    link = serve()
+    with open_channel(link.address, ACCESS) as channel:
+        code = raw_call(channel, method, an_insert().SerializeToString(), metadata)
+    assert (code, link.shard.stats().size) == (grpc.StatusCode.UNAUTHENTICATED, 0)
+
+
+def test_the_health_service_needs_none(serve):
+    with open_channel(serve().address, ACCESS) as channel:
+        request = health_pb2.HealthCheckRequest(service="repertory.v1.Replay")
+        reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=5)
+    assert reply.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_oversized_requests_and_replies_are_refused(serve):
+    link = serve()
+    link.insert("a", 1, numbered(0, 2)).result()
+    with open_channel(link.address, ACCESS) as channel:
+        assert (
+            raw_call(channel, "Insert", bytes(MAX_MESSAGE_BYTES + 1))
+            == grpc.StatusCode.RESOURCE_EXHAUSTED
+        )
+    with pytest.raises(ShardRefusedError, match="at most"):
+        link.sample(2**32 - 1).result()
+    assert link.stats().result().size == 2
+
+
+def test_damaged_messages_get_clean_errors_and_change_nothing(serve):
+    link = serve(alpha=1)
+    incarnation = link.insert("first", 1, numbered(0, 2)).result().incarnation
+    update = pb.UpdatePrioritiesRequest(
+        incarnation=incarnation,
+        numbers=pb.Array(dtype="int64", shape=[2], data=np.arange(2).tobytes()),
+        priorities=pb.Array(dtype="float64", shape=[2], data=np.ones(2).tobytes()),
+    )
+    requests = {
+        "Insert": an_insert(),
+        "UpdatePriorities": update,
+        "Export": pb.ExportRequest(max_rows=2),
+    }
+    codes = set()
+    with open_channel(link.address, ACCESS) as channel:
+        for method, request in requests.items():
+            for data in mutations(request.SerializeToString(), 300):
+                before = link.shard.stats()
+                codes.add(code := raw_call(channel, method, data))
+                after = link.shard.stats()
+                assert code == grpc.StatusCode.OK or (after.size, after.mass) == (
+                    before.size,
+                    before.mass,
+                )
+    # INTERNAL is how gRPC itself reports bytes that are not a message at all.
+    assert codes == {grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.INTERNAL}
+    assert np.isfinite(link.sample(10).result().probabilities).all()
+
+
+def test_the_codec_raises_only_its_own_error():
+    refused = 0
+    for data in mutations(an_insert().SerializeToString(), 5000):
+        try:
+            read_rows(pb.InsertRequest.FromString(data).columns)
+        except MalformedError:
+            refused += 1
+        except DecodeError:
+            pass
+    assert refused > 200
+
+
+def test_a_second_shard_on_a_port_fails_and_names_it(serve):
+    port = int(serve().address.rpartition(":")[2])
+    with pytest.raises(InputError, match=f"port {port} .* in use"):
+        serve(port=port)
+
+
+def test_a_process_that_serves_calls_can_fork_helpers_as_ray_does(serve):
+    link = RemoteLink(serve().address, Access("secret"))
+    for _ in range(100):
+        calls = [link.stats() for _ in range(10)]
+        assert subprocess.run("true", preexec_fn=int, timeout=10).returncode == 0
+        assert all(call.result().capacity for call in calls)
+
+
+def test_channels_ignore_proxy_settings(serve):
+    script = (
+        "import sys; from replay_server.links import RemoteLink;"
+        "from protos.transport import Access;"
+        "print(RemoteLink(sys.argv[1], Access('secret')).stats().result().capacity)"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], url)
+        output = subprocess.check_output(
+            [sys.executable, "-c", script, serve(7).address], env=env, timeout=30
+        )
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+    assert output == b"7\n"
+
+
+def test_tls_admits_only_callers_that_use_it(tls_files):
+    access = server_access("secret", *tls_files)
+    server = ShardServer(Shard(7, None, np.random.default_rng(0)), access, "127.0.0.1")
+    try:
+        assert RemoteLink(server.address, access).stats().result().capacity == 7
+        with pytest.raises(ShardUnavailableError):
+            RemoteLink(server.address, ACCESS).stats().result()
+    finally:
+        server.close(0)
+    with pytest.raises(InputError, match="not a PEM certificate and its key"):
+        server_access("secret", *reversed(tls_files))

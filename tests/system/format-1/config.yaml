@@ -1,0 +1,121 @@
+format: 1
+run:
+  dir: format-1
+  seed: 0
+  env_steps: 512
+  time_limit_s: null
+  stop_return: null
+  resume: false
+  init_from: null
+  inline: true
+env:
+  id: Pendulum-v1
+  kwargs: {}
+  wrappers: []
+  frame_stack: 1
+  max_episode_steps: null
+algo:
+  name: sac
+  gamma: 0.99
+  n_step: 3
+  segments: false
+  standardize_rewards: false
+  batch_size: 16
+  hidden: [8]
+  activation: relu
+  initializer: fan_in
+  layer_norm: false
+  policy: null
+  optimizer: adam
+  optimizer_kwargs: {}
+  lr: 0.001
+  max_grad_norm: null
+  loss: mse
+  tau: 0.01
+  target_period: 1
+  average_rate: 0.05
+  normalize_obs: true
+  scale_rewards: true
+  beta: 0.4
+  beta_updates: 100000
+  critic_hidden: null
+  critic_layer_norm: false
+  critic_lr: null
+  critic: null
+  temperature: 0.05
+  learn_temperature: true
+  temperature_lr: null
+  target_entropy: null
+  target_policy: false
+  policy_through_target: false
+exploration:
+  kind: none
+  scale: 0.2
+  final_scale: null
+  decay_env_steps: 50000
+  scale_range: null
+  ou_theta: 0.15
+  blend_env_steps: null
+  random_warmup: true
+actors:
+  cpus: 1.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+  count: 2
+  min_count: 1
+  max_count: 8
+  envs: 8
+  step_timeout_s: 60.0
+replay:
+  shards: 2
+  addresses: []
+  capacity: 1024
+  warmup_rows: 128
+  prioritized: true
+  alpha: 0.5
+  save: null
+  cpus: 0.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+learner:
+  cpus: 1.0
+  gpus: 1.0
+  memory_gb: 0.0
+  labels: {}
+  device: auto
+  threads: 1
+  graphs: true
+  publish_every_s: 0.15
+pacing:
+  samples_per_insert: [2.0]
+eval:
+  episodes: 1
+  envs: 10
+  every_env_steps: 256
+  max_episode_steps: 10000
+  video_every_s: null
+  video_steps: 1000
+  cpus: 0.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+checkpoint:
+  every_s: 30.0
+  replay_every_s: 300.0
+  keep: 3
+  mirror: null
+cluster:
+  address: null
+  files: []
+  placement_timeout_s: 90.0
+  replacement_timeout_s: 1800.0
+  startup_timeout_s: 300.0
+  ping_timeout_s: 10.0
+  max_failures: 5
+  tls_certificate: null
+  tls_key: null
+metrics:
+  port: null
+  host: null

@@ -1,0 +1,69 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import repertory
+from benchmarks.runs import COMMAND, LiveRun
+from protos.data import concatenate
+from repertory.store.archive import read_archive
+from repertory.store.saved_replay import latest_save
+
+ROOT = Path(__file__).parents[2]
+# So that `tests.envs` can be imported from any directory.
+IMPORTS = {"PYTHONPATH": str(ROOT)}
+SMALL = "--set algo.hidden=16 --set algo.batch_size=32 --set replay.warmup_rows=200"
+COUNTER = f"--env tests.envs:Counter --algo td3 {SMALL}"
+
+
+def cli(*arguments, env=None, **options):
+    environment = os.environ | IMPORTS | (env or {})
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=200, env=environment, **options
+    )
+
+
+def start(run_dir, arguments, *more, env=None, **popen):
+    return LiveRun([*arguments.split(), *more], run_dir, env=IMPORTS | (env or {}), **popen)
+
+
+def train_inline(run_dir, on_evaluation=None, **sections):
+    config = repertory.Config(
+        run={"dir": run_dir, "inline": True, "env_steps": 1024},
+        env={"id": "tests.envs:Counter"},
+        algo={"hidden": (16,), "batch_size": 32},
+        replay={"warmup_rows": 200},
+        pacing={"samples_per_insert": 2},
+        eval={"episodes": 2},
+    )
+    return repertory.train(config.replace(**sections), on_evaluation=on_evaluation, quiet=True)
+
+
+def saved_rows(run_dir):
+    files = sorted(latest_save(run_dir / "checkpoints").glob("*.safetensors"))
+    return concatenate([read_archive(file, "replay")[1] for file in files])
+
+
+def assert_counters_are_whole(rows, length=5):
+    """Each counter env's steps are there from its first on, once each. Returns their counts."""
+    obs, counts = rows["obs.vector"].astype(int), {}
+    for identity in np.unique(obs[:, 2]):
+        own = obs[obs[:, 2] == identity]
+        np.testing.assert_array_equal(np.sort(own[:, 0] * length + own[:, 1]), np.arange(len(own)))
+        counts[int(identity)] = len(own)
+    np.testing.assert_array_equal(rows["next_obs.vector"][:, 1] - obs[:, 1] > 0, True)
+    return counts
+
+
+def require(*programs, root=False):
+    """CI installs everything, so there a missing program is a failure."""
+    missing = [
+        name for name in programs if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    ]
+    missing += ["root"] if root and os.geteuid() else []
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
