@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from actors.dm_adapter import DmEnvAdapter, is_dm_env
 from actors.settings import EnvSettings
-from actors.suites import prepare_suite
+from actors.suites import prepare_suite, quieten_mujoco
 from protos.errors import InputError
 from protos.extras import missing_extra
 from protos.references import find_callable, import_module
@@ -54,6 +54,10 @@ def make_env(settings: EnvSettings, **context: Any) -> gym.Env | VectorEnv:
 
 def _make_registered(env_id: str, settings: EnvSettings, render_mode: str | None) -> Any:
     kwargs: dict[str, Any] = {"disable_env_checker": True, **settings.kwargs}
+    if "gymnasium.envs.mujoco" in str(gym.spec(env_id).entry_point):
+        quieten_mujoco()
+        if render_mode and not any("camera" in key for key in kwargs):
+            kwargs["camera_name"] = "track"  # From the default camera, the robot walks out of view.
     if render_mode and _can_draw(env_id, render_mode):
         kwargs["render_mode"] = render_mode
     if settings.max_episode_steps:

@@ -42,7 +42,7 @@ class EnvSettings(Section):
 class ExplorationSettings(Section):
     kind: Annotated[Literal["gaussian", "ou", "pink", "epsilon", "none"], AsKeyword] = "gaussian"
     """Noise on the policy's actions. `epsilon` swaps them for random ones."""
-    scale: NonNegative = 0.2
+    scale: NonNegative = 0.3
     """σ, in half-ranges of each action element, or ε."""
     final_scale: NonNegative | None = None
     """Move the scale linearly to this over `decay_env_steps`."""

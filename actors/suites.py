@@ -1,9 +1,10 @@
 """Simulator suites that Gymnasium's registry does not know until it is told."""
 
 import inspect
+import logging
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,6 +12,8 @@ import gymnasium as gym
 from protos.errors import InputError
 from protos.extras import missing_extra
 from protos.references import import_module
+
+logger = logging.getLogger("repertory.actors")
 
 
 def prepare_suite(env_id: str) -> Callable[..., Any] | None:
@@ -25,6 +28,16 @@ def prepare_suite(env_id: str) -> Callable[..., Any] | None:
     elif suite == "bsuite":
         return _bsuite(task.removesuffix("-v0"))
     return None
+
+
+def quieten_mujoco() -> None:
+    """MuJoCo repeats a model's warnings for each copy, and logs them to the current directory."""
+    _require("mujoco").set_mju_user_warning(_warn_once)
+
+
+@lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    logger.warning("MuJoCo: %s", message)
 
 
 def _require(module: str) -> Any:

@@ -68,6 +68,9 @@ class NoisyDense(Dense):
         self.register_buffer("output_noise", torch.zeros(outputs), persistent=False)
 
     def redraw(self, generator: torch.Generator, scale: float) -> None:
+        if not scale:
+            self.output_noise.zero_()
+            return
         for noise, factor in (self.input_noise, 1.0), (self.output_noise, scale):
             noise.normal_(generator=generator)
             torch.copysign(noise.abs().sqrt_(), noise, out=noise).mul_(factor)

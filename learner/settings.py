@@ -52,7 +52,7 @@ class AlgorithmSettings(ReturnSettings):
     """Clip each network's gradient to this norm."""
     loss: Annotated[Literal["mse", "huber"], AsKeyword] = "mse"
     """Of a scalar critic."""
-    tau: Rate = 0.01
+    tau: Rate = 0.02
     """How far targets move at each target update. 1 copies."""
     target_period: Count = 1
     """Policy updates between target updates."""

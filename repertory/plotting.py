@@ -160,15 +160,16 @@ def _draw(
     if len(curves) == 1:
         axes.plot(xs[0], curves[0].returns, color=style["color"], alpha=0.2, linewidth=0.6)
         return axes.plot(xs[0], ys[0], **style)[0]
-    if not curves:
+    for own_x, own_y in zip(xs, ys, strict=True):
+        axes.plot(own_x, own_y, color=style["color"], alpha=0.45, linewidth=0.8)
+    # Only where every run has got to, or a seed that ends early would pull the mean about.
+    start, end = max((own[0] for own in xs), default=1), min((own[-1] for own in xs), default=0)
+    if start > end:
         return axes.plot([], [], **style)[0]
-    # The band goes on to the longest run's end, over the runs that have got that far.
-    grid = np.linspace(min(each[0] for each in xs), max(each[-1] for each in xs), _BAND_POINTS)
-    table = np.ma.masked_invalid(
-        [np.interp(grid, *pair, left=np.nan, right=np.nan) for pair in zip(xs, ys, strict=True)]
-    )
-    axes.fill_between(grid, table.min(0), table.max(0), color=style["color"], alpha=0.2, lw=0)
-    return axes.plot(grid, table.mean(0), **style)[0]
+    grid = np.linspace(start, end, _BAND_POINTS)
+    table = np.array([np.interp(grid, *pair) for pair in zip(xs, ys, strict=True)])
+    axes.fill_between(grid, table.min(0), table.max(0), color=style["color"], alpha=0.18, lw=0)
+    return axes.plot(grid, table.mean(0), linewidth=2, **style)[0]
 
 
 def moving_average(values: np.ndarray, window: int) -> np.ndarray:

@@ -18,11 +18,11 @@ _DQN |= {"average_rate": 0.01}
 _RAINBOW = _DQN | {"double": True, "dueling": True, "noisy": True, "atoms": 51, "n_step": 3}
 
 ALGORITHMS = {
-    "td3": Entry(td3.TD3, {}),
+    "td3": Entry(td3.TD3, {"algo": {"tau": 0.03}}),
     "sac": Entry(sac.SAC, {}),
     "ddpg": Entry(ddpg.DDPG, {"algo": {"n_step": 1}}),
-    "d3pg": Entry(ddpg.DDPG, {"algo": _D3PG, "exploration": {"scale": 0.3}}),
-    "d4pg": Entry(ddpg.DDPG, {"algo": _D3PG | {"atoms": 51}, "exploration": {"scale": 0.3}}),
+    "d3pg": Entry(ddpg.DDPG, {"algo": _D3PG}),
+    "d4pg": Entry(ddpg.DDPG, {"algo": _D3PG | {"atoms": 51}}),
     "dqn": Entry(dqn.DQN, {"algo": _DQN}),
     "rainbow": Entry(dqn.DQN, {"algo": _RAINBOW, "replay": {"prioritized": True}}),
 }

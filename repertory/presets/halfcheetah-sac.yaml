@@ -8,7 +8,6 @@ algo:
   batch_size: 128
   n_step: 1
   lr: 0.002
-  tau: 0.02
 actors: {count: 1, envs: 32}
 replay: {warmup_rows: 10_000}
 eval: {episodes: 5}

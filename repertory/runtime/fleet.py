@@ -84,6 +84,7 @@ class Fleet:
         self._totals = totals
         self._worker_class: Any = ray.remote(Worker)
         self._lives: dict[tuple[str, int], int] = {}
+        self._recent_warnings: deque[str] = deque(maxlen=16)
         self.is_healing = True
 
     def add(self, role: str, index: int = 0) -> Slot:
@@ -168,7 +169,9 @@ class Fleet:
             self.fail(slot, "its node was lost" if lost else died, counts=not lost)
             return
         for warning in answer.warnings:
-            logger.warning("%s", warning)
+            if warning not in self._recent_warnings:  # Every actor may say the same.
+                self._recent_warnings.append(warning)
+                logger.warning("%s", warning)
         if answer.fatal and slot.state is not State.LEAVING:
             raise (InputError if answer.fatal == "input" else RunFailedError)(answer.error)
         if answer.error:
