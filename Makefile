@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet -c constraints.txt
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 # Where the system allows it, Ray runs with no route out: see scripts/sealed.
 SEALED ?= $(shell scripts/sealed true 2>/dev/null && echo scripts/sealed)
 
-.PHONY: demo install test test-fast lint generate
+.PHONY: demo install test test-fast lint generate bench
 
 demo: $(VENV)/.core
 	$(SEALED) $(BIN)/repertory train pendulum-sac --actors 2 --shards 2
@@ -13,10 +14,11 @@ demo: $(VENV)/.core
 install: $(VENV)/.dev
 
 test: $(VENV)/.dev
-	scripts/sealed $(BIN)/pytest
+	$(BIN)/pytest -m "not ray" $(PARALLEL)
+	scripts/sealed $(BIN)/pytest -m ray
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" $(PARALLEL)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -29,6 +31,18 @@ generate: $(VENV)/.dev
 	scripts/generate-protos
 	$(BIN)/python deploy/grafana/build_dashboard.py > deploy/grafana/dashboards/repertory.json
 	$(BIN)/python scripts/generate_reference.py
+
+# One at a time, and hours in all. For some of them: make bench AGAINST_PEERS=replay ALONE=
+AGAINST_PEERS ?= learner_updates replay whole_run time_to_return
+ALONE ?= actor fan_in scaling atari_memory chaos driver_kills soak learning
+bench: $(VENV)/.dev .venv-peers/.ready
+	for name in $(AGAINST_PEERS); do scripts/sealed .venv-peers/bin/python -m benchmarks.$$name || exit; done
+	for name in $(ALONE); do scripts/sealed $(BIN)/python -m benchmarks.$$name || exit; done
+
+.venv-peers/.ready: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt -e ".[mujoco,plot]"
+	touch $@
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

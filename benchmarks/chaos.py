@@ -7,7 +7,6 @@ physics, or has gone from a shard that held it.
 import argparse
 import os
 import random
-import shutil
 import signal
 import time
 from collections import defaultdict
@@ -17,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.report import RESULTS, report
+from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun, fresh_return
 from protos.data import Rows, concatenate
 from protos.transport import Access
@@ -119,8 +118,7 @@ def main() -> None:
     args = parser.parse_args()
     rows = []
     for shards in args.shards:
-        run_dir = RESULTS / "runs" / f"chaos-{shards}"
-        shutil.rmtree(run_dir, ignore_errors=True)
+        run_dir = scratch_run(f"chaos-{shards}")
         rows.append(chaos(run_dir, shards, args.kills, args.seed))
     report("chaos", rows)
 

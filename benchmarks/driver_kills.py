@@ -4,12 +4,11 @@ complete checkpoint with no process left over. Every other kill lands inside a c
 import argparse
 import random
 import re
-import shutil
 import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import RESULTS, report
+from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun, eventually
 from repertory.store.checkpoints import latest_checkpoint
 
@@ -67,8 +66,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    run_dir = RESULTS / "runs" / "driver-kills"
-    shutil.rmtree(run_dir, ignore_errors=True)
+    run_dir = scratch_run("driver-kills")
     report("driver-kills", [kill_and_resume(run_dir, args.kills, args.seed)])
 
 

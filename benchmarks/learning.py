@@ -1,15 +1,17 @@
 """Trains through the whole distributed system, then scores each policy on fresh episodes.
 
-With no arguments it runs every case. Otherwise it runs those whose name holds one of them.
+With no arguments it runs every case. Otherwise it runs those that match, such as 'pendulum-*'.
 """
 
 import argparse
-import shutil
 import sys
+from collections import defaultdict
+from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
 from benchmarks import runs
-from benchmarks.report import RESULTS, report
+from benchmarks.report import RESULTS, report, scratch_run
+from repertory import load_curves, plotting
 
 
 class Case(NamedTuple):
@@ -32,37 +34,46 @@ CASES = {
         for algo in CONTINUOUS
     },
     "halfcheetah-sac": Case("halfcheetah-sac --stop-return 4000 --time-limit 120", episodes=20),
-    "cartpole-dqn": Case("--env CartPole-v1 --algo dqn --stop-return 500 --time-limit 110"),
-    "cartpole-rainbow": Case("--env CartPole-v1 --algo rainbow --stop-return 500 --time-limit 110"),
-    "acrobot-rainbow": Case("--env Acrobot-v1 --algo rainbow --stop-return -80 --time-limit 110"),
+    "cartpole-dqn": Case("--env CartPole-v1 --algo dqn --stop-return 500 --time-limit 100"),
+    "cartpole-rainbow": Case("--env CartPole-v1 --algo rainbow --stop-return 500 --time-limit 100"),
+    "acrobot-rainbow": Case("--env Acrobot-v1 --algo rainbow --stop-return -80 --time-limit 100"),
     "pendulum-d4pg": Case("--env Pendulum-v1 --algo d4pg --time-limit 20"),
-    "mountaincar-ddpg": Case("mountaincar-ddpg --stop-return 92 --time-limit 170"),
-    "lunarlander-sac": Case("lunarlander-sac --stop-return 240 --time-limit 290"),
-    "swingup-sac": Case("swingup-sac --stop-return 830 --time-limit 590", 1, 20),
-    "catch-rainbow": Case("catch-rainbow --stop-return 1 --time-limit 590", 1),
-    "breakout-rainbow": Case("breakout-rainbow --stop-return 10 --time-limit 590", 1),
-    "hopper-sac": Case("hopper-sac --stop-return 3100 --time-limit 590", 1, 20),
+    "mountaincar-ddpg": Case("mountaincar-ddpg --stop-return 92 --time-limit 160"),
+    "lunarlander-sac": Case("lunarlander-sac --stop-return 240 --time-limit 280"),
+    "swingup-sac": Case("swingup-sac --stop-return 830 --time-limit 580", 1, 20),
+    "catch-rainbow": Case("catch-rainbow --stop-return 1 --time-limit 580", 1),
+    "breakout-rainbow": Case("breakout-rainbow --stop-return 10 --time-limit 580", 1),
+    "hopper-sac": Case("hopper-sac --stop-return 3100 --time-limit 580", 1, 20),
+    "halfcheetah-sac-long": Case("halfcheetah-sac-long --time-limit 1180", 2, 20),
+    # Inline, since at one update per env step the learner is all that takes time.
+    **{
+        name: Case(f"{name} --inline --env-steps 100000 --set eval.every_env_steps=50000", 3, 20)
+        for name in ("halfcheetah-td3-paper", "halfcheetah-sac-paper")
+    },
 }
 
 
 def measure(name: str, case: Case) -> dict[str, Any]:
-    row: dict[str, Any] = {"case": name, "seconds": [], "env steps": [], "fresh return": []}
-    for seed in range(case.seeds):
-        run_dir = RESULTS / "runs" / f"{name}-{seed}"
-        shutil.rmtree(run_dir, ignore_errors=True)
+    row: dict[str, Any] = defaultdict(list, case=name)
+    run_dirs = [scratch_run(f"{name}-{seed}") for seed in range(case.seeds)]
+    for seed, run_dir in enumerate(run_dirs):
         arguments = [*case.arguments.split(), "--seed", str(seed), "--set", "replay.save=false"]
-        row["seconds"].append(runs.train(arguments, run_dir, timeout_s=3600))
+        timing = runs.train(arguments, run_dir)
+        row["first step, s"].append(timing.first_step_s)
+        row["seconds"].append(timing.exit_s)
         row["env steps"].append(runs.summary(run_dir)["env_steps"])
+        row["first return"].append(float(load_curves(run_dir).episodes.returns[:10].mean()))
         row["fresh return"].append(runs.fresh_return(run_dir, case.episodes))
-    print(row, file=sys.stderr, flush=True)
+    plotting.save(plotting.plot(*run_dirs, x="time"), RESULTS / f"{name}.png")
+    print(dict(row), file=sys.stderr, flush=True)
     return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Cases: " + ", ".join(CASES))
-    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("words", nargs="*", default=["*"])
     words = parser.parse_args().words
-    chosen = {name: case for name, case in CASES.items() if any(word in name for word in words)}
+    chosen = {name: case for word in words for name, case in CASES.items() if fnmatch(name, word)}
     if not chosen:
         parser.error("no case has such a name")
     report("learning", [measure(name, case) for name, case in chosen.items()])

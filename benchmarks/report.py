@@ -3,12 +3,19 @@
 import json
 import os
 import platform
+import shutil
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 RESULTS = Path("build/bench")
 _PACKAGES = ("torch", "numpy", "ray", "grpcio", "gymnasium", "stable-baselines3", "cpprb")
+
+
+def scratch_run(name: str) -> Path:
+    """A place for a run, cleared of the last one."""
+    shutil.rmtree(run_dir := RESULTS / "runs" / name, ignore_errors=True)
+    return run_dir
 
 
 def machine() -> dict[str, Any]:

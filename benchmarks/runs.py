@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -22,14 +22,25 @@ COMMAND = [sys.executable, "-m", "repertory"]
 FRESH_SEED = 1000
 
 
-def train(arguments: list[str], run_dir: Path, timeout_s: float) -> float:
-    """Returns the seconds from the command to its exit."""
+class Timing(NamedTuple):
+    """Seconds from the command."""
+
+    first_step_s: float
+    exit_s: float
+
+
+def train(arguments: list[str], run_dir: Path, timeout_s: float = 3600) -> Timing:
     started = time.monotonic()
-    command = [*COMMAND, "train", *arguments, "--run-dir", str(run_dir)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout_s)
-    if result.returncode:
-        raise SystemExit(f"{' '.join(command)} exited with {result.returncode}:\n{result.stderr}")
-    return time.monotonic() - started
+    with LiveRun(arguments, run_dir) as run:
+        # The summary is written twice a second, so this errs on the late side.
+        eventually(lambda: run.process.poll() is not None or _has_stepped(run_dir), timeout_s)
+        first_step_s = time.monotonic() - started
+        run.finish(timeout_s)
+        return Timing(first_step_s, time.monotonic() - started)
+
+
+def _has_stepped(run_dir: Path) -> bool:
+    return (run_dir / "summary.json").exists() and summary(run_dir)["env_steps"] > 0
 
 
 def fresh_return(run_dir: Path, episodes: int) -> float:

@@ -1,12 +1,12 @@
 """How collection grows with actors when each env step sleeps 20 ms, and where `auto` settles."""
 
-import shutil
+import subprocess
 import time
 from itertools import groupby
 from typing import Any
 
-from benchmarks.report import RESULTS, report
-from benchmarks.runs import LiveRun
+from benchmarks.report import report, scratch_run
+from benchmarks.runs import COMMAND, LiveRun
 from repertory.control.client import RunClient
 
 ARGUMENTS = (
@@ -17,8 +17,7 @@ MEASURE_S, WATCH_S = 15, 90
 
 
 def start(name: str, *arguments: Any) -> LiveRun:
-    run_dir = RESULTS / "runs" / name
-    shutil.rmtree(run_dir, ignore_errors=True)
+    run_dir = scratch_run(name)
     return LiveRun([*ARGUMENTS.split(), *arguments], run_dir)
 
 
@@ -32,9 +31,19 @@ def env_steps_per_s(run: LiveRun, actors: int) -> float:
     return (after["env_steps"] - before["env_steps"]) / (after["wall_s"] - before["wall_s"])
 
 
+def slowest_command_s(run: LiveRun) -> float:
+    seconds = []
+    for words in ["--help"], ["status", run.dir], ["scale", run.dir, "1"], ["noise", run.dir, "1"]:
+        started = time.monotonic()
+        subprocess.run([*COMMAND, *words], check=True, capture_output=True, timeout=30)
+        seconds.append(time.monotonic() - started)
+    return max(seconds)
+
+
 def main() -> None:
     with start("scaling", "--actors", 1) as run:
         run.until_learning()
+        command_s = slowest_command_s(run)
         one, sixteen = env_steps_per_s(run, 1), env_steps_per_s(run, 16)
         run.stop()
     with start("auto", "--actors", "auto", "--set", "actors.max_count=16") as run:
@@ -47,7 +56,7 @@ def main() -> None:
         run.stop()
     history = [f"{count} for {len(list(seconds))} s" for count, seconds in groupby(counts)]
     row = {"1 actor, steps/s": one, "16 actors": sixteen, "ratio": sixteen / one, "auto": history}
-    report("scaling", [row])
+    report("scaling", [row | {"slowest command, s": command_s}])
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 three quarters. Each figure compares the medians of two one-minute windows."""
 
 import argparse
-import shutil
 import statistics
 import time
 from collections import defaultdict
@@ -12,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.report import RESULTS, report
+from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun
 
 ARGUMENTS = (
@@ -52,8 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     seconds = 60 * parser.parse_args().minutes
-    run_dir = RESULTS / "runs" / "soak"
-    shutil.rmtree(run_dir, ignore_errors=True)
+    run_dir = scratch_run("soak")
     with LiveRun([*ARGUMENTS.split(), "--time-limit", 2 * seconds], run_dir) as run:
         early = window(run, seconds / 4)
         if run.status()["replay_size"] != 50_000:

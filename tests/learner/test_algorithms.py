@@ -116,7 +116,9 @@ NEEDS = {"v_min": {"atoms": 5}, "v_max": {"atoms": 5}, "noisy_sigma": {"noisy": 
     ],
 )
 def test_every_setting_changes_the_published_policy(name, key):
-    base = {"graphs": False, "lr": 0.01, "target_period": 2, **NEEDS.get(key, {})}
+    # Soft targets must move in time to matter, and hard ones must fall behind.
+    period = 8 if name == "dqn" else 2
+    base = {"graphs": False, "lr": 0.01, "target_period": period, **NEEDS.get(key, {})}
     changed = trained(name, 10, **base | {key: OTHER_VALUES[key]})
     assert not same(changed.weights(), trained(name, 10, **base).weights())
 

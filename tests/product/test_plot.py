@@ -34,7 +34,7 @@ def test_seeds_share_a_band_and_labels_say_what_differs(results):
     ]
     evaluation = figure.axes[1]
     last = [result.eval_return for result in results]
-    assert evaluation.lines[0].get_xydata()[-1] == pytest.approx([1024, (last[0] + last[2]) / 2])
+    assert evaluation.lines[2].get_xydata()[-1] == pytest.approx([1024, (last[0] + last[2]) / 2])
     (band,) = evaluation.collections
     edge = {y for x, y in band.get_paths()[0].vertices if x == 1024}
     assert sorted(edge) == pytest.approx(sorted([last[0], last[2]]))

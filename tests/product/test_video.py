@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 import repertory
+from actors.factory import make_env
+from actors.settings import EnvSettings
 from tests.system.support import cli, train_inline
 
 
@@ -37,6 +39,11 @@ def test_simulators_are_filmed_with_no_display(tmp_path, env, monkeypatch):
     result = cli("eval", tmp_path, "--episodes", 1, "--video", tmp_path / "film.mp4")
     assert result.returncode == 0, result.stderr
     assert_moves(frames(tmp_path / "film.mp4"))
+
+
+def test_the_camera_follows_a_mujoco_robot():
+    env = make_env(EnvSettings(id="HalfCheetah-v5"), render_mode="rgb_array").unwrapped
+    assert env.model.camera(env.mujoco_renderer.camera_id).name == "track"
 
 
 def test_the_evaluator_films_the_observation_of_an_env_that_does_not_draw(tmp_path):

@@ -8,6 +8,8 @@ from learner.algorithms import ALGORITHMS
 from repertory.store.journal import read_journal
 from tests.envs import OBSERVATIONS, Match
 
+pytestmark = pytest.mark.slow
+
 
 def train(tmp_path, env, kwargs, algo, env_steps, **sections):
     config = repertory.Config(
