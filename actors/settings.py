@@ -70,8 +70,11 @@ class ExplorationSettings(Section):
         if self.kind == "epsilon" and max(self.scale, self.final_scale or 0, high) > 1:
             raise ValueError("with exploration.kind epsilon, scales are chances: at most 1")
         for name in ("scale", "final_scale", "scale_range") if self.kind == "none" else ():
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"exploration.{name} has no effect while exploration.kind is none")
+            if name in self.model_fields_set and getattr(self, name):
+                raise ValueError(
+                    f"exploration.{name} has no effect while exploration.kind is none. Choose a "
+                    f"kind, or set it to {0 if name == 'scale' else 'null'}"
+                )
         if self.blend_env_steps and self.kind in ("epsilon", "none"):
             raise ValueError("exploration.blend_env_steps needs kind gaussian, ou or pink")
         return self

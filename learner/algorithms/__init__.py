@@ -11,6 +11,8 @@ class Entry(NamedTuple):
     defaults: dict[str, dict[str, Any]]
 
 
+# With one critic and one-step returns, only LayerNorm keeps values from running away.
+_DDPG = {"n_step": 1, "critic_layer_norm": True}
 _D3PG = {"n_step": 5, "max_grad_norm": 40}
 _DQN = {"n_step": 1, "tau": 1, "target_period": 25, "max_grad_norm": 5, "batch_size": 128}
 # An argmax jumps with every wobble of the values, so these publish a longer average.
@@ -20,7 +22,7 @@ _RAINBOW = _DQN | {"double": True, "dueling": True, "noisy": True, "atoms": 51, 
 ALGORITHMS = {
     "td3": Entry(td3.TD3, {"algo": {"tau": 0.03}}),
     "sac": Entry(sac.SAC, {}),
-    "ddpg": Entry(ddpg.DDPG, {"algo": {"n_step": 1}}),
+    "ddpg": Entry(ddpg.DDPG, {"algo": _DDPG}),
     "d3pg": Entry(ddpg.DDPG, {"algo": _D3PG}),
     "d4pg": Entry(ddpg.DDPG, {"algo": _D3PG | {"atoms": 51}}),
     "dqn": Entry(dqn.DQN, {"algo": _DQN}),

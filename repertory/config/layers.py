@@ -79,6 +79,8 @@ def parse_assignments(assignments: Iterable[str]) -> Layer:
 def to_yaml(config: Config) -> str:
     sections = config.model_dump(mode="json")
     sections["algo"] = {"name": config.algo.name} | sections["algo"]
+    if config.exploration.kind == "none":
+        del sections["exploration"]["scale"]  # It would be refused when it is read back.
     return yaml_text.dump({"format": FORMAT} | sections)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import textwrap
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorUnschedulableError, RayError
+from ray.exceptions import ActorUnavailableError, ActorUnschedulableError, RayError
 
 from protos.errors import InputError
 from repertory.config.schema import Config
@@ -38,6 +39,7 @@ class State(Enum):
 
 
 class Call(NamedTuple):
+    method: str
     ref: Any
     timeout_s: float
     then: Callable[[Any], object] | None
@@ -134,7 +136,9 @@ class Fleet:
         if not slot.calls:
             slot.heard_at = time.monotonic()
         ref = slot.handle.call.remote(method, *args)
-        slot.calls.append(Call(ref, timeout_s or self._settings.startup_timeout_s, then, grant))
+        slot.calls.append(
+            Call(method, ref, timeout_s or self._settings.startup_timeout_s, then, grant)
+        )
 
     def poll(self, timeout_s: float) -> None:
         """Waits for an answer, handles all that have come, and then looks for silent workers."""
@@ -164,9 +168,12 @@ class Fleet:
         except ActorUnschedulableError as error:
             raise RunFailedError(f"{slot} cannot be placed: {error}") from None
         except RayError as error:
-            died = f"its process ended ({' '.join(str(error).split())[-300:]})"
-            lost = getattr(error, "preempted", False) or not _is_alive(slot.identity)
-            self.fail(slot, "its node was lost" if lost else died, counts=not lost)
+            if getattr(error, "preempted", False) or not _is_alive(slot.identity):
+                self.fail(slot, "its node was lost", counts=False)
+            else:
+                # An evaluator between evaluations has done nothing that could be its fault.
+                was_idle = slot.role == "evaluator" and call.method == "ping"
+                self.fail(slot, _cause_of_death(error), counts=not was_idle)
             return
         for warning in answer.warnings:
             if warning not in self._recent_warnings:  # Every actor may say the same.
@@ -209,6 +216,12 @@ class Fleet:
     def close(self) -> None:
         for slot in self.slots:
             self._kill(slot)
+
+
+def _cause_of_death(error: RayError) -> str:
+    if "SYSTEM_ERROR" in str(error) or isinstance(error, ActorUnavailableError):
+        return "its process exited, crashed or was killed"
+    return f"its process ended: {textwrap.shorten(str(error), 1000)}"
 
 
 def _is_alive(identity: Identity | None) -> bool:

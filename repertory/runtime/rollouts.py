@@ -16,7 +16,9 @@ from repertory.runtime.messages import RolloutOrder, RolloutReport
 from repertory.runtime.roles.actor import LEAVE_WAIT_S
 from repertory.runtime.session import Session
 
-TURN_S = 0.25
+TURN_S, MAX_TURN_S = 0.25, 1.0
+# Each turn costs the driver, Ray and a shard a few milliseconds, so large fleets take longer ones.
+FLEET_TURNS_PER_S = 16
 # With one order waiting behind the one it works on, a worker never idles for the driver.
 ORDERS_IN_FLIGHT = 2
 MIN_GRANT = 256
@@ -49,6 +51,10 @@ class Rollouts:
         return (
             self._autoscaler.count if self._autoscaler else self._session.config.actors.first_count
         )
+
+    @property
+    def _turn_s(self) -> float:
+        return max(TURN_S, min(MAX_TURN_S, self.wanted / FLEET_TURNS_PER_S))
 
     def resize(self, learner_is_working: bool) -> None:
         session = self._session
@@ -124,7 +130,7 @@ class Rollouts:
             if len(slot.calls) >= ORDERS_IN_FLIGHT:
                 break
             # No more than it can use, or a slow actor would sit on the others' allowance.
-            usable = max(least[slot], 2 * TURN_S * self._rates.get(slot, 0))
+            usable = max(least[slot], 2 * self._turn_s * self._rates.get(slot, 0))
             fair = min(usable, max(least[slot], allowed / places))
             grant = math.floor(min(fair, session.env_steps_left - granted))
             if grant < 1 or granted + grant > paced:
@@ -134,7 +140,7 @@ class Rollouts:
 
     def _least_grant(self, slot: Slot) -> int:
         """Small orders waste calls, unless the environment is so slow that they fill a turn."""
-        turn = 2 * TURN_S * self._rates.get(slot, math.inf)
+        turn = 2 * self._turn_s * self._rates.get(slot, math.inf)
         return math.ceil(min(MIN_GRANT, max(turn, self._session.config.actors.envs)))
 
     def _order(self, slot: Slot, grant: int, shards: dict[int, str]) -> None:
@@ -142,12 +148,12 @@ class Rollouts:
         session.note_first_step()
         self._served_at[slot] = time.monotonic()
         noise = session.outlets.commands.noise_scale
-        order = RolloutOrder(grant, session.totals.env_steps, noise, shards, TURN_S)
+        order = RolloutOrder(grant, session.totals.env_steps, noise, shards, self._turn_s)
         weights = session.acting_weights
         news = None
         if weights is not None and weights.version != slot.weights_version:
             news, slot.weights_version = self._publish(weights), weights.version
-        timeout_s = TURN_S + session.config.actors.step_timeout_s
+        timeout_s = self._turn_s + session.config.actors.step_timeout_s
         then = partial(self._receive, slot)
         self._fleet.call(slot, "run", order, news, timeout_s=timeout_s, then=then, grant=grant)
 

@@ -136,6 +136,8 @@ class Shards:
             self._check_external(stats)
             return
         for slot in self.slots:
+            if (own := stats[slot.index]) and own.inserted:
+                slot.failures = 0
             silent_s = self._asked_at - self._heard_at[slot.index]
             if slot.index in self.links and silent_s > self._session.config.cluster.ping_timeout_s:
                 self._fleet.fail(slot, f"its gRPC server was silent for {silent_s:.0f} s")

@@ -18,7 +18,7 @@ from replay_server.memory import available_bytes
 
 _CLASSES = {role: f"{role.title()}Role" for role in ("actor", "shard", "learner", "evaluator")}
 # Where processes share cores, the learner is the one that must not wait.
-_NICENESS = {"actor": 4, "evaluator": 4}
+_NICENESS = 4
 
 
 class Identity(NamedTuple):
@@ -88,7 +88,7 @@ class Worker:
 
     def prepare(self) -> None:
         """The slow imports, which can happen before the plan is known."""
-        os.nice(_NICENESS.get(self._role, 0))
+        os.nice(_NICENESS if self._role == "evaluator" else 0)
         # For libraries yet to be loaded, and for the environment's own child processes.
         for variable in "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS":
             os.environ[variable] = str(self._threads)
@@ -104,6 +104,8 @@ class Worker:
 
     def start(self, *args: Any) -> None:
         self._target = self._target(*args)
+        # Only now, so that the first rows are collected while the learner is still starting.
+        os.nice(_NICENESS if self._role == "actor" else 0)
 
     def ping(self) -> None:
         """Answering is all there is to it."""
