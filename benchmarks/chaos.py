@@ -86,7 +86,7 @@ def kill_and_recover(run: LiveRun, role: str, pid: int, shards: int) -> float:
     return time.monotonic() - started
 
 
-def chaos(run_dir: Path, shards: int, kills: int, seed: int) -> dict[str, Any]:
+def chaos(run_dir: Path, shards: int, kills: int, seed: int, env_steps: int = 0) -> dict[str, Any]:
     rng = random.Random(seed)
     # Every role has its turn once before any has a second.
     victims = [role for _ in range(kills) for role in rng.sample(ROLES, len(ROLES))][:kills]
@@ -98,6 +98,7 @@ def chaos(run_dir: Path, shards: int, kills: int, seed: int) -> dict[str, Any]:
             time.sleep(rng.uniform(0, 2))
             audit.check()
             recoveries[role].append(kill_and_recover(run, role, rng.choice(run.pids(role)), shards))
+        run.until(lambda status: status["env_steps"] >= env_steps, 200)
         audit.check()
         summary = run.stop()
     return {
@@ -106,7 +107,7 @@ def chaos(run_dir: Path, shards: int, kills: int, seed: int) -> dict[str, Any]:
         **{f"slowest {role}, s": max(recoveries[role]) for role in ROLES if role in recoveries},
         "env steps": summary["env_steps"],
         "rows lost": summary["env_steps"] - summary["replay_size"],
-        "fresh return": fresh_return(run_dir, 100),
+        "fresh return": fresh_return(run_dir, 1000),
     }
 
 

@@ -18,7 +18,7 @@ from learner.acting import ActingPolicy
 from protos.data import Arrays, count_bytes
 from repertory import load_config
 from repertory.runtime.cluster import connect
-from repertory.runtime.rollouts import TURN_S
+from repertory.runtime.rollouts import MAX_TURN_S
 from replay_server.links import RemoteLink
 from replay_server.writer import ReplayWriter
 
@@ -96,13 +96,13 @@ def main() -> None:
 
         few, many = measure(ray, 2), measure(ray, 256)
     report("fan-in", [few, many])
-    rows_per_s, turns_per_s = FLEET * ACTOR_STEPS_PER_S, FLEET / TURN_S
+    rows_per_s, turns_per_s = FLEET * ACTOR_STEPS_PER_S, FLEET / MAX_TURN_S
     weights_bytes = count_bytes(make_learner("sac", 256, 256).weights())
     needs = {
         "shard cores": rows_per_s / INSERT_ROWS * many["shard, ms an insert"] / 1e3,
         "driver cores": turns_per_s * many["driver, ms a turn"] / 1e3,
         "rows, Gbit/s": 8e-9 * rows_per_s * count_bytes(cheetah_rows(1)),
-        "weights to one node, Mbit/s": 8e-6 * weights_bytes / TURN_S,
+        "weights to one node, Mbit/s": 8e-6 * weights_bytes / MAX_TURN_S,
     }
     report("thousand-actors", [needs])
 

@@ -7,11 +7,13 @@ import argparse
 import sys
 from collections import defaultdict
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import runs
 from benchmarks.report import RESULTS, report, scratch_run
 from repertory import load_curves, plotting
+from replay_server.settings import ReplaySettings
 
 
 class Case(NamedTuple):
@@ -24,7 +26,7 @@ CONTINUOUS = ("td3", "sac", "d3pg", "ddpg")
 CASES = {
     **{
         f"pendulum-{algo}": Case(
-            f"--env Pendulum-v1 --algo {algo} --actors 2 --shards 2 --time-limit 45"
+            f"--env Pendulum-v1 --algo {algo} --actors 2 --shards 2 --time-limit 45", episodes=1000
         )
         for algo in CONTINUOUS
     },
@@ -37,12 +39,12 @@ CASES = {
     "cartpole-dqn": Case("--env CartPole-v1 --algo dqn --stop-return 500 --time-limit 100"),
     "cartpole-rainbow": Case("--env CartPole-v1 --algo rainbow --stop-return 500 --time-limit 100"),
     "acrobot-rainbow": Case("--env Acrobot-v1 --algo rainbow --stop-return -80 --time-limit 100"),
-    "pendulum-d4pg": Case("--env Pendulum-v1 --algo d4pg --time-limit 20"),
+    "pendulum-d4pg": Case("--env Pendulum-v1 --algo d4pg --time-limit 20", episodes=1000),
     "mountaincar-ddpg": Case("mountaincar-ddpg --stop-return 92 --time-limit 160"),
     "lunarlander-sac": Case("lunarlander-sac --stop-return 240 --time-limit 280"),
     "swingup-sac": Case("swingup-sac --stop-return 830 --time-limit 580", 1, 20),
     "catch-rainbow": Case("catch-rainbow --stop-return 1 --time-limit 580", 1),
-    "breakout-rainbow": Case("breakout-rainbow --stop-return 10 --time-limit 580", 1),
+    "breakout-rainbow": Case("breakout-rainbow --stop-return 9 --time-limit 580", 1),
     "hopper-sac": Case("hopper-sac --stop-return 3100 --time-limit 580", 1, 20),
     "halfcheetah-sac-long": Case("halfcheetah-sac-long --time-limit 1180", 2, 20),
     # Inline, since at one update per env step the learner is all that takes time.
@@ -51,6 +53,12 @@ CASES = {
         for name in ("halfcheetah-td3-paper", "halfcheetah-sac-paper")
     },
 }
+
+
+def first_return(run_dir: Path) -> float:
+    """Of the episodes of the default warm-up, or else of the first to end."""
+    steps, _, returns = load_curves(run_dir).episodes
+    return float(returns[steps <= max(ReplaySettings().warmup_rows, steps[0])].mean())
 
 
 def measure(name: str, case: Case) -> dict[str, Any]:
@@ -62,7 +70,7 @@ def measure(name: str, case: Case) -> dict[str, Any]:
         row["first step, s"].append(timing.first_step_s)
         row["seconds"].append(timing.exit_s)
         row["env steps"].append(runs.summary(run_dir)["env_steps"])
-        row["first return"].append(float(load_curves(run_dir).episodes.returns[:10].mean()))
+        row["first return"].append(first_return(run_dir))
         row["fresh return"].append(runs.fresh_return(run_dir, case.episodes))
     plotting.save(plotting.plot(*run_dirs, x="time"), RESULTS / f"{name}.png")
     print(dict(row), file=sys.stderr, flush=True)

@@ -15,7 +15,7 @@ class Net:
         self.member = member
         self.p = {n.split(".layers.")[1]: self.pick(state[n]).requires_grad_() for n in self.names}
         self.depth = sum(name.endswith(".weight") for name in self.p)
-        self.noise = {}
+        self.noise, self.layer_norm = {}, False
 
     def pick(self, array):
         tensor = torch.tensor(array, dtype=torch.float64)
@@ -30,6 +30,9 @@ class Net:
                 weight = weight + self.p[f"{i}.weight_sigma"] * out_of[:, None] * into[None]
                 bias = bias + self.p[f"{i}.bias_sigma"] * out_of
             x = x @ weight.T + bias
+            if self.layer_norm and i < self.depth - 1:
+                centred = x - x.mean(1, keepdim=True)
+                x = centred / ((centred**2).mean(1, keepdim=True) + 1e-5).sqrt()
             x = x.clamp(min=0) if i < self.depth - 1 else x
         return x
 
@@ -81,6 +84,8 @@ class Reference:
         self.policy, self.target_policy = Net(state, "policy"), Net(state, "target_policy")
         self.critics = [Net(state, "critic", m) for m in range(members)]
         self.target_critics = [Net(state, "target_critic", m) for m in range(members)]
+        for critic in self.critics + self.target_critics:
+            critic.layer_norm = settings.critic_layer_norm
         self.nets = [self.policy, self.target_policy, *self.critics, *self.target_critics]
         self.policy_adam = Adam(list(self.policy.p.values()), settings.lr, settings.max_grad_norm)
         if members:

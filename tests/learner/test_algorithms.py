@@ -28,6 +28,7 @@ SAC = CRITIC | {"temperature": 0.3, "temperature_lr": 0.05}
         ("sac", reference.SAC, SAC | {"target_policy": True, "policy_through_target": True}),
         ("sac", reference.SAC, SAC | {"learn_temperature": False, "critic_hidden": (15, 15)}),
         ("ddpg", reference.DDPG, CRITIC),
+        ("ddpg", reference.DDPG, CRITIC | {"critic_layer_norm": False}),
         ("d3pg", reference.DDPG, CRITIC | {"saturation_penalty": 0.5}),
         ("d4pg", reference.DDPG, CRITIC | SUPPORT),
         ("dqn", reference.DQN, {"target_period": 4}),
@@ -102,7 +103,12 @@ OTHER_VALUES = {
     "noisy": True,
     "noisy_sigma": 0.1,
 }
-NEEDS = {"v_min": {"atoms": 5}, "v_max": {"atoms": 5}, "noisy_sigma": {"noisy": True}}
+NEEDS = {
+    "critic_layer_norm": {"critic_layer_norm": False},
+    "v_min": {"atoms": 5},
+    "v_max": {"atoms": 5},
+    "noisy_sigma": {"noisy": True},
+}
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_the_readmes_commands_work_from_a_wheel_in_an_empty_directory(tmp_path):
     )
     assert str(site) in output.splitlines()[-1]
     assert {file.suffix for file in work.glob("*.*")} == {".mp4", ".png", ".onnx"}
-    assert fresh_return(work / "runs/pendulum", 100) > -200
+    assert fresh_return(work / "runs/pendulum", 500) > -200
 
 
 def run_example(name, folder):

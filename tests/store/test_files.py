@@ -41,12 +41,12 @@ def test_other_files_are_told_apart(tmp_path, monkeypatch):
         load_policy(path)
     with pytest.raises(InputError, match="holds a checkpoint, not a policy"):
         load_policy(next(STORED.glob("checkpoints/*.safetensors")))
-    archive.write_archive(path, "policy", {"env": 3}, {})
+    archive.write_archive(path, "policy", {"env": 3}, {"weight": np.zeros(1)})
     with pytest.raises(InputError, match="damaged"):
         load_policy(path)
     with monkeypatch.context() as patch:
         patch.setattr(archive, "FORMAT", 2)
-        archive.write_archive(path, "policy", {}, {})
+        archive.write_archive(path, "policy", {}, {"weight": np.zeros(1)})
     with pytest.raises(InputError, match="format 2: it needs a newer Repertory"):
         load_policy(path)
 

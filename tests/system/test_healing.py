@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from benchmarks.chaos import chaos
+from benchmarks.chaos import chaos, kill_and_recover
 from benchmarks.driver_kills import kill_and_resume
 from benchmarks.runs import eventually
 from tests.system.support import COUNTER, SMALL, start
@@ -17,9 +17,9 @@ FAULTY = f"--env tests.envs:Faulty --algo td3 {SMALL} --actors 1 --time-limit 20
 
 
 def test_a_short_chaos_run(tmp_path):
-    outcome = chaos(tmp_path, shards=2, kills=4, seed=0)
+    outcome = chaos(tmp_path, shards=2, kills=4, seed=0, env_steps=50_000)
     assert outcome["restarts"] == 4
-    assert outcome["fresh return"] > -400
+    assert outcome["fresh return"] > -200
 
 
 def test_a_killed_driver_leaves_nothing_and_its_run_resumes(tmp_path):
@@ -56,7 +56,9 @@ def test_an_env_that_always_fails_ends_the_run_with_its_own_words(tmp_path, faul
 
 
 def test_learning_goes_round_a_frozen_shard_until_it_is_replaced(tmp_path):
-    with start(tmp_path, f"{COUNTER} --actors 1 --shards 2 --time-limit 200") as run:
+    with start(
+        tmp_path, f"{COUNTER} --actors 1 --shards 2 --time-limit 200 --set cluster.max_failures=2"
+    ) as run:
         run.until(lambda status: status["replay_size"] > 5000)
         frozen = run.pids("shard")[0]
         os.kill(frozen, signal.SIGSTOP)
@@ -66,4 +68,8 @@ def test_learning_goes_round_a_frozen_shard_until_it_is_replaced(tmp_path):
         run.until(lambda status: status["restarts"]["shard"])
         run.until_learning()
         eventually(lambda: not psutil.pid_exists(frozen))
+        # Once it has served again, its next failure is not the second in a row.
+        since = run.until(lambda status: len(status["shard_addresses"]) == 2)["wall_s"]
+        run.until(lambda status: status["wall_s"] > since + 3)
+        kill_and_recover(run, "shard", run.pids("shard")[0], shards=2)
         assert len(run.stop()["shard_addresses"]) == 2

@@ -50,7 +50,7 @@ def test_pendulum_is_learned_at_the_set_ratio_and_nothing_is_left(tmp_path):
     assert len({worker["pid"] for worker in summary["workers"]}) == 6
     assert 60_000 <= summary["env_steps"] == summary["replay_size"] < 60_100
     assert summary["updates"] * 256 / 55_000 == pytest.approx(16, rel=0.02)
-    assert fresh_return(tmp_path, 100) > -200
+    assert fresh_return(tmp_path, 500) > -200
 
 
 def test_scaling_a_live_run_loses_and_repeats_no_row(tmp_path):

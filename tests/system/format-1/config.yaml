@@ -50,7 +50,6 @@ algo:
   policy_through_target: false
 exploration:
   kind: none
-  scale: 0.2
   final_scale: null
   decay_env_steps: 50000
   scale_range: null
