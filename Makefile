@@ -14,11 +14,11 @@ demo: $(VENV)/.core
 install: $(VENV)/.dev
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not ray" $(PARALLEL)
+	scripts/sealed $(BIN)/pytest -m "not ray" $(PARALLEL)
 	scripts/sealed $(BIN)/pytest -m ray
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow" $(PARALLEL)
+	$(SEALED) $(BIN)/pytest -m "not slow" $(PARALLEL)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -23,6 +23,12 @@ class Case(NamedTuple):
 
 
 CONTINUOUS = ("td3", "sac", "d3pg", "ddpg")
+DEFAULTS_TASKS = {
+    "InvertedPendulum-v5": 20,
+    "InvertedDoublePendulum-v5": 20,
+    "Reacher-v5": 20,
+    "Hopper-v5": 30,
+}
 CASES = {
     **{
         f"pendulum-{algo}": Case(
@@ -32,7 +38,7 @@ CASES = {
     },
     **{
         f"defaults-{env}-{algo}": Case(f"--env {env} --algo {algo} --time-limit {limit}", 1, 20)
-        for env, limit in [("InvertedDoublePendulum-v5", 20), ("Reacher-v5", 20), ("Hopper-v5", 30)]
+        for env, limit in DEFAULTS_TASKS.items()
         for algo in CONTINUOUS
     },
     "halfcheetah-sac": Case("halfcheetah-sac --stop-return 4000 --time-limit 120", episodes=20),

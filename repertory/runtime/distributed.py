@@ -6,6 +6,7 @@ worker that is stuck is a call past its deadline.
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -32,6 +33,7 @@ UNHURRIED_LAST_REPORTS_WAIT_S = 10.0
 # How long the learner or a shard waits for a node before actors make room for it.
 MAKE_ROOM_AFTER_S = 4.0
 ANNOUNCE_WAIT_AFTER_S = 10.0
+FIRST_LOCAL_ACTORS = max(1, (os.cpu_count() or 1) // 2)
 
 
 def run_distributed(session: Session, cluster: Cluster) -> None:
@@ -88,7 +90,9 @@ class _RaySchedule:
             # On one machine, the evaluator's imports would slow down the start of the others.
             if not self._cluster.is_embedded or self._session.weights:
                 self._fleet.spawn_if_due(self._evaluator)
-            for slot in self._rollouts.slots:
+            # So would more actors than there are cores for.
+            staggered = self._cluster.is_embedded and self._session.plan is None
+            for slot in self._rollouts.slots[: FIRST_LOCAL_ACTORS if staggered else None]:
                 self._fleet.spawn_if_due(slot)
         for slot in unplaced:
             self._check_wait(slot.role, now - slot.since)

@@ -25,6 +25,8 @@ _ENVIRONMENT = {
     # Nothing reads Ray's own records here, and they cost time and ever more memory.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    # At Ray's default of 15, anything else on the machine starves the learner.
+    "RAY_worker_niceness": "0",
     "OMP_NUM_THREADS": "1",
 }
 _OBJECT_STORE_BYTES = 2**30

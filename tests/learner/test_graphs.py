@@ -88,6 +88,7 @@ def test_an_update_that_cannot_be_replayed_warns_and_runs_eagerly(module, caplog
     )
 
 
+@pytest.mark.slow
 def test_the_learner_and_its_benchmark_need_no_ray_grpc_or_gymnasium():
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'gymnasium', 'google']));"

@@ -5,7 +5,7 @@ import pytest
 import repertory
 from actors.factory import make_env
 from actors.settings import EnvSettings
-from tests.system.support import cli, train_inline
+from tests.system.support import cli, require, train_inline
 
 
 def frames(path):
@@ -34,6 +34,7 @@ def test_an_episode_is_filmed_frame_by_frame(tmp_path, suffix):
 @pytest.mark.slow
 @pytest.mark.parametrize("env", ["Hopper-v5", "dm_control/pendulum-swingup", "MinAtar/Breakout-v1"])
 def test_simulators_are_filmed_with_no_display(tmp_path, env, monkeypatch):
+    require(library="OSMesa")
     train_inline(tmp_path, env={"id": env, "max_episode_steps": 10}, run={"env_steps": 8})
     monkeypatch.delenv("MUJOCO_GL", raising=False)
     result = cli("eval", tmp_path, "--episodes", 1, "--video", tmp_path / "film.mp4")

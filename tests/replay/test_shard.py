@@ -66,6 +66,7 @@ def test_the_age_is_that_of_the_oldest_row(monkeypatch):
     assert stats.age_s == 1
 
 
+@pytest.mark.slow
 def test_a_stacked_atari_transition_costs_under_16_kb_and_is_freed_when_overwritten():
     actor, writer = make_actor(environments("Film", count=8, frame_stack=4), n_step=3)
     capacity = 20_000

@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+from ctypes.util import find_library
 from pathlib import Path
 
 import numpy as np
@@ -59,11 +60,17 @@ def assert_counters_are_whole(rows, length=5):
     return counts
 
 
-def require(*programs, root=False):
+def _is_real_root():
+    """Under scripts/sealed, any user looks like root, but owns just one user id."""
+    return os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split()[2] != "1"
+
+
+def require(*programs, root=False, library=None):
     """CI installs everything, so there a missing program is a failure."""
     missing = [
         name for name in programs if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     ]
-    missing += ["root"] if root and os.geteuid() else []
+    missing += ["root"] if root and not _is_real_root() else []
+    missing += [f"lib{library}"] if library and not find_library(library) else []
     if missing:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")

@@ -36,7 +36,7 @@ def cluster_file(network):
 
 @pytest.mark.timeout(600)
 def test_a_submitted_run_learns_on_two_hosts_and_survives_a_partition(tmp_path):
-    require("sshd", "ssh", "rsync", "nsenter", root=True)
+    require("sshd", "ssh", "rsync", "nsenter", "ip", root=True)
     with closing(Network(tmp_path)) as network, (tmp_path / "submit.log").open("w") as log:
         laptop, head = network.laptop, network.head
         laptop.path("cluster.yaml").write_text(cluster_file(network))
