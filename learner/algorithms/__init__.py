@@ -14,7 +14,13 @@ class Entry(NamedTuple):
 # With one critic and one-step returns, only LayerNorm keeps values from running away.
 _DDPG = {"n_step": 1, "critic_layer_norm": True}
 _D3PG = {"n_step": 5, "max_grad_norm": 40}
-_DQN = {"n_step": 1, "tau": 1, "target_period": 25, "max_grad_norm": 5, "batch_size": 128}
+_DQN: dict[str, Any] = {
+    "n_step": 1,
+    "tau": 1,
+    "target_period": 25,
+    "max_grad_norm": 5,
+    "batch_size": 128,
+}
 # An argmax jumps with every wobble of the values, so these publish a longer average.
 _DQN |= {"average_rate": 0.01}
 _RAINBOW = _DQN | {"double": True, "dueling": True, "noisy": True, "atoms": 51, "n_step": 3}
