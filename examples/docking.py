@@ -2,7 +2,7 @@
 
     repertory train docking.yaml
 
-A puck on ice must come to rest on a mark. The observation is a Dict, and the action is a force
+A puck in a rink must come to rest on a mark. The observation is a Dict, and the action is a force
 in newtons: Repertory encodes the one and scales the other, so there is no wrapper to write.
 """
 
@@ -15,7 +15,7 @@ from torch import nn
 
 class Docking(gym.Env):
     observation_space = spaces.Dict(
-        offset=spaces.Box(-np.inf, np.inf, (2,)), velocity=spaces.Box(-np.inf, np.inf, (2,))
+        offset=spaces.Box(-2, 2, (2,)), velocity=spaces.Box(-np.inf, np.inf, (2,))
     )
     action_space = spaces.Box(-20, 20, (2,))
 
@@ -29,10 +29,11 @@ class Docking(gym.Env):
 
     def step(self, force):
         self.velocity += 0.1 * force / self.mass_kg
-        self.offset += 0.1 * self.velocity
+        self.offset = np.clip(self.offset + 0.1 * self.velocity, -2, 2)
+        self.velocity[np.abs(self.offset) == 2] = 0  # The boards stop it dead.
         distance = np.linalg.norm(self.offset)
         docked = distance < 0.1 and np.linalg.norm(self.velocity) < 0.3
-        return self._observe(), -min(distance, 3), bool(docked), False, {}
+        return self._observe(), -distance, bool(docked), False, {}
 
     def _observe(self):
         return {"offset": np.float32(self.offset), "velocity": np.float32(self.velocity)}
