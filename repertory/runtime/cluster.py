@@ -57,12 +57,14 @@ class Cluster:
         if placement.labels:
             options["label_selector"] = placement.labels
         if role == "shard":
+            # Ray places a process that reserves nothing at random, whatever its strategy.
+            options.setdefault("memory", 2**20)
             options["scheduling_strategy"] = self._spread(index, options)
         return options
 
     def _spread(self, index: int, options: dict[str, Any]) -> Any:
         """Deals shards over the nodes that could hold one, the driver's first: a run cannot
-        outlive that node anyway. Ray's own spreading ignores processes that reserve nothing."""
+        outlive that node anyway."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
