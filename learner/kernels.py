@@ -20,6 +20,11 @@ def memory(values: Any) -> set[int]:
     return {t.untyped_storage().data_ptr() for t in tree_leaves(values) if isinstance(t, Tensor)}
 
 
+def is_pure(op: OpOverload) -> bool:
+    """Whether it gives the same for the same inputs, and changes none of them."""
+    return not (op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags)
+
+
 def make_kernel(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]
 ) -> Kernel | None:
@@ -48,8 +53,7 @@ def _binding(
     """The `torch` function of that name, if it gives the same. It costs half a call by schema."""
     name = op.overloadpacket.__name__
     function = getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
-    has_effects = op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags
-    if function is None or has_effects or len(outputs) > 1 or op.namespace != "aten":
+    if function is None or not is_pure(op) or len(outputs) > 1 or op.namespace != "aten":
         return None
     (output,) = outputs
     if name in _ARITHMETIC and output.dtype == torch.float32 and not isinstance(args[1], Tensor):

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from learner.kernels import Kernel, make_kernel, memory
+from learner.kernels import Kernel, is_pure, make_kernel, memory
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READS_ONLY_SHAPES = {"ones_like", "zeros_like", "full_like", "new_zeros", "new_ones", "new_full"}
@@ -28,7 +28,6 @@ class _Entry(NamedTuple):
     kernel: Kernel
     reads: set[int]
     writes: set[int]
-    # It gives the same for the same inputs, and changes none of them.
     is_pure: bool
 
 
@@ -73,8 +72,5 @@ class Tape(TorchDispatchMode):
         if kernel := make_kernel(op, inputs[0], inputs[1], outputs):
             reads = set() if op.overloadpacket.__name__ in _READS_ONLY_SHAPES else memory(inputs)
             writes = memory((outputs, inputs) if op._schema.is_mutable else outputs)
-            is_random = torch.Tag.nondeterministic_seeded in op.tags
-            self._entries.append(
-                _Entry(kernel, reads, writes, not (op._schema.is_mutable or is_random))
-            )
+            self._entries.append(_Entry(kernel, reads, writes, is_pure(op)))
         return result

@@ -20,9 +20,9 @@ _DQN: dict[str, Any] = {
     "target_period": 25,
     "max_grad_norm": 5,
     "batch_size": 128,
+    # An argmax jumps with every wobble of the values, so these publish a longer average.
+    "average_rate": 0.01,
 }
-# An argmax jumps with every wobble of the values, so these publish a longer average.
-_DQN |= {"average_rate": 0.01}
 _RAINBOW = _DQN | {"double": True, "dueling": True, "noisy": True, "atoms": 51, "n_step": 3}
 
 ALGORITHMS = {
