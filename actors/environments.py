@@ -1,5 +1,6 @@
 """A batch of environments in Repertory's own terms, with its episodes accounted for."""
 
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from actors.settings import EnvSettings
 from actors.simulators import EnvList, Outcome, VectorSimulator
 from actors.spaces import describe
 from protos.data import Arrays
+from protos.spec import EnvSpec
 
 MAX_DROPS_IN_A_ROW = 5
 # An episode that lasted this long shows that the environment mostly works.
@@ -155,6 +157,12 @@ class Environments:
             if self._drops[env] >= MAX_DROPS_IN_A_ROW:
                 raise NonFiniteError(f"{fault}, in {MAX_DROPS_IN_A_ROW} episodes in a row")
         return dropped
+
+
+def read_spec(settings: EnvSettings) -> EnvSpec:
+    """Builds one environment, only to read its spaces."""
+    with closing(Environments(settings, 1, np.random.default_rng(0))) as envs:
+        return envs.spec
 
 
 def _seed(rng: np.random.Generator) -> int:

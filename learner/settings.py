@@ -1,4 +1,4 @@
-"""The settings that algorithms share. Each algorithm's file adds its own."""
+"""The settings of the algorithms, apart from their code so that reading a config needs no torch."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -112,3 +112,50 @@ class CategoricalSettings(Section):
         if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise ValueError("algo.v_min must be below algo.v_max")
         return self
+
+
+class TD3Settings(DeterministicSettings):
+    target_noise: NonNegative = 0.2
+    """σ of the noise on the target action."""
+    target_noise_clip: NonNegative = 0.5
+    """That noise is clipped to ± this."""
+    policy_period: Count = 2
+    """Critic updates for each update of the policy and the targets."""
+
+
+class SACSettings(CriticSettings):
+    temperature: Positive = 0.05
+    """The entropy's weight against scaled rewards: its first value, or its only one."""
+    learn_temperature: bool = True
+    """Adjust it to hold the policy at `target_entropy`."""
+    temperature_lr: Positive | None = None
+    """Its learning rate. Unset: `lr`."""
+    target_entropy: Real | None = None
+    """Unset: minus the number of action elements."""
+    target_policy: bool = False
+    """Draw next actions from a target policy."""
+    policy_through_target: bool = False
+    """Take the policy loss through the target critics."""
+
+    def companion_defaults(self) -> dict[str, dict[str, Any]]:
+        return {"exploration": {"kind": "none"}}
+
+
+class DDPGSettings(CategoricalSettings, DeterministicSettings):
+    pass
+
+
+class DQNSettings(CategoricalSettings, AlgorithmSettings):
+    double: bool = False
+    """Choose the next action with the online network, and value it with the target."""
+    dueling: bool = False
+    """Learn a state value and advantages."""
+    noisy: bool = False
+    """Explore with noisy layers, in place of ε-greedy."""
+    noisy_sigma: Positive = 0.5
+    """Their first deviation, before it is divided by the root of the layer's inputs."""
+
+    def companion_defaults(self) -> dict[str, dict[str, Any]]:
+        if self.noisy:
+            return {"exploration": {"kind": "epsilon", "scale": 0.0}}
+        return {"exploration": {"kind": "epsilon", "scale": 1.0, "final_scale": 0.05}}

@@ -5,10 +5,10 @@ Config(env=Env(id="Pendulum-v1"), algo=TD3(lr=3e-4), run=Run(env_steps=50_000))
 
 from actors.settings import EnvSettings as Env
 from actors.settings import ExplorationSettings as Exploration
-from learner.algorithms.ddpg import DDPGSettings as DDPG
-from learner.algorithms.dqn import DQNSettings as DQN
-from learner.algorithms.sac import SACSettings as SAC
-from learner.algorithms.td3 import TD3Settings as TD3
+from learner.settings import DDPGSettings as DDPG
+from learner.settings import DQNSettings as DQN
+from learner.settings import SACSettings as SAC
+from learner.settings import TD3Settings as TD3
 from repertory.config.sections import ActorsSection as Actors
 from repertory.config.sections import CheckpointSection as Checkpoint
 from repertory.config.sections import ClusterSection as Cluster

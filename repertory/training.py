@@ -17,7 +17,6 @@ from repertory.monitor.progress import Progress
 from repertory.result import Result, load_curves
 from repertory.runtime.cluster import connect, joins_a_cluster
 from repertory.runtime.inheritance import resumed, started
-from repertory.runtime.inline import run_inline
 from repertory.runtime.outlets import Outlets
 from repertory.runtime.session import Callback, Session
 from repertory.runtime.signals import SignalWatch
@@ -119,6 +118,8 @@ def _open(
 def _run(session: Session) -> None:
     try:
         if session.config.run.inline:
+            from repertory.runtime.inline import run_inline  # Only this driver needs torch.
+
             run_inline(session)
         else:
             with connect(session.config) as cluster:

@@ -43,7 +43,7 @@ def default(field: FieldInfo) -> str:
 
 
 def algorithm_rows() -> Iterator[list[str]]:
-    kinds = {name: entry.algorithm.Settings.model_fields for name, entry in ALGORITHMS.items()}
+    kinds = {name: entry.Settings.model_fields for name, entry in ALGORITHMS.items()}
     for key, field in {k: f for fields in kinds.values() for k, f in fields.items()}.items():
         owners = [name for name, fields in kinds.items() if key in fields]
         scope = "all" if len(owners) == len(kinds) else ", ".join(owners)

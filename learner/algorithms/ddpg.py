@@ -5,13 +5,9 @@ from torch import Tensor
 
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.networks import DeterministicPolicy, critics
-from learner.settings import CategoricalSettings, DeterministicSettings
+from learner.settings import DDPGSettings
 from learner.trainable import Follower, Trainable
 from learner.values import make_values
-
-
-class DDPGSettings(CategoricalSettings, DeterministicSettings):
-    pass
 
 
 class DDPG(Algorithm):

@@ -1,7 +1,7 @@
 """DQN (Mnih et al., 2015), with each of Rainbow's additions (Hessel et al., 2018) as a switch."""
 
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,27 +9,10 @@ from torch import Tensor, nn
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.layers import Dense, Encoder, Mlp, NoisyDense, Observation
 from learner.networks import PolicyNetwork, user_module
-from learner.settings import AlgorithmSettings, CategoricalSettings
+from learner.settings import DQNSettings
 from learner.trainable import Follower, Trainable
 from learner.values import make_values
-from protos.settings import Positive
 from protos.spec import EnvSpec
-
-
-class DQNSettings(CategoricalSettings, AlgorithmSettings):
-    double: bool = False
-    """Choose the next action with the online network, and value it with the target."""
-    dueling: bool = False
-    """Learn a state value and advantages."""
-    noisy: bool = False
-    """Explore with noisy layers, in place of ε-greedy."""
-    noisy_sigma: Positive = 0.5
-    """Their first deviation, before it is divided by the root of the layer's inputs."""
-
-    def companion_defaults(self) -> dict[str, dict[str, Any]]:
-        if self.noisy:
-            return {"exploration": {"kind": "epsilon", "scale": 0.0}}
-        return {"exploration": {"kind": "epsilon", "scale": 1.0, "final_scale": 0.05}}
 
 
 class QNetwork(PolicyNetwork):

@@ -1,7 +1,6 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,31 +9,12 @@ from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.layers import Observation
 from learner.losses import squashed_gaussian, td_loss
 from learner.networks import PolicyNetwork, critics, policy_body
-from learner.settings import CriticSettings
+from learner.settings import SACSettings
 from learner.trainable import Follower, Trainable
-from protos.settings import Positive, Real
 from protos.spec import EnvSpec
 
 LOG_STD_RANGE = (-20.0, 2.0)
 LOG_TEMPERATURE_RANGE = (-16.0, 2.0)
-
-
-class SACSettings(CriticSettings):
-    temperature: Positive = 0.05
-    """The entropy's weight against scaled rewards: its first value, or its only one."""
-    learn_temperature: bool = True
-    """Adjust it to hold the policy at `target_entropy`."""
-    temperature_lr: Positive | None = None
-    """Its learning rate. Unset: `lr`."""
-    target_entropy: Real | None = None
-    """Unset: minus the number of action elements."""
-    target_policy: bool = False
-    """Draw next actions from a target policy."""
-    policy_through_target: bool = False
-    """Take the policy loss through the target critics."""
-
-    def companion_defaults(self) -> dict[str, dict[str, Any]]:
-        return {"exploration": {"kind": "none"}}
 
 
 class GaussianPolicy(PolicyNetwork):

@@ -5,18 +5,8 @@ import torch
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.losses import td_loss
 from learner.networks import DeterministicPolicy, critics
-from learner.settings import DeterministicSettings
+from learner.settings import TD3Settings
 from learner.trainable import Follower, Trainable
-from protos.settings import Count, NonNegative
-
-
-class TD3Settings(DeterministicSettings):
-    target_noise: NonNegative = 0.2
-    """σ of the noise on the target action."""
-    target_noise_clip: NonNegative = 0.5
-    """That noise is clipped to ± this."""
-    policy_period: Count = 2
-    """Critic updates for each update of the policy and the targets."""
 
 
 class TD3(Algorithm):

@@ -74,9 +74,9 @@ def train_or_show(
         return
     config = load_config(source, **changes)
     if config.algo.name == "auto":
-        from repertory.runtime.roles.actor import ActorRole
+        from actors.environments import read_spec
 
-        config = config.fitted_to(ActorRole.probe(config.env))
+        config = config.fitted_to(read_spec(config.env))
     print(to_yaml(config), end="")
 
 

@@ -101,7 +101,7 @@ class Config(Section):
         kind = spec.actions.kind
         if isinstance(self.algo, UnchosenAlgorithm):
             return self.replace(algo={"name": DEFAULT_FOR_ACTIONS[kind]}).fitted_to(spec)
-        fitting = [name for name, entry in ALGORITHMS.items() if entry.algorithm.actions == kind]
+        fitting = [name for name, entry in ALGORITHMS.items() if entry.actions == kind]
         for key, value, choices in (
             ("algo.name", self.algo.name, fitting),
             ("exploration.kind", self.exploration.kind, _NOISES_FOR_ACTIONS[kind]),
@@ -123,7 +123,7 @@ def as_layer(given: Mapping[Any, Any]) -> Layer:
             raise InputError(f"unknown section {written!r}{_suggest(name, None, _all_keys())}")
         if isinstance(values, BaseModel):
             # The class of typed settings says which algorithm is meant.
-            named = [n for n, e in ALGORITHMS.items() if e.algorithm.Settings is type(values)]
+            named = [n for n, e in ALGORITHMS.items() if e.Settings is type(values)]
             values = ({"name": named[0]} if named else {}) | values.model_dump(exclude_unset=True)
         elif isinstance(values, str) and name in ("algo", "env"):
             values = {"name" if name == "algo" else "id": values}
@@ -156,9 +156,9 @@ def read_algorithm(given: Mapping[str, Any]) -> AlgorithmSettings:
         raise InputError(
             f"unknown algorithm {given.get('name')!r}. Choose from: {', '.join(ALGORITHMS)}"
         )
-    algorithm, defaults = ALGORITHMS[name]
+    entry = ALGORITHMS[name]
     try:
-        return algorithm.Settings(**{**defaults.get("algo", {}), **given, "name": name})
+        return entry.Settings(**{**entry.defaults.get("algo", {}), **given, "name": name})
     except ValidationError as error:
         raise _explain(error, algorithm=name) from None
 
@@ -195,7 +195,7 @@ def section_types() -> dict[str, Any]:
 def _all_keys(algorithm: str | None = None) -> list[str]:
     types = section_types()
     if algorithm:
-        types["algo"] = ALGORITHMS[algorithm].algorithm.Settings
+        types["algo"] = ALGORITHMS[algorithm].Settings
     return [f"{name}.{key}" for name, kind in types.items() for key in kind.model_fields]
 
 

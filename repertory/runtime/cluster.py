@@ -32,8 +32,9 @@ class Cluster:
         self.is_embedded = embedded
         self.host = ray.util.get_node_ip_address()
         device = config.learner.device
+        # Whether it tries for one. Without a usable GPU, `auto` falls back to the CPU.
         self.learner_on_gpu = device == "cuda" or (
-            device == "auto" and ray.cluster_resources().get("GPU", 0) > 0
+            device == "auto" and (embedded or ray.cluster_resources().get("GPU", 0) > 0)
         )
         # On one machine, workers import from wherever the driver does.
         self.import_paths = [str(Path(entry).resolve()) for entry in sys.path] if embedded else []
@@ -59,7 +60,7 @@ class Cluster:
         placement = sections[role]
         gpus = placement.gpus if role != "learner" or self.learner_on_gpu else 0
         if self.is_embedded:  # It oversubscribes, so that any number of actors starts anywhere.
-            return {"num_cpus": 0, "num_gpus": gpus if role == "learner" else 0}
+            return {"num_cpus": 0, "num_gpus": 0}
         options: dict[str, Any] = {"num_cpus": placement.cpus, "num_gpus": gpus}
         if placement.memory_gb:
             options["memory"] = int(placement.memory_gb * 1e9)

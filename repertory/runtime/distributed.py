@@ -19,7 +19,7 @@ from repertory.runtime.cluster import Cluster
 from repertory.runtime.fleet import Fleet, Slot, State
 from repertory.runtime.messages import LearningOrder, LearningReport
 from repertory.runtime.plan import Plan
-from repertory.runtime.roles.actor import LEAVE_WAIT_S
+from repertory.runtime.roles.connections import LEAVE_WAIT_S
 from repertory.runtime.rollouts import ORDERS_IN_FLIGHT, TURN_S, Rollouts
 from repertory.runtime.session import FINAL_EVALUATION_S, Session
 from repertory.runtime.shards import Shards

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from protos.errors import InputError
 from repertory.config.schema import Config
 from repertory.errors import RunFailedError
 from repertory.runtime.imports import collector_paused
@@ -27,6 +26,8 @@ _ENVIRONMENT = {
     "RAY_task_events_report_interval_ms": "0",
     # At Ray's default of 15, anything else on the machine starves the learner.
     "RAY_worker_niceness": "0",
+    # Ray manages no GPU here, and must hide none: the learner looks for one itself.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "OMP_NUM_THREADS": "1",
 }
 _OBJECT_STORE_BYTES = 2**30
@@ -37,10 +38,6 @@ _MAX_PRESTARTED_WORKERS = 16
 
 @contextmanager
 def embedded_ray(config: Config) -> Iterator[None]:
-    import torch
-
-    if config.learner.device == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"--device cuda needs 1 GPU, and torch {torch.__version__} finds 0 here")
     temp = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     workers = config.actors.first_count + config.replay.shards + 2
     with ExitStack() as stack:
@@ -55,7 +52,7 @@ def embedded_ray(config: Config) -> Iterator[None]:
                         address="local",
                         # Ray starts a process for each CPU ahead of time.
                         num_cpus=min(workers, _MAX_PRESTARTED_WORKERS),
-                        num_gpus=torch.cuda.device_count(),
+                        num_gpus=0,
                         include_dashboard=False,
                         object_store_memory=_OBJECT_STORE_BYTES,
                         logging_level=logging.ERROR,

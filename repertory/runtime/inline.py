@@ -66,8 +66,7 @@ class _InlineSchedule:
                 folder = session.outlets.directory.checkpoints
                 restore_shard(folder, index, replay.shards, link, lambda: False)
 
-        device = config.learner.device
-        use_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
+        use_gpu = config.learner.device != "cpu"
         donor = session.inheritance.donor
         self._learner = LearnerRole(plan, use_gpu, session.snapshot, donor, links=self._links)
         self._evaluator = EvaluatorRole(plan)

@@ -13,7 +13,7 @@ from protos.data import Weights
 from repertory.runtime.autoscaling import Autoscaler
 from repertory.runtime.fleet import Fleet, Slot, State
 from repertory.runtime.messages import RolloutOrder, RolloutReport
-from repertory.runtime.roles.actor import LEAVE_WAIT_S
+from repertory.runtime.roles.connections import LEAVE_WAIT_S
 from repertory.runtime.session import Session
 
 TURN_S, MAX_TURN_S = 0.25, 1.0

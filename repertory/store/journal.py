@@ -5,11 +5,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
-
+from repertory.runtime.imports import hidden
 from repertory.store.directory import RunDirectory
+
+with hidden("torch"):  # tensorboardX would import it for the sake of a type annotation.
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.proto.summary_pb2 import Summary
 
 FORMAT = 1
 

@@ -3,27 +3,21 @@
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing
-
-import numpy as np
 
 from actors.actor import Actor
-from actors.environments import Environments
+from actors.environments import Environments, read_spec
 from actors.exploration import Explorer
 from actors.n_step import TransitionBuilder
-from actors.settings import EnvSettings
 from learner.acting import RolloutPolicy
 from protos.data import Weights
 from protos.errors import InputError
-from protos.spec import EnvSpec
 from repertory.runtime.messages import RolloutOrder, RolloutReport
 from repertory.runtime.plan import Plan, require_same_spaces
-from repertory.runtime.roles.connections import POLL_S, Connections
+from repertory.runtime.roles.connections import LEAVE_WAIT_S, POLL_S, Connections
 from replay_server.links import Link
 from replay_server.writer import ReplayWriter
 
 SEND_WAIT_S = 0.1
-LEAVE_WAIT_S = 8.0
 
 
 class ActorRole:
@@ -44,11 +38,7 @@ class ActorRole:
         self._actor = Actor(envs, explorer, builder, self._writer)
         self._adds_noise = config.exploration.kind != "none"
 
-    @staticmethod
-    def probe(settings: EnvSettings) -> EnvSpec:
-        """Builds one environment, only to read its spaces."""
-        with closing(Environments(settings, 1, np.random.default_rng(0))) as envs:
-            return envs.spec
+    probe = staticmethod(read_spec)
 
     def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
         """Every turn ends with a flush, so no row waits out a pause or grows old."""

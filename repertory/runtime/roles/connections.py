@@ -8,6 +8,8 @@ from replay_server.links import Link, RemoteLink
 
 # How long a role sleeps when replay is not ready for it.
 POLL_S = 0.001
+# How long an actor that leaves waits for replay to take its last rows.
+LEAVE_WAIT_S = 8.0
 _MAX_LATENCIES = 256
 
 

@@ -1,6 +1,5 @@
 """The learner, with its replay reader."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +9,12 @@ import torch
 from learner.feed import batches_per_sample
 from learner.learner import Learner
 from protos.data import Arrays, blank_rows
-from protos.errors import InputError
 from repertory.runtime.messages import LearningOrder, LearningReport
 from repertory.runtime.plan import Plan
 from repertory.runtime.roles.connections import POLL_S, Connections
+from repertory.runtime.roles.devices import has_usable_gpu
 from replay_server.links import Link
 from replay_server.reader import ReplayReader
-
-logger = logging.getLogger(__name__)
 
 
 class LearnerRole:
@@ -33,12 +30,7 @@ class LearnerRole:
         links: dict[int, Link] | None = None,
     ) -> None:
         config, algo, rng = plan.config, plan.config.algorithm, plan.rng("learner", life=life)
-        if use_gpu and not torch.cuda.is_available():
-            problem = f"torch {torch.__version__} finds no usable GPU on the learner's machine"
-            if config.learner.device == "cuda":
-                raise InputError(f"--device cuda: {problem}")
-            logger.warning("Learning on the CPU: %s", problem)
-            use_gpu = False
+        use_gpu = use_gpu and has_usable_gpu(required=config.learner.device == "cuda")
         self._connections = Connections(plan.access, links)
         rows = algo.batch_size * batches_per_sample(blank_rows(plan.spec, algo.batch_size))
         reader = ReplayReader(self._connections.links, rows, config.replay.warmup_rows, rng)
