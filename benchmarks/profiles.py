@@ -20,12 +20,12 @@ from benchmarks.report import report
 from benchmarks.shards import shard
 from benchmarks.timing import rates
 from learner.acting import RolloutPolicy
-from learner.products import MAX_NARROW, PRODUCTS
 from protos import replay_pb2 as pb
 from protos.codec import read_rows, write_rows
 from protos.heap import keep_freed_memory
 from replay_server.shard import Shard
 
+PRODUCTS, MAX_NARROW = ("mm", "bmm", "addmm", "baddbmm"), 32
 UPDATES, ENVS, ROUNDS, PARTS = 200, 32, 2000, 6
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from learner.algorithms import ALGORITHMS
+from learner.recording.tape import Replay, find_target, record
 from learner.scaling import ObservationScaler
 from learner.settings import AlgorithmSettings
-from learner.tape import Tape
 from protos.data import Arrays
 from protos.errors import InputError
 from protos.spec import EnvSpec
@@ -71,7 +72,6 @@ class RolloutPolicy(ActingPolicy):
         self._is_built_in = settings.policy is None
         self._taped_scale: float | None = None
         self._inputs: Arrays = {}
-        self._tape = Tape()
 
     def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
         if not self._is_built_in:
@@ -79,12 +79,14 @@ class RolloutPolicy(ActingPolicy):
         if noise_scale == self._taped_scale:
             for name, part in obs.items():
                 self._inputs[name][...] = part
-            self._tape()
+            self._replay()
         else:
-            self._inputs = {name: part.copy() for name, part in obs.items()}
-            self._tape, self._taped_scale = Tape(), noise_scale
-            tensors = {name: torch.from_numpy(part) for name, part in self._inputs.items()}
-            with self._tape:
-                actions = self._forward(tensors, noise_scale)
-            self._actions: np.ndarray = actions.numpy()
+            self._record(obs, noise_scale)
         return self._actions.copy()
+
+    def _record(self, obs: Arrays, noise_scale: float) -> None:
+        self._inputs = {name: part.copy() for name, part in obs.items()}
+        tensors = {name: torch.from_numpy(part) for name, part in self._inputs.items()}
+        forward = partial(self._forward, tensors, noise_scale)
+        self._replay: Replay[Tensor] = record(forward, find_target()[0])
+        self._actions, self._taped_scale = self._replay.result.numpy(), noise_scale

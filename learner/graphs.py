@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from learner.algorithm import Due, Outcome
-from learner.tape import Tape
+from learner.recording.tape import find_target, record
 
 logger = logging.getLogger("repertory.learner")
 
@@ -105,10 +105,7 @@ class GraphedUpdate:
 
 
 def _record_cpu(eager: Step) -> Step:
-    tape = Tape()
-    with tape:
-        outcome = eager()
-    return partial(_replay, tape, outcome)
+    return record(eager, find_target()[0])
 
 
 def _replay(run: Callable[[], None], outcome: Outcome) -> Outcome:

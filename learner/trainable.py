@@ -1,16 +1,14 @@
 """A network with its optimiser and target, each working on one flat tensor."""
 
 import copy
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from learner.optimizers import make_optimizer
 from learner.settings import AlgorithmSettings
 from protos.errors import InputError
-
-_OPTIMIZERS = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 
 
 def _flatten(module: nn.Module) -> Tensor:
@@ -63,7 +61,7 @@ class Trainable:
         pairs = zip(module.parameters(), parts, strict=True)
         self._grads = [part.view_as(p) for p, part in pairs if p.requires_grad]
         self.flat.grad = self._grad
-        self._optimizer = _optimizer(self.flat, settings, lr)
+        self._optimizer = make_optimizer(self.flat, lr, settings)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -78,26 +76,5 @@ class Trainable:
         self._optimizer.step()
 
     def tensors(self) -> dict[str, Tensor]:
-        state = self._optimizer.state.get(self.flat, {})
-        moments = {f"optimizer.{name}": t for name, t in state.items() if t is not None}
+        moments = {f"optimizer.{name}": t for name, t in self._optimizer.state.items()}
         return {**self.module.state_dict(), **moments}
-
-
-def _optimizer(flat: Tensor, settings: AlgorithmSettings, lr: float) -> torch.optim.Optimizer:
-    kind = _OPTIMIZERS[settings.optimizer]
-    accepted = inspect.signature(kind).parameters
-    wanted = {"fused": True, "capturable": flat.is_cuda}
-    speed = {name: value for name, value in wanted.items() if name in accepted}
-    before = flat.clone()
-    try:
-        optimizer: torch.optim.Optimizer = kind([flat], lr=lr, **speed, **settings.optimizer_kwargs)
-        # Optimisers make their state in their first step, but graphs and checkpoints need it
-        # now. All of those on offer start from zeros.
-        optimizer.step()
-    except (TypeError, ValueError, RuntimeError, IndexError) as error:
-        raise InputError(f"algo.optimizer_kwargs: {error}") from None
-    flat.copy_(before)
-    for tensor in optimizer.state.get(flat, {}).values():
-        if tensor is not None:
-            tensor.zero_()
-    return optimizer

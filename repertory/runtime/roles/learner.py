@@ -48,11 +48,6 @@ class LearnerRole:
         elif donor is not None:
             self._learner.adopt_networks(donor)
 
-    @staticmethod
-    def warm_up() -> None:
-        """The first optimiser imports much of torch, which need not wait for the plan."""
-        torch.optim.SGD([torch.zeros(1)])
-
     def run(self, order: LearningOrder) -> LearningReport:
         self._connections.follow(order.shards)
         learner, updates, waited_s = self._learner, 0, 0.0

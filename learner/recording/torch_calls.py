@@ -1,6 +1,6 @@
-"""Turns one recorded operation into the cheapest call that repeats it on the same memory."""
+"""Repeats recorded operations through torch, by the cheapest call that writes the same memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -8,72 +8,73 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
-from learner.products import PRODUCTS, thin_product
+from learner.recording.operations import Operation, addresses, tensors
 
-Kernel = Callable[[], Any]
+Call = Callable[[], Any]
 
 _TENSOR_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
+_READS_ONLY_SHAPES = {"ones_like", "zeros_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
 
-def memory(values: Any) -> set[int]:
-    return {t.untyped_storage().data_ptr() for t in tree_leaves(values) if isinstance(t, Tensor)}
+def torch_steps(operations: Sequence[Operation]) -> list[Call]:
+    """A call for each operation, but for those that compute constants, such as gradient seeds."""
+    operations = [operation for operation in operations if operation.computes]
+    changing = addresses([each.written for each in operations if not each.is_pure])
+    constant: set[int] = set()
+    calls = []
+    for operation in operations:
+        is_blind = operation.op.overloadpacket.__name__ in _READS_ONLY_SHAPES
+        reads, writes = (
+            addresses(() if is_blind else operation.inputs),
+            addresses(operation.written),
+        )
+        if operation.is_pure and reads <= constant and not writes & changing:
+            constant |= writes
+        else:
+            calls.append(repeat_in_torch(operation))
+    return calls
 
 
-def is_pure(op: OpOverload) -> bool:
-    """Whether it gives the same for the same inputs, and changes none of them."""
-    return not (op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags)
-
-
-def make_kernel(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]
-) -> Kernel | None:
-    """What must run to refresh `outputs`, if anything."""
-    if op.namespace == "profiler" or torch.Tag.inplace_view in op.tags or "empty" in op.name():
-        return None
+def repeat_in_torch(operation: Operation) -> Call:
+    op, args, kwargs, outputs = operation
     call = partial(op._op, *args, **kwargs)
-    if memory(outputs) <= memory((args, kwargs)):
-        return call if op._schema.is_mutable else None  # In place, or a view.
+    if not operation.makes_tensors:
+        return call
     if all(isinstance(output, Tensor) for output in outputs) and (
-        kernel := _binding(op, args, kwargs, outputs) or _out_variant(op, args, kwargs, outputs)
+        direct := _binding(operation) or _out_variant(operation)
     ):
-        return kernel
+        return direct
 
     def compute_and_copy() -> None:
-        for output, fresh in zip(outputs, tree_leaves(call()), strict=True):
-            if isinstance(output, Tensor):
-                output.copy_(fresh)
+        for output, fresh in zip(tensors(outputs), tensors(call()), strict=True):
+            output.copy_(fresh)
 
     return compute_and_copy
 
 
-def _binding(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Tensor]
-) -> Kernel | None:
+def _binding(operation: Operation) -> Call | None:
     """The `torch` function of that name, if it gives the same. It costs half a call by schema."""
+    op, args, kwargs, outputs = operation
     name = op.overloadpacket.__name__
     function = getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
-    if function is None or not is_pure(op) or len(outputs) > 1 or op.namespace != "aten":
+    if function is None or not operation.is_pure or len(outputs) > 1 or op.namespace != "aten":
         return None
     (output,) = outputs
-    if name in PRODUCTS and not kwargs and (kernel := thin_product(name, args, output)):
-        return kernel
     if name in _ARITHMETIC and output.dtype == torch.float32 and not isinstance(args[1], Tensor):
         # Every call would wrap the number in a tensor, and convert that.
         args = args[0], torch.tensor(args[1], dtype=output.dtype), *args[2:]
-    with suppress(TypeError, RuntimeError):
+    with suppress(TypeError, RuntimeError, IndexError):
         function(*args, **kwargs, out=(trial := torch.empty_like(output)))
-        if torch.equal(trial, output):
+        if torch.equal(trial, op(*operation.args, **kwargs)):
             return partial(function, *args, **kwargs, out=output)
     return None
 
 
-def _out_variant(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Tensor]
-) -> Kernel | None:
+def _out_variant(operation: Operation) -> Call | None:
     """The overload that computes the same into tensors that it is handed."""
+    op, args, kwargs, outputs = operation
 
     def inputs(overload: OpOverload) -> list[tuple[str, str]]:
         return [

@@ -1,0 +1,43 @@
+"""Packs scratch buffers into one small block, so that an update's working set stays cached."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from learner.recording.compiler.views import Buffer
+
+_LINE_BYTES = 64
+
+
+def place_scratch(uses: Sequence[Sequence[Buffer]]) -> np.ndarray:
+    """Gives an address to each buffer that some kernel uses, and returns the memory.
+
+    `uses` has each kernel's scratch buffers, in running order. A buffer takes the lowest gap that
+    fits, and frees it after its last kernel.
+    """
+    last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
+    spans: dict[Buffer, tuple[int, int]] = {}
+    live: list[Buffer] = []
+    for step, buffers in enumerate(uses):
+        live = [buffer for buffer in live if last_use[buffer] >= step]
+        for buffer in buffers:
+            if buffer not in spans:
+                # An odd number of lines, or equal rows of two buffers would share cache sets.
+                size = (-(-buffer.size_bytes // _LINE_BYTES) | 1) * _LINE_BYTES
+                start = _lowest_gap(sorted(spans[each] for each in live), size)
+                spans[buffer] = start, start + size
+                live.append(buffer)
+    memory = np.zeros(max((stop for _, stop in spans.values()), default=0) + _LINE_BYTES, np.uint8)
+    base = memory.ctypes.data + -memory.ctypes.data % _LINE_BYTES
+    for buffer, (start, _) in spans.items():
+        buffer.address = base + start
+    return memory
+
+
+def _lowest_gap(taken: list[tuple[int, int]], size: int) -> int:
+    start = 0
+    for taken_start, taken_stop in taken:
+        if taken_start - start >= size:
+            break
+        start = taken_stop
+    return start

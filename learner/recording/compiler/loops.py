@@ -1,0 +1,151 @@
+"""Generates the code of a kernel of elementwise statements, reductions, gathers and scatters."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from learner.recording.compiler.fusion import Kernel
+from learner.recording.compiler.ir import Function, Index, Vector, splat
+from learner.recording.compiler.lanes import Lanes, is_scattered
+from learner.recording.compiler.statements import Statement
+from learner.recording.compiler.targets import Target
+from learner.recording.compiler.views import View
+
+# A body as short as this waits on its accumulator, so it takes several vectors at a time.
+_SHORT_BODY, _VECTORS_AT_ONCE = 6, 4
+
+
+def generate_loops(kernel: Kernel, target: Target) -> Function:
+    """The kept axes are the outer loops and the reduced axes the inner ones. One of them, the
+    cheapest, goes in vectors."""
+    kernel = _flattened(kernel)
+    function, shape, reduced = Function(), kernel.statements[0].shape, sorted(kernel.reduced)
+    axis = min(_vector_axes(kernel), key=lambda axis: _cost(kernel, axis, target.lanes))
+    width = _width(kernel, axis, target.lanes)
+    kept = [each for each in range(len(shape)) if each not in reduced]
+    position = [Index()] * len(shape)
+
+    def nest(axes: list[int], count: int) -> Iterator[int]:
+        """Sets `position`, and yields the number of lanes in use, for each version of the body."""
+        if not axes:
+            yield count
+            return
+        first, *rest = sorted(axes, key=lambda each: each == axis)
+        for start, size in function.blocks(shape[first], width if first == axis else 1):
+            position[first] = start
+            yield from nest(rest, size if first == axis else count)
+        position[first] = Index()
+
+    for outer_count in nest(kept, 1):
+        totals = {
+            statement: function.variable(_identity(statement, width))
+            for statement in kernel.statements
+            if statement.reduced
+        }
+        for count in nest(reduced, outer_count):
+            lanes = Lanes(function, position, axis, count, width)
+            for statement in kernel.statements:
+                _run(statement, function, lanes, totals.get(statement))
+            lanes.flush(kernel.stored)
+        lanes = Lanes(function, position, axis, outer_count, 1 if axis in reduced else width)
+        for statement, total in totals.items():
+            if not _is_running(statement):
+                value = function.get(total)
+                value = function.fold(str(statement.combine), value) if axis in reduced else value
+                lanes.assign(statement.target, value)
+        lanes.flush(kernel.stored)
+    return function
+
+
+def _run(statement: Statement, function: Function, lanes: Lanes, total: Vector | None) -> None:
+    value, combine = lanes.evaluate(statement), statement.combine
+    if combine and total:
+        value = function.apply("select", lanes.active, value, _identity(statement, lanes.width))
+        function.set(total, value := function.apply(combine, function.get(total), value))
+        if not _is_running(statement):
+            return
+    elif combine:
+        value = function.apply(combine, lanes.load(statement.target), value)
+    lanes.assign(statement.target, value)
+
+
+def _is_running(statement: Statement) -> bool:
+    return any(statement.target.strides[axis] for axis in statement.reduced)
+
+
+def _identity(statement: Statement, width: int) -> Vector:
+    dtype, is_max = statement.target.dtype, statement.combine == "max"
+    if statement.combine == "add":
+        return splat(0, dtype, width)
+    if dtype == torch.bool:
+        return splat(not is_max, dtype, width)
+    if dtype.is_floating_point:
+        return splat(-math.inf if is_max else math.inf, dtype, width)
+    return splat(torch.iinfo(dtype).min if is_max else torch.iinfo(dtype).max, dtype, width)
+
+
+def _views(kernel: Kernel) -> set[View]:
+    """Those that are in memory."""
+    views = {*kernel.reads} - {*kernel.writes} | kernel.stored
+    return {view for view in views if view.buffer}
+
+
+def _flattened(kernel: Kernel) -> Kernel:
+    """Joins neighbouring axes that are contiguous in every view, and adds a last one of length 1,
+    for kernels that cannot use vectors."""
+    shape, reduced = list(kernel.statements[0].shape), kernel.reduced
+    views = [*kernel.reads, *kernel.writes]
+    axes: list[int] = []
+    for axis in reversed(range(len(shape))):
+        inner = axes[0] if axes else 0
+        is_contiguous = all(v.strides[axis] == v.strides[inner] * shape[inner] for v in views)
+        if axes and is_contiguous and (axis in reduced) == (inner in reduced):
+            shape[inner] *= shape[axis]
+        else:
+            axes.insert(0, axis)
+
+    def change(view: View) -> View:
+        lookup = view.lookup and view.lookup._replace(indices=change(view.lookup.indices))
+        joined = view._replace(shape=tuple(shape), lookup=None).pick([*axes, None])
+        return joined._replace(lookup=lookup)
+
+    still_reduced = frozenset(place for place, axis in enumerate(axes) if axis in reduced)
+    statements = [s.rearranged(change, s.reduced and still_reduced) for s in kernel.statements]
+    return replace(kernel, statements=statements, stored=set(map(change, kernel.stored)))
+
+
+def _vector_axes(kernel: Kernel) -> Iterator[int]:
+    """Lanes must not depend on each other, as running totals and scattered additions may."""
+    for axis in reversed(range(len(kernel.statements[0].shape))):
+        if not any(_lanes_collide(statement, axis) for statement in kernel.statements):
+            yield axis
+
+
+def _lanes_collide(statement: Statement, axis: int) -> bool:
+    if statement.shape[axis] == 1:
+        return False
+    if statement.target.lookup:
+        return statement.target.strides[axis] == 0
+    return axis in statement.reduced and _is_running(statement)
+
+
+def _cost(kernel: Kernel, axis: int, lanes: int) -> float:
+    """Roughly, instructions for each element."""
+    length = kernel.statements[0].shape[axis]
+    lanes = min(lanes, length)
+    memory = sum(lanes if is_scattered(view, axis) else 1 for view in _views(kernel))
+    per_vector = memory + sum(statement.cost for statement in kernel.statements) + 1
+    folding = 2 * math.log2(lanes) if axis in kernel.reduced else 0
+    return (per_vector * math.ceil(length / lanes) + folding) / length
+
+
+def _width(kernel: Kernel, axis: int, lanes: int) -> int:
+    length, views = kernel.statements[0].shape[axis], _views(kernel)
+    is_short = sum(statement.cost for statement in kernel.statements) <= _SHORT_BODY
+    waits = kernel.reduced and axis not in kernel.reduced and is_short
+    is_bytes = all(view.dtype.itemsize == 1 or not view.strides[axis] for view in views)
+    if (waits or is_bytes) and not any(is_scattered(view, axis) for view in views):
+        lanes *= _VECTORS_AT_ONCE
+    return min(lanes, 1 << (length - 1).bit_length())

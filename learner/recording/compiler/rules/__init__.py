@@ -1,0 +1,14 @@
+"""What each torch operation computes, as expressions. Any other operation runs through torch."""
+
+from learner.recording.compiler.rules import arithmetic, layers, movement, optimizers, reductions
+from learner.recording.compiler.rules.registry import Assignment, find_rule
+
+__all__ = [
+    "Assignment",
+    "arithmetic",
+    "find_rule",
+    "layers",
+    "movement",
+    "optimizers",
+    "reductions",
+]

@@ -1,0 +1,96 @@
+"""Memory as the compiler sees it: buffers, and strided views of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+Shape = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """One allocation. Scratch is seen by compiled kernels alone, so it may be moved or left out."""
+
+    size_bytes: int
+    address: int = 0
+    is_scratch: bool = True
+
+
+class Lookup(NamedTuple):
+    """Indirect addressing: each element lies `stride` further for each step of its index."""
+
+    indices: "View"
+    stride: int
+    limit: int
+
+
+class View(NamedTuple):
+    """A tensor's elements. With no buffer, each element's value is its own offset."""
+
+    buffer: Buffer | None
+    dtype: torch.dtype
+    offset: int
+    shape: Shape
+    strides: Shape
+    lookup: Lookup | None = None
+
+    @staticmethod
+    def scratch(shape: Shape, dtype: torch.dtype) -> "View":
+        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(Buffer(prod(shape) * dtype.itemsize), dtype, 0, shape, strides)
+
+    @property
+    def address(self) -> int:
+        assert self.buffer
+        return self.buffer.address + self.offset * self.dtype.itemsize
+
+    def pick(self, axes: Sequence[int | None]) -> "View":
+        """These axes in this order, with a new one of length 1 for each None."""
+        lookup = self.lookup and self.lookup._replace(indices=self.lookup.indices.pick(axes))
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        strides = tuple(0 if axis is None else self.strides[axis] for axis in axes)
+        return self._replace(shape=shape, strides=strides, lookup=lookup)
+
+    def expand(self, shape: Shape) -> "View":
+        """Broadcasts as torch does. An axis that is not of length 1 keeps its stride."""
+        own = self.pick([*[None] * (len(shape) - len(self.shape)), *range(len(self.shape))])
+        strides = tuple(s * (n != 1) for n, s in zip(own.shape, own.strides, strict=True))
+        lookup = own.lookup and own.lookup._replace(indices=own.lookup.indices.expand(shape))
+        return own._replace(shape=shape, strides=strides, lookup=lookup)
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "View":
+        stride = self.strides[axis]
+        shape, strides = _with(self.shape, axis, length), _with(self.strides, axis, stride * step)
+        return self._replace(offset=self.offset + start * stride, shape=shape, strides=strides)
+
+    def looked_up(self, axis: int, indices: "View") -> "View":
+        """What `gather` reads and `scatter` writes."""
+        lookup = Lookup(indices, self.strides[axis], self.shape[axis])
+        return self._replace(
+            shape=indices.shape, strides=_with(self.strides, axis, 0), lookup=lookup
+        )
+
+    def with_indices(self) -> Iterator["View"]:
+        yield self
+        if self.lookup:
+            yield self.lookup.indices
+
+    def overlaps(self, other: "View") -> bool:
+        """False only if they surely share no byte."""
+        if self.buffer is None or self.buffer is not other.buffer:
+            return False
+        (start, stop), (other_start, other_stop) = self._extent(), other._extent()
+        return start < other_stop and other_start < stop
+
+    def _extent(self) -> tuple[int, int]:
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        if self.lookup:
+            last += (self.lookup.limit - 1) * self.lookup.stride
+        return self.offset * self.dtype.itemsize, (self.offset + last + 1) * self.dtype.itemsize
+
+
+def _with(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])

@@ -1,0 +1,137 @@
+"""Tapes of whole updates and of acting: compiled, and through torch where LLVM is not usable."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from learner.acting import ActingPolicy, RolloutPolicy
+from learner.algorithms import ALGORITHMS
+from learner.recording.compiler import jit
+from learner.recording.compiler.jit import Jit, ObjectCache
+from learner.recording.compiler.targets import host_target
+from learner.recording.tape import HostSyncError, Tape, find_target, record
+from protos.data import blank_rows
+from tests.learner.support import BATCH, IMAGE, VECTOR, make_learner, same, spec_for, trained
+
+CASES = [(name, leaves) for name in ALGORITHMS for leaves in [(VECTOR,), (VECTOR, IMAGE)]]
+OPTIONS = {"batches": 4, "target_period": 3, "max_grad_norm": 1, "layer_norm": True}
+WIDE = {"hidden": (128, 128), "batch_size": 128, "batches": 128 // BATCH}
+
+
+def assert_close_to_eager(name, updates, **options):
+    # With Adam's usual epsilon, a gradient that is only rounding noise makes a whole step.
+    options["optimizer_kwargs"] = {"eps": 1e-3}
+    learners = []
+    for graphs in True, False:
+        torch.manual_seed(0)
+        learners.append(trained(name, updates, graphs=graphs, **options))
+    compiled, eager = learners
+    assert compiled.update.enabled
+    expected = eager.state()
+    for key, array in compiled.state().items():
+        np.testing.assert_allclose(array, expected[key], atol=1e-5, rtol=1e-4, err_msg=key)
+    assert compiled.metrics() == pytest.approx(eager.metrics(), rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "leaves"), CASES)
+def test_compiled_updates_equal_eager_autograd(name, leaves):
+    assert_close_to_eager(name, 12, leaves=leaves, **OPTIONS)
+
+
+@pytest.mark.parametrize("name", ["td3", "sac", "d4pg", "dqn"])
+def test_compiled_updates_of_wide_networks_equal_eager_autograd(name):
+    assert_close_to_eager(name, 4, **WIDE)
+
+
+def test_a_users_network_with_dropout_and_batch_norm_is_compiled_too():
+    assert_close_to_eager("td3", 8, policy="tests.networks:Fancy", critic="tests.networks:Critic")
+
+
+@pytest.mark.parametrize("name", ["td3", "sac", "d4pg", "dqn"])
+def test_without_llvm_torch_replays_wide_networks_to_the_bit(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    assert "torch's kernels, which are slower: LLVM is not usable here" in find_target()[1]
+    taped, eager = (trained(name, 4, graphs=graphs, **WIDE) for graphs in (True, False))
+    assert taped.update.enabled
+    assert same(taped.state(), eager.state())
+
+
+@pytest.mark.parametrize(("kernels", "tolerance"), [("torch", 0), ("compiled", 1e-5)])
+@pytest.mark.parametrize(("name", "leaves"), CASES)
+def test_a_taped_policy_acts_as_a_plain_one_through_new_weights_and_noise_scales(
+    name, leaves, kernels, tolerance, monkeypatch
+):
+    monkeypatch.setenv("REPERTORY_KERNELS", kernels)
+    learner, _ = make_learner(name, leaves=leaves, graphs=False, lr=0.1, average_rate=1)
+    spec, rng = spec_for(name, leaves), np.random.default_rng(0)
+    policies = [kind(spec, learner.settings) for kind in (ActingPolicy, RolloutPolicy)]
+    actions = [], []
+    for scale in 1, 1, 1, 0, 0, 0, 2, 2:
+        learner.step()
+        blanks = {part: blank_rows(spec, 7)[f"obs.{part}"] for part in spec.shapes}
+        obs = {part: rng.uniform(0, 3, b.shape).astype(b.dtype) for part, b in blanks.items()}
+        for policy, own in zip(policies, actions, strict=True):
+            policy.load(learner.weights())
+            own.append(policy.act(obs, scale))
+    np.testing.assert_allclose(*actions, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("target", [None, host_target()])
+def test_a_tape_drops_constants_but_not_those_that_are_then_changed(target):
+    x = torch.ones(2)
+    replay = record(lambda: torch.zeros_like(x).add_(x * (torch.ones(2) * 3)), target)
+    x.fill_(2)
+    replay()
+    assert (replay().tolist(), len(replay.steps) < 5) == ([6, 6], True)
+
+
+@pytest.mark.parametrize("read", [float, bool, torch.nonzero, lambda t: t[t > 0]])
+def test_a_tape_notices_each_way_to_wait_for_a_value(read):
+    with pytest.raises(HostSyncError), Tape():
+        read(torch.ones(1))
+
+
+SOURCE = "define i32 @kernel() { ret i32 7 }"
+
+
+def test_code_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(jit, "user_cache_path", lambda name: tmp_path)
+    compiled, compile_once = [], Jit.compile
+    monkeypatch.setattr(Jit, "compile", lambda *args: compiled.append(1) or compile_once(*args))
+    assert all(Jit(host_target()).load(SOURCE) for _ in range(2))
+    assert len(compiled) == 1
+    (file,) = (tmp_path / "kernels").iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert Jit(host_target()).load(SOURCE)
+    assert Jit(host_target()._replace(features="")).load(SOURCE)
+    assert len(compiled) == 3
+
+
+def test_the_cache_is_bounded_and_need_not_be_writable(tmp_path, monkeypatch):
+    monkeypatch.setattr(jit, "MAX_CACHED_KERNELS", 4)
+    for number in range(9):
+        ObjectCache(tmp_path).write(str(number), b"code")
+        os.utime(tmp_path / str(number), (number, number))
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["6", "7", "8"]
+    blocked = ObjectCache(tmp_path / "8" / "kernels")
+    blocked.write("name", b"code")
+    assert blocked.read("name") is None
+
+
+@pytest.mark.slow
+def test_with_no_compiler_on_the_path_a_cold_and_a_warm_cache_give_the_same_bits(tmp_path):
+    script = (
+        "import hashlib, sys; from tests.learner.support import trained;"
+        "learner = trained('sac', 9); assert learner.update.enabled;"
+        "assert 'torch._dynamo' not in sys.modules;"
+        "print(hashlib.sha256(b''.join(a.tobytes() for a in learner.state().values())).hexdigest())"
+    )
+    env = os.environ | {"PATH": "", "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", script]
+    cold, warm = (subprocess.check_output(command, env=env, timeout=120) for _ in range(2))
+    assert cold == warm
+    assert len(list(tmp_path.glob("**/kernels/*"))) > 20
