@@ -17,6 +17,7 @@ from repertory.monitor.progress import Progress
 from repertory.result import Result, load_curves
 from repertory.runtime.cluster import connect, joins_a_cluster
 from repertory.runtime.inheritance import resumed, started
+from repertory.runtime.launch import cancel_launch
 from repertory.runtime.outlets import Outlets
 from repertory.runtime.session import Callback, Session
 from repertory.runtime.signals import SignalWatch
@@ -45,6 +46,8 @@ def train(
     resolved = load_config(config, **changes)
     directory = RunDirectory(anchor(resolved.run.dir or fresh_name(resolved.env.id)))
     on_cluster = joins_a_cluster(resolved)
+    if on_cluster or resolved.run.inline:
+        cancel_launch()
     if not on_cluster:
         if resolved.eval.video_every_s:
             require("av")

@@ -1,5 +1,6 @@
 """The `repertory` command. Each command imports what it needs, so the quick ones stay quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from repertory.errors import RunFailedError
+from repertory.runtime.launch import cancel_launch, launch_early
 from repertory.shadowing import find_shadow
 
 
@@ -19,10 +21,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # As for `python script.py`: the user's modules may lie in the current directory.
     sys.path.append(str(Path.cwd()))
 
+    # As this imports `protos`, it also sets variables that the fork server must inherit.
     from protos.errors import InputError
-    from repertory.cli.app import app
 
     try:
+        if _may_embed_ray(sys.argv[1:] if arguments is None else arguments):
+            launch_early()
+        from repertory.cli.app import app
+
         app(arguments, prog_name="repertory")
     except InputError as error:
         _fail(str(error), 2)
@@ -30,6 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(str(error), 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    finally:
+        cancel_launch()
+        gc.freeze()  # Or Python's exit would walk through every object, several times.
+
+
+def _may_embed_ray(arguments: Sequence[str]) -> bool:
+    """A guess, since parsing takes imports that the workers' own should overlap."""
+    flags = {argument.partition("=")[0] for argument in arguments}
+    return list(arguments[:1]) == ["train"] and not flags & {"--inline", "--address", "--help"}
 
 
 def _fail(message: str, status: int) -> NoReturn:

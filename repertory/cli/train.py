@@ -68,7 +68,8 @@ def train_or_show(
     given = {name: {k: v for k, v in each.items() if v is not None} for name, each in flags.items()}
     changes = merge(given, parse_assignments(assignments or ()))
     if context.command.name == "train":
-        from repertory.training import train
+        with collector_paused():
+            from repertory.training import train
 
         train(load_config(source, **changes))
         return

@@ -1,6 +1,8 @@
 """The run's one Prometheus scrape target."""
 
+import socket
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from prometheus_client import CollectorRegistry, Histogram, start_http_server
@@ -148,5 +150,7 @@ class Exporter:
             self._latency.labels(self._run, method).observe(seconds)
 
     def close(self) -> None:
+        with suppress(OSError):  # This wakes the server's loop, which polls only twice a second.
+            self._server.socket.shutdown(socket.SHUT_RDWR)
         self._server.shutdown()
         self._server.server_close()

@@ -4,32 +4,18 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
 from unittest.mock import patch
 
 from repertory.config.schema import Config
 from repertory.errors import RunFailedError
 from repertory.runtime.imports import collector_paused
-from repertory.runtime.reaper import reaping
+from repertory.runtime.launch import claim_launch
+from repertory.runtime.shortcuts import quick_start, quick_stop, without_serializer_addons
 
-_ENVIRONMENT = {
-    # Despite its name, this keeps Ray on loopback on Linux too.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Under `uv run`, every worker would otherwise build the venv again.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # The raylet's first try at its own object store fails, and it would then sleep for a second.
-    "RAY_raylet_client_connect_timeout_milliseconds": "50",
-    "RAY_raylet_client_num_connect_attempts": "200",
-    # Nothing reads Ray's own records here, and they cost time and ever more memory.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    # At Ray's default of 15, anything else on the machine starves the learner.
-    "RAY_worker_niceness": "0",
-    # Ray manages no GPU here, and must hide none: the learner looks for one itself.
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "OMP_NUM_THREADS": "1",
-}
+logger = logging.getLogger(__name__)
+
 _OBJECT_STORE_BYTES = 2**30
 # Ray's sockets lie about 70 bytes below this folder, and a socket's path is limited to 107.
 _MAX_TEMP_PATH = 30
@@ -38,41 +24,45 @@ _MAX_PRESTARTED_WORKERS = 16
 
 @contextmanager
 def embedded_ray(config: Config) -> Iterator[None]:
-    temp = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    workers = config.actors.first_count + config.replay.shards + 2
+    workers = min(config.actors.first_count + config.replay.shards + 2, _MAX_PRESTARTED_WORKERS)
     with ExitStack() as stack:
-        mark = stack.enter_context(reaping())
-        with patch.dict(os.environ, _ENVIRONMENT | mark), collector_paused():
-            import ray
-
-            stack.callback(ray.shutdown)
+        launch = stack.enter_context(closing(claim_launch()))
+        with patch.dict(os.environ, launch.environment), collector_paused():
+            # It imports Ray. Now, while the workers' imports are what the run waits for.
+            import_module("repertory.runtime.distributed")
+            stack.enter_context(without_serializer_addons())
+            stack.callback(_stop)
             try:
-                with _without_cluster_services():
-                    ray.init(
-                        address="local",
-                        # Ray starts a process for each CPU ahead of time.
-                        num_cpus=min(workers, _MAX_PRESTARTED_WORKERS),
-                        num_gpus=0,
-                        include_dashboard=False,
-                        object_store_memory=_OBJECT_STORE_BYTES,
-                        logging_level=logging.ERROR,
-                        _node_ip_address="127.0.0.1",
-                        _temp_dir=f"{temp if len(temp) <= _MAX_TEMP_PATH else '/tmp'}/ray",
-                    )
-            except Exception as error:
-                raise RunFailedError(f"Ray did not start (--inline needs none): {error}") from error
+                with quick_start(launch.fork_client):
+                    _start(workers)
+            except RunFailedError as error:
+                logger.warning("Starting Ray again, without shortcuts: %s", error.__cause__)
+                _stop()
+                _start(workers)
         yield
 
 
-def _without_cluster_services() -> ExitStack:
-    """Ray has no switch for its autoscaler, API server and dashboard agent, which take seconds
-    to start and have no work here. A version that names them otherwise simply starts them."""
-    from ray._private import utils
-    from ray._private.node import Node
+def _start(workers: int) -> None:
+    import ray
 
-    stack = ExitStack()
-    for method in "start_monitor", "start_api_server":
-        stack.enter_context(patch.object(Node, method, create=True))
-    lacking = patch.object(utils, "get_dashboard_dependency_error", ImportError, create=True)
-    stack.enter_context(lacking)
-    return stack
+    temp = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    try:
+        ray.init(
+            address="local",
+            num_cpus=workers,  # Ray starts a process for each CPU ahead of time.
+            num_gpus=0,
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=f"{temp if len(temp) <= _MAX_TEMP_PATH else '/tmp'}/ray",
+        )
+    except Exception as error:
+        raise RunFailedError(f"Ray did not start (--inline needs none): {error}") from error
+
+
+def _stop() -> None:
+    import ray
+
+    with quick_stop():
+        ray.shutdown()

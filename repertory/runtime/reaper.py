@@ -9,27 +9,26 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 _VARIABLE = "REPERTORY_EMBEDDED_RAY"
 _WAIT_S = 10.0
 
 
-@contextmanager
-def reaping() -> Iterator[dict[str, str]]:
-    """Gives the environment variables that mark a process and its descendants."""
-    mark = os.urandom(16).hex()
-    # A session of its own keeps it from the terminal's signals.
-    command = [sys.executable, "-P", __file__, mark]
-    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    try:
-        # Without the second, Ray's process titles overwrite the environment.
-        yield {_VARIABLE: mark, "SPT_NOENV": "1"}
-    finally:
-        with suppress(subprocess.TimeoutExpired):
-            # A line, since a child that the driver has forked would hold the pipe open.
-            reaper.communicate(b"\n", timeout=2 * _WAIT_S)
+class Reaper:
+    def __init__(self) -> None:
+        self._mark = os.urandom(16).hex()
+        # Marks a process and its descendants. Without the second, Ray's titles overwrite the first.
+        self.environment = {_VARIABLE: self._mark, "SPT_NOENV": "1"}
+        # A session of its own keeps it from the terminal's signals.
+        command = [sys.executable, "-P", __file__, self._mark]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+    def close(self) -> None:
+        """A driver that is alive does the work itself, which is quicker."""
+        _reap(self._mark)
+        with self._process:
+            self._process.kill()
 
 
 def _reap(mark: str) -> None:
@@ -47,9 +46,9 @@ def _reap(mark: str) -> None:
                     running |= process.status() != psutil.STATUS_ZOMBIE
         if not running:
             return
-        time.sleep(0.02)
+        time.sleep(0.005)
 
 
 if __name__ == "__main__":
-    sys.stdin.readline()
+    sys.stdin.read()
     _reap(sys.argv[1])

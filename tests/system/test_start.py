@@ -1,17 +1,21 @@
 """What keeps the start and the end of a run short."""
 
 import os
+import shlex
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from benchmarks.runs import summary
 from learner.algorithms import ALGORITHMS
-from tests.system.support import IMPORTS, SMALL
+from repertory.runtime.shortcuts import shortened
+from tests.system.support import COUNTER, IMPORTS, SMALL, start
 
 
-def imports_torch(code):
-    script = f"import sys\ntry:\n  {code}\nfinally:\n  print('torch' in sys.modules)"
+def python(script):
     result = subprocess.run(
         [sys.executable, "-c", script],
         env=os.environ | IMPORTS,
@@ -20,6 +24,11 @@ def imports_torch(code):
         timeout=200,
     )
     assert result.returncode == 0, result.stderr
+    return result
+
+
+def imports_torch(code):
+    result = python(f"import sys\ntry:\n  {code}\nfinally:\n  print('torch' in sys.modules)")
     return {"True": True, "False": False}[result.stdout.split()[-1]]
 
 
@@ -50,3 +59,48 @@ def test_the_driver_of_a_ray_run_imports_no_torch(tmp_path):
 @pytest.mark.parametrize("entry", ALGORITHMS.values(), ids=ALGORITHMS)
 def test_the_registry_says_of_each_algorithm_what_its_class_does(entry):
     assert (entry.Settings, entry.actions) == (entry.algorithm.Settings, entry.algorithm.actions)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_workers_are_forked_and_are_still_replaced_once_the_server_is_dead(tmp_path):
+    with start(tmp_path, f"{COUNTER} --actors 1 --time-limit 300") as run:
+        workers = [psutil.Process(worker["pid"]) for worker in run.until_learning()["workers"]]
+        (server,) = {worker.parent() for worker in workers}
+        assert "fork_server" in " ".join(server.cmdline())
+        assert not any("agent.py" in " ".join(each.cmdline()) for each in run.processes())
+        server.kill()
+        os.kill(run.pids("actor")[0], signal.SIGKILL)
+        run.until(lambda status: status["restarts"]["actor"])
+        run.until_learning()
+        assert run.stop()["restarts"] == {"actor": 1, "shard": 0, "learner": 0, "evaluator": 0}
+        assert not run.processes()
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "retried"),
+    [("s.shortened = lambda *_: 1 / 0", True), ("s._NODE = 'ray._private.renamed:Node'", False)],
+    ids=["a shortcut fails", "a private name is gone"],
+)
+def test_a_run_trains_on_a_ray_that_the_shortcuts_do_not_fit(change, retried, tmp_path):
+    train = f"train {COUNTER} --actors 1 --env-steps 600 --run-dir {tmp_path}"
+    result = python(f"import repertory.runtime.shortcuts as s; {change}; {command(train)}")
+    assert ("without shortcuts" in result.stderr) == retried
+    assert summary(tmp_path)["updates"] > 0
+
+
+@pytest.mark.slow
+def test_a_run_that_turns_out_to_be_inline_keeps_no_fork_server(tmp_path):
+    with start(tmp_path, f"{COUNTER} --set run.inline=true --time-limit 300") as run:
+        run.until_learning()
+        assert [process.pid for process in run.processes()] == [run.process.pid]
+
+
+def test_a_worker_command_with_spaces_in_its_paths_keeps_its_arguments():
+    worker = ["/a b/python", "/a b/setup_worker.py", "/a b/default_worker.py", "--x=1"]
+    given = f"--python_worker_command={subprocess.list2cmdline(worker)}"
+    (changed,) = shortened([given], ["-S", "/c d/client.py"])
+    expected = [*worker[:2], "-S", "/c d/client.py", *worker[2:]]
+    assert shlex.split(changed.partition("=")[2]) == expected

@@ -1,0 +1,104 @@
+"""Makes an embedded Ray start and stop sooner than it has switches for.
+
+These are the only uses of Ray's private names. Where a version of Ray has renamed one, that
+shortcut is not taken.
+"""
+
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+_FORKS_AT_ONCE = 16
+_NODE = "ray._private.node:Node"
+# A raylet waits for each agent to report its ports, unless they are given. -1 means none.
+_AGENT_PORTS = {
+    "--dashboard_agent_command": (
+        "--metrics-agent-port",
+        "--metrics_export_port",
+        "--dashboard_agent_listen_port",
+    ),
+    "--runtime_env_agent_command": ("--runtime_env_agent_port",),
+}
+# With one of these set, Ray may give the job a runtime environment, which takes an agent.
+_RUNTIME_ENV_VARIABLES = {"RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR"}
+# The raylet insists on its agents, and ends when one does.
+_IDLE_AGENT = subprocess.list2cmdline([sys.executable, "-Sc", "import signal; signal.pause()"])
+# A path with a space in it is quoted.
+_WORKER_SCRIPT = re.compile(r'"[^"]*/default_worker\.py"|\S*/default_worker\.py(?= )')
+
+
+@contextmanager
+def quick_start(fork_client: Sequence[str]) -> Iterator[None]:
+    """Leaves out the autoscaler, the API server and the agents, which take seconds to start
+    and have no work here. Python processes start through `fork_client`, if there is one."""
+
+    def start(original: Callable[..., Any], command: list[str], *args: Any, **kwargs: Any) -> Any:
+        if not _RUNTIME_ENV_VARIABLES & os.environ.keys():
+            command = shortened(command, fork_client)
+        return original(command, *args, **kwargs)
+
+    with (
+        _wrapped(_NODE, "start_monitor", _skip),
+        _wrapped(_NODE, "start_api_server", _skip),
+        _wrapped("ray._private.utils", "get_dashboard_dependency_error", lambda _: ImportError()),
+        _wrapped("ray._private.services", "start_ray_process", start),
+    ):
+        yield
+
+
+def shortened(command: list[str], fork_client: Sequence[str]) -> list[str]:
+    """The command of one of Ray's processes. The raylet's holds those of its children."""
+    client = subprocess.list2cmdline(fork_client)
+    arguments = []
+    for argument in command:
+        flag = argument.partition("=")[0]
+        if argument.endswith("/log_monitor.py"):
+            arguments += [*fork_client, argument]
+        elif flag == "--python_worker_command" and client:
+            arguments.append(_WORKER_SCRIPT.sub(lambda script: f"{client} {script[0]}", argument))
+        elif flag == "--maximum_startup_concurrency" and client:
+            arguments.append(f"{flag}={_FORKS_AT_ONCE}")
+        elif flag in _AGENT_PORTS:
+            arguments += [f"{flag}={_IDLE_AGENT}", *(f"{port}=-1" for port in _AGENT_PORTS[flag])]
+        else:
+            arguments.append(argument)
+    return arguments
+
+
+@contextmanager
+def quick_stop() -> Iterator[None]:
+    """Ray would give each of its processes a second to drain, but they hold nothing of ours."""
+
+    def kill(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        options.pop("allow_graceful", None)
+        return original(*args, **options)
+
+    with _wrapped(_NODE, "kill_all_processes", kill):
+        yield
+
+
+def without_serializer_addons() -> ExitStack:
+    """Each process would import pyarrow and pydantic.v1 to pickle types that no message has."""
+    return _wrapped("ray.util.serialization_addons", "apply", _skip)
+
+
+def _skip(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _wrapped(owner: str, name: str, wrapper: Callable[..., Any]) -> ExitStack:
+    """Sends calls to `wrapper`, with the original function as a first argument."""
+    stack = ExitStack()
+    with suppress(ImportError, AttributeError):
+        target = pkgutil.resolve_name(owner)
+        original = getattr(target, name)
+        stack.enter_context(
+            patch.object(target, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        )
+    return stack
