@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.learner_updates import ArrayReplay
+from benchmarks.made_up import resident_replay
 from benchmarks.report import report
 from benchmarks.shards import ACCESS, shard
 from benchmarks.timing import rates
@@ -21,7 +21,7 @@ from repertory.runtime.roles.actor import ActorRole
 def contenders(envs: int, address: str) -> dict[str, Callable[[int], None]]:
     config = load_config("halfcheetah-sac", actors={"envs": envs})
     spec = ActorRole.probe(config.env)
-    learner = Learner(spec, config.algorithm, ArrayReplay(spec, 1), seed=0)
+    learner = Learner(spec, config.algorithm, resident_replay(spec, 1, 1), seed=0, graphs=False)
     weights = Weights(1, 0, learner.weights())
     actor = ActorRole(Plan(config, spec, ACCESS, 1), 0)
     env = gym.make(config.env.id, disable_env_checker=True)

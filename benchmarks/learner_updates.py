@@ -15,36 +15,14 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.made_up import resident_replay
 from benchmarks.report import report
 from benchmarks.timing import rates
 from learner.algorithms import ALGORITHMS
-from learner.feed import batches_per_sample
 from learner.learner import Learner
-from protos.data import Sample, blank_rows
 from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
 
 OBS, ACTIONS, REPLAY_ROWS = 17, 6, 100_000
-
-
-class ArrayReplay:
-    """Draws from arrays in this process, so that our time includes sampling, as the peer's does."""
-
-    def __init__(self, spec: EnvSpec, batch_size: int) -> None:
-        self._rng = np.random.default_rng(0)
-        self._count = batch_size * batches_per_sample(blank_rows(spec, batch_size))
-        self._rows = {
-            name: self._rng.uniform(-1, 1, column.shape).astype(column.dtype)
-            for name, column in blank_rows(spec, REPLAY_ROWS).items()
-        }
-        self._rows["discount"][:] = 0.99
-
-    def poll(self) -> Sample:
-        slots = self._rng.integers(REPLAY_ROWS, size=self._count)
-        rows = {name: column.take(slots, 0) for name, column in self._rows.items()}
-        return Sample(rows, np.zeros((self._count, 3), np.int64), np.ones(self._count))
-
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        raise NotImplementedError("the benchmark samples uniformly")
 
 
 def cheetah_spec(discrete: bool = False) -> EnvSpec:
@@ -53,17 +31,20 @@ def cheetah_spec(discrete: bool = False) -> EnvSpec:
     return EnvSpec(leaves=(Leaf(path=(), kind="real", shape=(OBS,)),), actions=actions)
 
 
-def make_learner(name: str, width: int, batch_size: int, **options: Any) -> Learner:
+def make_learner(
+    name: str, width: int, batch_size: int, device: str = "cpu", **options: Any
+) -> Learner:
     algorithm, defaults = ALGORITHMS[name]
     spec = cheetah_spec(algorithm.actions == "discrete")
     sizes = {"name": name, "hidden": (width, width), "batch_size": batch_size}
     settings = algorithm.Settings(**defaults.get("algo", {}) | sizes)
-    return Learner(spec, settings, ArrayReplay(spec, batch_size), seed=0, **options)
+    source = resident_replay(spec, batch_size, REPLAY_ROWS, device=device)
+    return Learner(spec, settings, source, seed=0, **options)
 
 
 def ours(learner: Learner, updates: int) -> None:
-    for _ in range(updates):
-        learner.step()
+    while updates:
+        updates -= learner.step(updates)
     learner.metrics()  # Waits for the device.
 
 

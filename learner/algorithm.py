@@ -17,7 +17,7 @@ Metrics = dict[str, Tensor]
 
 
 class Batch(NamedTuple):
-    """Observations and rewards are already scaled."""
+    """A field for each role in the row schema. Observations and rewards are already scaled."""
 
     obs: Observation
     action: Tensor  # [B, A] in [-1, 1], or [B] indices
@@ -69,4 +69,5 @@ class Algorithm(ABC):
         never reads a tensor's value in Python."""
 
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:  # noqa: B027
-        """Sees unscaled warm-up data [N] once, before the first update."""
+        """Sees unscaled warm-up data [N] once, before the first update. That has been recorded
+        by then, so this too changes only tensors, in place."""

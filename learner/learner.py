@@ -1,44 +1,90 @@
 """Runs one algorithm on batches from replay."""
 
 import math
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from learner.acting import load_tensors, prefixed, seeded_initializers
-from learner.algorithm import Batch, Context, Due, Metrics, Outcome
+from learner.algorithm import Algorithm, Batch, Context, Due, Metrics, Outcome
 from learner.algorithms import ALGORITHMS
-from learner.feed import DivergedError, Feed, Replay
-from learner.graphs import GraphedUpdate
-from learner.layers import Observation
+from learner.errors import DivergedError
+from learner.precision import Bfloat16Products
+from learner.recording.update import Launch, RecordedUpdates
 from learner.scaling import ObservationScaler, RewardScaler
 from learner.settings import AlgorithmSettings
+from learner.sources.source import BatchSource, Survey, importance_weights
 from learner.trainable import Follower
-from protos.data import Arrays, blank_rows
+from protos.data import Arrays
+from protos.rows import OBSERVATION_ROLES, by_role
 from protos.spec import EnvSpec
+
+# One graph holds this many updates, so that the GPU does not wait for Python between them.
+GPU_LAUNCH_UPDATES = 8
+
+
+@dataclass(frozen=True)
+class _Update:
+    """One update, from the draw to the new priorities: all that is recorded.
+
+    It is no method of the learner, which would then be in a reference cycle, and leave its
+    graphs and its copy of replay for the garbage collector to free at any moment.
+    """
+
+    source: BatchSource
+    algorithm: Algorithm
+    average: Follower
+    scaler: ObservationScaler
+    reward_scale: Tensor
+    beta: Tensor
+    generator: torch.Generator
+    bf16: bool
+
+    def __call__(self, due: Due) -> Outcome:
+        rows, chances = self.source.draw(self.generator)
+        fields = by_role(rows)
+        fields |= {role: self.scaler(fields[role]) for role in OBSERVATION_ROLES}
+        fields["reward"] = reward = fields["reward"] * self.reward_scale
+        weight = (
+            torch.ones_like(reward) if chances is None else importance_weights(chances, self.beta)
+        )
+        with Bfloat16Products() if self.bf16 else nullcontext():
+            priorities, metrics = self.algorithm.update(Batch(**fields, weight=weight), due)
+        self.source.report(priorities.detach())
+        if due.policy:
+            self.average.follow()
+        return Outcome(priorities.detach(), {name: t.detach() for name, t in metrics.items()})
 
 
 class Learner:
+    """It lives on its source's device. One recording holds up to `launch_updates` updates."""
+
     def __init__(
         self,
         spec: EnvSpec,
         settings: AlgorithmSettings,
-        replay: Replay,
+        source: BatchSource,
         *,
         seed: int,
-        prioritized: bool = False,
-        device: str = "cpu",
         graphs: bool = True,
+        bf16: bool = False,
+        launch_updates: int | None = None,
     ) -> None:
         self.settings = settings
-        self.device = torch.device(device)
+        self.device = device = source.device
         self.updates = 0
         self._is_calibrated = False
-        self.generator = torch.Generator(self.device).manual_seed(seed)
-        self.scaler = ObservationScaler(spec, settings.normalize_obs).to(self.device)
-        self.rewards = RewardScaler(settings.scale_rewards, self.device)
-        context = Context(spec, self.device, self.generator, self.rewards.scale)
+        self._graphs, self._bf16 = graphs, bf16
+        # The `meta` device, on which tests look for stray CPU tensors, has no generator.
+        self.generator = torch.Generator("cpu" if device.type == "meta" else device)
+        self.generator.manual_seed(seed)
+        self.scaler = ObservationScaler(spec, settings.normalize_obs).to(device)
+        self.rewards = RewardScaler(settings.scale_rewards, device)
+        self._beta = torch.full((), settings.beta, device=device)
+        context = Context(spec, device, self.generator, self.rewards.scale)
         with seeded_initializers(seed + 1):
             self.algorithm = ALGORITHMS[settings.name].algorithm(settings, context)
         self.average = Follower(self.algorithm.policy, settings.average_rate)
@@ -46,50 +92,68 @@ class Learner:
         parts = {name: p for name, p in vars(self.algorithm).items() if hasattr(p, "tensors")}
         parts |= {"average": self.average, "scaler": self.scaler, "rewards": self.rewards}
         self.tensors = prefixed(**{name: part.tensors() for name, part in parts.items()})
-        self._feed = Feed(replay, blank_rows(spec, settings.batch_size), prioritized, self.device)
-        inputs, state = list(self._feed.inputs.values()), list(self.tensors.values())
-        self.update = GraphedUpdate(self._update, inputs, state, self.generator, graphs)
         self._metrics: Metrics = {}
+        self.launch_updates = launch_updates or (GPU_LAUNCH_UPDATES if device.type == "cuda" else 1)
+        self._long_launch = self._upcoming(self.launch_updates)
+        self.draw_from(source)
 
-    def step(self) -> bool:
-        """Makes one update, or returns False if no batch has arrived."""
-        if not self._feed and not self._refill():
-            return False
-        self._feed.advance()
-        self.updates += 1
-        policy_updates, remainder = divmod(self.updates, self.algorithm.policy_period)
+    def draw_from(self, source: BatchSource) -> None:
+        """Records each kind of update on this source, which need not have any rows yet."""
+        self.source, self._layout = source, source.layout
+        parts = self.algorithm, self.average, self.scaler, self.rewards.scale, self._beta
+        update = _Update(source, *parts, self.generator, self._bf16)
+        state = [*self.tensors.values(), *source.state]
+        self.update = RecordedUpdates(update, state, self.generator, self._graphs)
+        policy_period = self.algorithm.policy_period
+        numbers = 1, policy_period, policy_period * self.settings.target_period
+        singles: list[Launch] = [(self._due(number),) for number in numbers]
+        self.update.record(dict.fromkeys([*singles, self._long_launch]))
+
+    def drop_source(self) -> None:
+        """Frees the source's memory, to make room for the next."""
+        del self.source, self.update
+
+    def is_busy(self) -> bool:
+        """Whether the device is still at work on updates that `step` has launched."""
+        return self.device.type == "cuda" and not torch.cuda.current_stream().query()
+
+    def step(self, max_updates: int = 1) -> int:
+        """Makes up to `max_updates` updates, and returns how many: 0 if replay is not ready.
+
+        The results do not depend on how updates are divided among calls.
+        """
+        made = self.source.ready(max_updates)
+        if self.source.layout != self._layout:
+            self.draw_from(self.source)
+        if survey := self.source.take_survey(self.generator):
+            self._observe(survey)
+        goal, long_launch = self.updates + made, self._long_launch
+        while self.updates < goal:
+            launch = self._upcoming(min(len(long_launch), goal - self.updates))
+            if launch != long_launch:
+                launch = launch[:1]
+            self._metrics |= self.update(launch).metrics
+            self.updates += len(launch)
+        return made
+
+    def _upcoming(self, count: int) -> Launch:
+        return tuple(map(self._due, range(self.updates + 1, self.updates + 1 + count)))
+
+    def _due(self, number: int) -> Due:
+        policy_updates, remainder = divmod(number, self.algorithm.policy_period)
         targets = remainder == 0 and policy_updates % self.settings.target_period == 0
-        outcome = self.update(Due(policy=remainder == 0, targets=targets))
-        self._feed.report(outcome.priorities)
-        self._metrics |= outcome.metrics
-        return True
+        return Due(remainder == 0, targets)
 
-    def _refill(self) -> bool:
+    def _observe(self, survey: Survey) -> None:
+        """Moves the statistics and the schedules on."""
+        fields = by_role(survey.rows)
+        self.scaler.observe(fields.get("obs", {}), survey.stands_for)
+        self.rewards.observe(fields["reward"], survey.stands_for, survey.peak_reward)
         progress = min(1, self.updates / self.settings.beta_updates)
-        columns = self._feed.refill(beta=self.settings.beta + (1 - self.settings.beta) * progress)
-        if columns is None:
-            return False
-        self.scaler.observe(_observation(columns, "obs."))
-        self.rewards.observe(columns["reward"])
+        self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
         if not self._is_calibrated:
-            self.algorithm.calibrate(columns["reward"], columns["discount"])
+            self.algorithm.calibrate(fields["reward"], fields["discount"])
             self._is_calibrated = True
-        return True
-
-    def _update(self, due: Due) -> Outcome:
-        inputs = self._feed.inputs
-        batch = Batch(
-            obs=self.scaler(_observation(inputs, "obs.")),
-            action=inputs["action"],
-            reward=inputs["reward"] * self.rewards.scale,
-            discount=inputs["discount"],
-            next_obs=self.scaler(_observation(inputs, "next_obs.")),
-            weight=inputs["weight"],
-        )
-        priorities, metrics = self.algorithm.update(batch, due)
-        if due.policy:
-            self.average.follow()
-        return Outcome(priorities.detach(), {name: t.detach() for name, t in metrics.items()})
 
     def metrics(self) -> dict[str, float]:
         """Of the latest updates, with Q in the environment's units. Waits for the device."""
@@ -134,7 +198,3 @@ class Learner:
             if not np.isfinite(array).all():
                 raise DivergedError(f"{name} after update {self.updates}")
         return arrays
-
-
-def _observation(columns: dict[str, Tensor], prefix: str) -> Observation:
-    return {n.removeprefix(prefix): column for n, column in columns.items() if n.startswith(prefix)}

@@ -43,14 +43,15 @@ class ObservationScaler(nn.Module):
             scaled[VECTOR] = standard.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
         return obs | scaled
 
-    def observe(self, obs: Observation) -> None:
+    def observe(self, obs: Observation, count: int) -> None:
+        """Adds observations [N, ...] to the statistics, as a sample of `count` of them."""
         if not self._normalize:
             return
         values = obs[VECTOR].double()
         mean = values.mean(0)
         variance = (values - mean).square_().mean(0)
-        self.count += len(values)
-        share, delta = len(values) / self.count, mean - self.mean
+        self.count += count
+        share, delta = count / self.count, mean - self.mean
         self.variance.lerp_(variance, share).add_(delta.square() * share * (1 - share))
         self.mean += share * delta
         floor = MIN_DEVIATION + MIN_RELATIVE_DEVIATION * self.mean.abs()
@@ -72,13 +73,14 @@ class RewardScaler:
         self.scale = torch.ones((), device=device)
         self._count, self._mean_square, self._peak = torch.zeros(3, dtype=torch.float64).to(device)
 
-    def observe(self, rewards: Tensor) -> None:
+    def observe(self, rewards: Tensor, count: int, peak: float) -> None:
+        """Adds rewards [N] as a sample of `count` of them, whose largest size is `peak`."""
         if not self._enabled:
             return
         rewards = rewards.double()
-        self._count += len(rewards)
-        self._mean_square.lerp_(rewards.square().mean(), len(rewards) / self._count)
-        self._peak.clamp_(min=rewards.abs().max())
+        self._count += count
+        self._mean_square.lerp_(rewards.square().mean(), count / self._count)
+        self._peak.clamp_(min=peak)
         size = self._mean_square.sqrt().maximum(self._peak / MAX_SCALED_REWARD)
         self.scale.copy_(torch.where(size > 1e-30, 1 / size, 1))
 

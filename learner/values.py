@@ -52,6 +52,8 @@ class CategoricalValues:
         self._outwards = torch.tensor([-1.0, 1.0], device=device) * self._is_free
         self._grid = torch.linspace(0, 1, settings.atoms, device=device)
         self._reward_scale = reward_scale
+        # Updates are recorded before there are data, and cannot run on a range of no width.
+        self.calibrate(torch.zeros(1), torch.zeros(1))
 
     def _atoms(self) -> Tensor:
         low, high = self.ends * self._reward_scale

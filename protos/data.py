@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from protos.rows import Schema
 from protos.spec import EnvSpec
+
+# Every row stays reachable, and no sum overflows.
+MIN_PRIORITY, MAX_PRIORITY = 1e-8, 1e30
+# Of a new row, until any priority has been reported. After that it gets the highest so far.
+FIRST_PRIORITY = 1.0
 
 Arrays = dict[str, np.ndarray]
 
-# Transitions as named columns: `action`, `reward`, `discount`, `obs.PART` and `next_obs.PART`.
-# `reward` is the k-step sum and `discount` the whole bootstrap factor.
+# Transitions as named columns, which protos/rows.py describes.
 Rows = Arrays
 
 
@@ -29,17 +34,7 @@ def to_rows(
 
 def blank_rows(spec: EnvSpec, count: int) -> Rows:
     """Zeros in the columns that an environment with this spec produces."""
-    dtypes = {name: leaf.dtype for name, leaf in spec.images.items()}
-    obs = {
-        name: np.zeros((count, *shape), dtypes.get(name, "float32"))
-        for name, shape in spec.shapes.items()
-    }
-    action = (
-        np.zeros(count, np.int64)
-        if spec.actions.kind == "discrete"
-        else np.zeros((count, spec.actions.size), np.float32)
-    )
-    return to_rows(obs, action, np.zeros(count, np.float32), np.zeros(count, np.float32), obs)
+    return Schema.for_env(spec).blank(count)
 
 
 def count_rows(rows: Rows) -> int:
@@ -60,6 +55,31 @@ class Sample(NamedTuple):
     rows: Rows
     keys: np.ndarray  # [N, 3] int64: shard, its incarnation, insert number
     probabilities: np.ndarray  # [N] of each row in one draw, over all shards
+
+
+class Tail(NamedTuple):
+    """The next rows of one shard, for a copy of replay. Rows are counted by insert number."""
+
+    oldest: int  # the shard has overwritten all before it
+    first: int
+    rows: Rows  # with a digest in place of each frame
+    frames: dict[int, bytes]  # by digest: those that the copy lacks
+    # Of the leading rows, if the shard held them before the copy began. The others are new.
+    priorities: np.ndarray
+
+
+class ReplayCopy(Protocol):
+    """What a reader of the shards' tails keeps up to date."""
+
+    def missing_frames(self, rows: Rows) -> set[int]:
+        """The digests in these rows whose frames it does not hold."""
+        ...
+
+    def append(self, shard: int, tail: Tail) -> None: ...
+
+    def drop(self, shard: int) -> None:
+        """Forgets every row of this shard."""
+        ...
 
 
 @dataclass(frozen=True)

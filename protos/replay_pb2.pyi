@@ -83,12 +83,53 @@ class ExportReply(_message.Message):
     next_start: int
     def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., priorities: _Optional[_Union[Array, _Mapping]] = ..., next_start: _Optional[int] = ...) -> None: ...
 
+class FollowRequest(_message.Message):
+    __slots__ = ("incarnation", "start", "max_rows")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    start: int
+    max_rows: int
+    def __init__(self, incarnation: _Optional[int] = ..., start: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
+
+class FollowReply(_message.Message):
+    __slots__ = ("columns", "priorities", "first", "stats")
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    priorities: Array
+    first: int
+    stats: ShardStats
+    def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., priorities: _Optional[_Union[Array, _Mapping]] = ..., first: _Optional[int] = ..., stats: _Optional[_Union[ShardStats, _Mapping]] = ...) -> None: ...
+
+class FramesRequest(_message.Message):
+    __slots__ = ("digests",)
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    digests: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, digests: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class FramesReply(_message.Message):
+    __slots__ = ("frames",)
+    class FramesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.ScalarMap[int, bytes]
+    def __init__(self, frames: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
 class StatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ShardStats(_message.Message):
-    __slots__ = ("incarnation", "size", "capacity", "inserted", "mass", "prioritized", "size_bytes", "age_s", "stale_priorities")
+    __slots__ = ("incarnation", "size", "capacity", "inserted", "mass", "prioritized", "size_bytes", "age_s", "stale_priorities", "alpha")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +139,7 @@ class ShardStats(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     STALE_PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     size: int
     capacity: int
@@ -107,4 +149,5 @@ class ShardStats(_message.Message):
     size_bytes: int
     age_s: float
     stale_priorities: int
-    def __init__(self, incarnation: _Optional[int] = ..., size: _Optional[int] = ..., capacity: _Optional[int] = ..., inserted: _Optional[int] = ..., mass: _Optional[float] = ..., prioritized: bool = ..., size_bytes: _Optional[int] = ..., age_s: _Optional[float] = ..., stale_priorities: _Optional[int] = ...) -> None: ...
+    alpha: float
+    def __init__(self, incarnation: _Optional[int] = ..., size: _Optional[int] = ..., capacity: _Optional[int] = ..., inserted: _Optional[int] = ..., mass: _Optional[float] = ..., prioritized: bool = ..., size_bytes: _Optional[int] = ..., age_s: _Optional[float] = ..., stale_priorities: _Optional[int] = ..., alpha: _Optional[float] = ...) -> None: ...

@@ -39,6 +39,16 @@ class ReplayStub(object):
                 request_serializer=protos_dot_replay__pb2.ExportRequest.SerializeToString,
                 response_deserializer=protos_dot_replay__pb2.ExportReply.FromString,
                 )
+        self.Follow = channel.unary_unary(
+                '/repertory.v1.Replay/Follow',
+                request_serializer=protos_dot_replay__pb2.FollowRequest.SerializeToString,
+                response_deserializer=protos_dot_replay__pb2.FollowReply.FromString,
+                )
+        self.Frames = channel.unary_unary(
+                '/repertory.v1.Replay/Frames',
+                request_serializer=protos_dot_replay__pb2.FramesRequest.SerializeToString,
+                response_deserializer=protos_dot_replay__pb2.FramesReply.FromString,
+                )
         self.Stats = channel.unary_unary(
                 '/repertory.v1.Replay/Stats',
                 request_serializer=protos_dot_replay__pb2.StatsRequest.SerializeToString,
@@ -83,6 +93,21 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Follow(self, request, context):
+        """Reads rows in insert order, to keep a copy of the shard. Each frame of an image comes as its
+        digest, so that a caller fetches it once, whichever rows and shards show it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Frames(self, request, context):
+        """The frames behind digests from one of this shard's last 8 Follow replies that had any.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stats(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -111,6 +136,16 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.Export,
                     request_deserializer=protos_dot_replay__pb2.ExportRequest.FromString,
                     response_serializer=protos_dot_replay__pb2.ExportReply.SerializeToString,
+            ),
+            'Follow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=protos_dot_replay__pb2.FollowRequest.FromString,
+                    response_serializer=protos_dot_replay__pb2.FollowReply.SerializeToString,
+            ),
+            'Frames': grpc.unary_unary_rpc_method_handler(
+                    servicer.Frames,
+                    request_deserializer=protos_dot_replay__pb2.FramesRequest.FromString,
+                    response_serializer=protos_dot_replay__pb2.FramesReply.SerializeToString,
             ),
             'Stats': grpc.unary_unary_rpc_method_handler(
                     servicer.Stats,
@@ -197,6 +232,40 @@ class Replay(object):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Export',
             protos_dot_replay__pb2.ExportRequest.SerializeToString,
             protos_dot_replay__pb2.ExportReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Follow',
+            protos_dot_replay__pb2.FollowRequest.SerializeToString,
+            protos_dot_replay__pb2.FollowReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Frames(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Frames',
+            protos_dot_replay__pb2.FramesRequest.SerializeToString,
+            protos_dot_replay__pb2.FramesReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -1,7 +1,7 @@
 """One interface to a shard, in this process or over gRPC. Calls return futures at once."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from protos.codec import MalformedError, read_array, read_rows, write_array, wri
 from protos.data import Rows
 from protos.errors import InputError
 from protos.transport import Access, open_channel
-from replay_server.shard import Chunk, Draw, Shard
+from replay_server.shard import Chunk, Draw, Page, Shard
 
 T = TypeVar("T")
 
@@ -23,7 +23,6 @@ _REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.UNAUTHENTICATED,
-    grpc.StatusCode.UNIMPLEMENTED,
 }
 
 
@@ -37,6 +36,10 @@ class ShardUnavailableError(ConnectionError):
 
 class ShardRefusedError(InputError):
     """The shard answered no, and would again."""
+
+
+class ShardOutdatedError(ShardRefusedError):
+    """The shard runs a version that lacks the call."""
 
 
 class LocalLink:
@@ -59,6 +62,12 @@ class LocalLink:
 
     def export(self, start: int, max_rows: int) -> Future[Chunk]:
         return self._call(self._shard.export, start, max_rows)
+
+    def follow(self, incarnation: int, start: int, max_rows: int) -> Future[Page]:
+        return self._call(self._shard.follow, incarnation, start, max_rows)
+
+    def frames(self, digests: Iterable[int]) -> Future[dict[int, bytes]]:
+        return self._call(self._shard.frames, digests)
 
     def stats(self) -> Future[pb.ShardStats]:
         return self._call(self._shard.stats)
@@ -113,6 +122,14 @@ class RemoteLink:
     def export(self, start: int, max_rows: int) -> Future[Chunk]:
         return self._call("Export", pb.ExportRequest(start=start, max_rows=max_rows), _read_chunk)
 
+    def follow(self, incarnation: int, start: int, max_rows: int) -> Future[Page]:
+        request = pb.FollowRequest(incarnation=incarnation, start=start, max_rows=max_rows)
+        return self._call("Follow", request, _read_page)
+
+    def frames(self, digests: Iterable[int]) -> Future[dict[int, bytes]]:
+        request = pb.FramesRequest(digests=digests)
+        return self._call("Frames", request, lambda reply: dict(reply.frames))
+
     def stats(self) -> Future[pb.ShardStats]:
         return self._call("Stats", pb.StatsRequest())
 
@@ -148,6 +165,8 @@ class RemoteLink:
     def _translate(self, error: grpc.RpcError) -> Exception:
         details = error.details() or error.code().name
         message = f"shard {self.address}: {details}"
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return ShardOutdatedError(message)
         if error.code() in _REFUSALS or "larger than max" in details:
             return ShardRefusedError(message)
         return ShardUnavailableError(message, never_sent="failed to connect" in details)
@@ -164,14 +183,25 @@ def answer(future: Future[T]) -> T | None:
         return None
 
 
-def _read_draw(reply: pb.SampleReply) -> Draw:
+def _read_stats(reply: pb.SampleReply | pb.FollowReply) -> pb.ShardStats:
     # A copy, because a part of a message keeps the whole of it in memory.
     stats = pb.ShardStats()
     stats.CopyFrom(reply.stats)
+    return stats
+
+
+def _read_priorities(reply: pb.ExportReply | pb.FollowReply) -> np.ndarray | None:
+    return read_array(reply.priorities) if reply.HasField("priorities") else None
+
+
+def _read_draw(reply: pb.SampleReply) -> Draw:
     numbers, probabilities = read_array(reply.numbers), read_array(reply.probabilities)
-    return Draw(read_rows(reply.columns), numbers, probabilities, stats)
+    return Draw(read_rows(reply.columns), numbers, probabilities, _read_stats(reply))
 
 
 def _read_chunk(reply: pb.ExportReply) -> Chunk:
-    priorities = read_array(reply.priorities) if reply.HasField("priorities") else None
-    return Chunk(read_rows(reply.columns), priorities, reply.next_start)
+    return Chunk(read_rows(reply.columns), _read_priorities(reply), reply.next_start)
+
+
+def _read_page(reply: pb.FollowReply) -> Page:
+    return Page(read_rows(reply.columns), _read_priorities(reply), reply.first, _read_stats(reply))

@@ -2,10 +2,8 @@
 
 import numpy as np
 
+from protos.data import MAX_PRIORITY, MIN_PRIORITY
 from replay_server.sum_tree import SumTree
-
-# Every row stays reachable, and no sum overflows.
-MIN_PRIORITY, MAX_PRIORITY = 1e-8, 1e30
 
 
 class UniformSampler:

@@ -63,6 +63,19 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
         return reply
 
     @_rpc
+    def Follow(self, request: pb.FollowRequest) -> pb.FollowReply:
+        page = self._shard.follow(request.incarnation, request.start, request.max_rows)
+        reply = pb.FollowReply(first=page.first, stats=page.stats)
+        write_rows(reply.columns, page.rows)
+        if page.priorities is not None:
+            write_array(reply.priorities, page.priorities)
+        return reply
+
+    @_rpc
+    def Frames(self, request: pb.FramesRequest) -> pb.FramesReply:
+        return pb.FramesReply(frames=self._shard.frames(request.digests))
+
+    @_rpc
     def Stats(self, request: pb.StatsRequest) -> pb.ShardStats:
         return self._shard.stats()
 

@@ -3,14 +3,16 @@
 import secrets
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from protos.codec import MalformedError
-from protos.data import Rows, count_rows
+from protos.data import FIRST_PRIORITY, Rows, count_rows
 from protos.replay_pb2 import ShardStats
+from protos.rows import are_transitions
 from protos.transport import MAX_MESSAGE_BYTES
 from replay_server.samplers import PrioritizedSampler, UniformSampler
 from replay_server.storage import Storage
@@ -19,6 +21,7 @@ MAX_WRITERS = 65_536
 MAX_WRITER_NAME = 64
 MIN_ROW_BYTES = 20
 EXPORT_BYTES = 16 * 2**20
+PAGES_WITH_FRAMES = 8
 _ROWS_PER_TIMESTAMP = 64
 _KEY_BYTES = 16
 
@@ -36,6 +39,13 @@ class Chunk(NamedTuple):
     next_start: int
 
 
+class Page(NamedTuple):
+    rows: Rows
+    priorities: np.ndarray | None
+    first: int
+    stats: ShardStats
+
+
 class Shard:
     """Thread-safe. protos/replay.proto specifies each method.
 
@@ -46,6 +56,7 @@ class Shard:
         """`alpha` is the exponent on priorities, or None to draw uniformly."""
         self._capacity = capacity
         self._sampler = UniformSampler() if alpha is None else PrioritizedSampler(capacity, alpha)
+        self._alpha = alpha
         self._rng = rng
         self._incarnation = secrets.randbits(63)
         self._storage: Storage | None = None
@@ -54,6 +65,7 @@ class Shard:
         self._stale_priorities = 0
         self._max_priority = 0.0
         self._last_sequence: OrderedDict[str, int] = OrderedDict()
+        self._page_frames: deque[dict[int, bytes]] = deque(maxlen=PAGES_WITH_FRAMES)
         self._lock = threading.RLock()
 
     @property
@@ -83,7 +95,7 @@ class Shard:
     def _append(self, storage: Storage, rows: Rows, priorities: np.ndarray | None) -> None:
         count = count_rows(rows)
         if priorities is None:
-            priorities = np.full(count, self._max_priority or 1.0)
+            priorities = np.full(count, self._max_priority or FIRST_PRIORITY)
         else:
             self._max_priority = max(self._max_priority, float(priorities.max()))
         done = 0
@@ -130,13 +142,33 @@ class Shard:
 
     def export(self, start: int, max_rows: int) -> Chunk:
         with self._lock:
-            start = max(start, self._inserted - self._size)
-            if self._storage is None or start >= self._inserted or max_rows == 0:
+            start, slots = self._span(start, max_rows)
+            if self._storage is None or not len(slots):
                 return Chunk({}, None, start)
-            fitting = max(1, EXPORT_BYTES // self._storage.row_bytes)
-            stop = min(start + min(max_rows, fitting), self._inserted)
-            slots = np.arange(start, stop) % self._capacity
-            return Chunk(self._storage.read(slots), self._sampler.get(slots), stop)
+            return Chunk(self._storage.read(slots), self._sampler.get(slots), start + len(slots))
+
+    def follow(self, incarnation: int, start: int, max_rows: int) -> Page:
+        with self._lock:
+            start, slots = self._span(start if incarnation == self._incarnation else 0, max_rows)
+            if self._storage is None or not len(slots):
+                return Page({}, None, start, self.stats())
+            rows, frames = self._storage.read_digests(slots)
+            self._page_frames.appendleft(frames)
+            return Page(rows, self._sampler.get(slots), start, self.stats())
+
+    def frames(self, digests: Iterable[int]) -> dict[int, bytes]:
+        wanted = set(digests)
+        with self._lock:
+            return {key: page[key] for page in self._page_frames for key in page.keys() & wanted}
+
+    def _span(self, start: int, max_rows: int) -> tuple[int, np.ndarray]:
+        """The first insert number held from `start` on, and the slots that fit in one reply."""
+        start = max(start, self._inserted - self._size)
+        if self._storage is None or start >= self._inserted:
+            return start, np.empty(0, np.int64)
+        fitting = max(1, EXPORT_BYTES // self._storage.row_bytes)
+        stop = min(start + min(max_rows, fitting), self._inserted)
+        return start, np.arange(start, stop) % self._capacity
 
     def stats(self) -> ShardStats:
         with self._lock:
@@ -150,7 +182,8 @@ class Shard:
                 capacity=self._capacity,
                 inserted=self._inserted,
                 mass=self._sampler.mass(size),
-                prioritized=isinstance(self._sampler, PrioritizedSampler),
+                prioritized=self._alpha is not None,
+                alpha=self._alpha,
                 size_bytes=self._storage.size_bytes(size) if self._storage else 0,
                 age_s=time.monotonic() - written_at if size else 0.0,
                 stale_priorities=self._stale_priorities,
@@ -158,9 +191,7 @@ class Shard:
 
 
 def _check_transitions(rows: Rows) -> None:
-    parts = [name.removeprefix("obs.") for name in rows if name.startswith("obs.")]
-    observations = {f"{side}.{part}" for side in ("obs", "next_obs") for part in parts}
-    if not parts or rows.keys() != observations | {"action", "reward", "discount"}:
+    if not are_transitions(rows):
         raise MalformedError(
             "transitions have action, reward, discount, obs.PART and next_obs.PART"
         )

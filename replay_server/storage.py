@@ -1,23 +1,22 @@
 """Preallocated room for transitions."""
 
-import math
 import sys
+from hashlib import sha256
 
 import numpy as np
 
 from protos.codec import MalformedError
 from protos.data import Rows, count_bytes, count_rows
+from protos.rows import Schema
 
 _RECENT_PLANES = 8192
 _POINTER_BYTES = 8
+_SUM_TREE_BYTES = 32
 
 
-def _is_image(column: np.ndarray) -> bool:
-    return column.ndim == 4
-
-
-def _layout(rows: Rows) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
-    return {name: (column.dtype, column.shape[1:]) for name, column in rows.items()}
+def digest(frame: bytes) -> int:
+    """Names a frame by its content. Among a million frames, a new one clashes once in 10^13."""
+    return int.from_bytes(sha256(frame).digest()[:8], "little", signed=True)
 
 
 def _cells(column: np.ndarray) -> np.ndarray:
@@ -26,15 +25,14 @@ def _cells(column: np.ndarray) -> np.ndarray:
     return flat.view(f"V{flat[0].nbytes}")[:, 0]
 
 
-def stored_row_bytes(rows: Rows, frame_stack: int = 1) -> int:
+def stored_row_bytes(rows: Rows, frame_stack: int = 1, prioritized: bool = False) -> int:
     """What one such row should cost, allowing for each frame to be held twice."""
-    total = 0
-    for column in rows.values():
-        size = math.prod(column.shape[1:]) * column.itemsize
-        total += (
-            size // frame_stack + column.shape[1] * _POINTER_BYTES if _is_image(column) else size
-        )
-    return total
+    return _SUM_TREE_BYTES * prioritized + sum(
+        column.row_bytes // frame_stack + column.shape[0] * _POINTER_BYTES
+        if column.is_image
+        else column.row_bytes
+        for column in Schema.of(rows)
+    )
 
 
 class Storage:
@@ -47,15 +45,14 @@ class Storage:
     """
 
     def __init__(self, capacity: int, example: Rows) -> None:
-        self._layout = _layout(example)
+        self._schema = Schema.of(example)
         self._images = {
-            name: np.empty((capacity, column.shape[1]), object)
-            for name, column in example.items()
-            if _is_image(column)
+            column.name: np.empty((capacity, column.shape[0]), object)
+            for column in self._schema.images
         }
         self._fields = [name for name in example if name not in self._images]
         self._records = np.empty(capacity, [(n, _cells(example[n]).dtype) for n in self._fields])
-        self.row_bytes = count_bytes(example) // count_rows(example)
+        self.row_bytes = self._schema.row_bytes
         self._slot_bytes = self._records.itemsize + count_bytes(self._images) // capacity
         # Each plane is charged to the row that brought it.
         self._plane_bytes = np.zeros(capacity if self._images else 0, np.uint32)
@@ -67,8 +64,8 @@ class Storage:
         return size * self._slot_bytes + self._total_plane_bytes
 
     def check(self, rows: Rows) -> None:
-        if _layout(rows) != self._layout:
-            raise MalformedError(f"this shard holds columns {self._layout}, not {_layout(rows)}")
+        if not (schema := Schema.of(rows)).matches(self._schema):
+            raise MalformedError(f"this shard holds columns {self._schema}, not {schema}")
 
     def write(self, first_slot: int, rows: Rows) -> None:
         """Fills consecutive slots, which must not pass the last one."""
@@ -79,13 +76,24 @@ class Storage:
             self._records[name][slots] = _cells(rows[name])
 
     def read(self, slots: np.ndarray) -> Rows:
-        records = self._records.take(slots)
-        data = {name: records[name].tobytes() for name in self._fields}
-        data |= {name: b"".join(planes[slots].flat) for name, planes in self._images.items()}
-        return {
-            name: np.frombuffer(data[name], dtype).reshape(-1, *shape)
-            for name, (dtype, shape) in self._layout.items()
+        images = {name: b"".join(planes[slots].flat) for name, planes in self._images.items()}
+        return self._read(slots, images, self._schema)
+
+    def read_digests(self, slots: np.ndarray) -> tuple[Rows, dict[int, bytes]]:
+        """The rows with a digest in place of each frame, and the frames by digest."""
+        shown = {name: planes[slots].ravel().tolist() for name, planes in self._images.items()}
+        digests = {frame: digest(frame) for frame in set().union(*shown.values())}
+        images = {
+            name: np.array([digests[frame] for frame in frames], np.int64).tobytes()
+            for name, frames in shown.items()
         }
+        rows = self._read(slots, images, self._schema.with_digests())
+        return rows, {key: frame for frame, key in digests.items()}
+
+    def _read(self, slots: np.ndarray, images: dict[str, bytes], schema: Schema) -> Rows:
+        records = self._records.take(slots)
+        data = images | {name: records[name].tobytes() for name in self._fields}
+        return {c.name: np.frombuffer(data[c.name], c.dtype).reshape(-1, *c.shape) for c in schema}
 
     def _write_images(self, slots: slice, rows: Rows) -> None:
         for row, slot in enumerate(range(slots.start, slots.stop)):

@@ -104,6 +104,11 @@ class LearnerSection(Placement):
     """Threads of a learner on a CPU. More help only large networks on idle cores."""
     graphs: bool = True
     """Replay updates from a recording: a CUDA graph, or its counterpart on the CPU."""
+    resident: Annotated[Literal["auto"] | bool, AsKeyword] = "auto"
+    """Draw batches from a copy of replay on the learner's device, and not from the shards: `true`,
+    `false`, or `auto` for wherever the copy fits."""
+    bf16: bool = False
+    """Run wide layers and convolutions in bfloat16. It pays for large networks on a GPU."""
     publish_every_s: Annotated[Positive, Field(le=5)] = 0.15
     """Time between weight broadcasts."""
     cpus: NonNegative = 1

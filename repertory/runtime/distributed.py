@@ -135,7 +135,10 @@ class _RaySchedule:
         session, learner = self._session, self._learner
         if learner.state is State.EMPTY:
             state = session.snapshot, session.inheritance.donor
-            self._fleet.start(learner, plan, self._cluster.learner_on_gpu, *state, learner.life)
+            rows_to_come = session.rows_to_come(self._shards_beside(learner))
+            self._fleet.start(
+                learner, plan, self._cluster.learner_on_gpu, *state, learner.life, rows_to_come
+            )
             self._fleet.call(
                 learner, "run", LearningOrder(0, snapshot=True), then=self._hear_learner
             )
@@ -145,6 +148,12 @@ class _RaySchedule:
         for slot in self._rollouts.slots:
             if slot.state is State.EMPTY:
                 self._fleet.start(slot, plan, slot.index, slot.life)
+
+    def _shards_beside(self, slot: Slot) -> list[int]:
+        """Those on the same node, and those that may yet be placed there."""
+        assert slot.identity
+        node = slot.identity.node
+        return [s.index for s in self._shards.slots if not s.identity or s.identity.node == node]
 
     def _order_learning(self) -> None:
         session, learner, pacer = self._session, self._learner, self._session.pacer
@@ -229,9 +238,10 @@ class _RaySchedule:
             session.commit()
         for slot in self._rollouts.slots:
             self._rollouts.dismiss(slot)
-        if self._evaluator.state is State.WORKING:
-            fleet.call(self._evaluator, "leave", timeout_s=LEAVE_WAIT_S, grant=1)
-        leaving = [slot for slot in fleet.slots if slot.role == "actor"]
+        for slot in self._learner, self._evaluator:
+            if slot.state is State.WORKING:
+                fleet.call(slot, "leave", timeout_s=LEAVE_WAIT_S, grant=1)
+        leaving = [slot for slot in fleet.slots if slot.role in ("actor", "learner")]
         self._wait_until(
             lambda: not self._evaluator.granted and not any(s.calls for s in leaving), LEAVE_WAIT_S
         )

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from threadpoolctl import threadpool_limits
 
-from learner.feed import DivergedError
+from learner.errors import DivergedError
 from protos.data import Weights
 from repertory.errors import RunFailedError
 from repertory.runtime.messages import LearningOrder, RolloutOrder
@@ -68,7 +68,11 @@ class _InlineSchedule:
 
         use_gpu = config.learner.device != "cpu"
         donor = session.inheritance.donor
-        self._learner = LearnerRole(plan, use_gpu, session.snapshot, donor, links=self._links)
+        sizes = (link.stats().result().size for link in self._links.values())
+        rows_to_come = sum(replay.shard_capacity - size for size in sizes)
+        self._learner = LearnerRole(
+            plan, use_gpu, session.snapshot, donor, rows_to_come=rows_to_come, links=self._links
+        )
         self._evaluator = EvaluatorRole(plan)
         stack.callback(self._evaluator.leave)
         self._actors = [
@@ -138,6 +142,7 @@ class _InlineSchedule:
                 session.commit()
                 raise
         session.commit()
+        self._learner.leave()
         for actor in self._actors:
             actor.leave()
         self._observe_shards()

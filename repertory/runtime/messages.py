@@ -54,3 +54,5 @@ class LearningReport:
     weights: Arrays | None
     snapshot: Arrays | None
     latencies: list[tuple[str, float]]
+    # Where batches come from, and why. Only in the first report after the choice.
+    source_choice: str = ""

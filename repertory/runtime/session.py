@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from actors.evaluator import Evaluation
@@ -95,8 +95,13 @@ class Session:
         assert self.plan
         replay, spec = self.config.replay, self.plan.spec
         rows = replay.shard_capacity * shards_on_machine
-        row_bytes = stored_row_bytes(blank_rows(spec, 1), spec.frame_stack)
-        require_memory(rows, row_bytes + 32 * replay.prioritized, available_bytes)
+        row_bytes = stored_row_bytes(blank_rows(spec, 1), spec.frame_stack, replay.prioritized)
+        require_memory(rows, row_bytes, available_bytes)
+
+    def rows_to_come(self, shards: Iterable[int]) -> int:
+        """How many more rows these shards will take, as far as is known."""
+        known = (self.progress.shards.get(shard) for shard in shards)
+        return sum(self.config.replay.shard_capacity - (s.size if s else 0) for s in known)
 
     @property
     def acts_at_random(self) -> bool:
@@ -162,6 +167,8 @@ class Session:
         progress.device = report.device
         if progress.status == "starting":
             self.outlets.begin(self.config)
+        if report.source_choice:
+            logger.info(report.source_choice)
         if report.snapshot is not None:
             self.snapshot = report.snapshot
             age_s = time.monotonic() - self._checkpoint_at

@@ -1,15 +1,20 @@
 """Learners on made-up data, with neither Ray, gRPC nor Gymnasium."""
 
 import numpy as np
+import torch
 
+from benchmarks.made_up import resident_replay
 from learner.algorithms import ALGORITHMS
 from learner.learner import Learner
+from learner.sources.streamed import StreamedReplay
 from protos.data import Sample, blank_rows
+from protos.rows import Schema
 from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
 
 VECTOR = Leaf(path=(), kind="real", shape=(5,))
 IMAGE = Leaf(path=(), kind="image", shape=(2, 8, 8), dtype="uint8", peak=255)
 BATCH = 16
+OPTIONS = {"graphs", "bf16", "launch_updates"}
 
 
 def spec_for(name, leaves=(VECTOR,)):
@@ -52,14 +57,23 @@ class RandomReplay:
         self.priorities.append((keys, priorities.copy()))
 
 
+def streamed(replay, batch_size=BATCH, device="cpu"):
+    sizes = batch_size, replay.rows // batch_size
+    return StreamedReplay(replay, Schema.for_env(replay.spec), *sizes, True, torch.device(device))
+
+
 def make_learner(
-    name, /, *, leaves=(VECTOR,), batches=1, seed=0, device="cpu", graphs=True, **changes
+    name, /, *, leaves=(VECTOR,), batches=1, seed=0, device="cpu", resident=None, **changes
 ):
-    spec = spec_for(name, leaves)
+    """With `resident`, an exponent on priorities, it draws from a copy of made-up rows."""
+    options = {key: changes.pop(key) for key in OPTIONS & changes.keys()}
+    spec, settings = spec_for(name, leaves), settings_for(name, **changes)
     replay = RandomReplay(spec, batches)
-    settings = settings_for(name, **changes)
-    options = {"seed": seed, "prioritized": True, "device": device, "graphs": graphs}
-    return Learner(spec, settings, replay, **options), replay
+    if resident is None:
+        source = streamed(replay, settings.batch_size, device)
+    else:
+        source = resident_replay(spec, settings.batch_size, 300, resident, device)
+    return Learner(spec, settings, source, seed=seed, **options), replay
 
 
 def trained(name, /, updates=6, **options):

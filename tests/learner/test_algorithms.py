@@ -4,7 +4,7 @@ import torch
 
 from learner.acting import ActingPolicy
 from learner.algorithms import ALGORITHMS
-from learner.feed import DivergedError
+from learner.errors import DivergedError
 from protos.errors import InputError
 from protos.settings import ReturnSettings
 from tests.learner import reference

@@ -1,18 +1,17 @@
-"""Losses, value ranges, scaling and the feed, on small literal inputs."""
+"""Losses, value ranges, scaling and streamed batches, on small literal inputs."""
 
 import numpy as np
 import pytest
 import torch
 
 from learner.algorithm import Batch
-from learner.feed import Feed, importance_weights
 from learner.losses import project, squashed_gaussian, td_loss
 from learner.scaling import ObservationScaler, RewardScaler
 from learner.settings import CategoricalSettings
+from learner.sources.source import importance_weights
 from learner.values import CategoricalValues
-from protos.data import blank_rows
 from protos.spec import Leaf
-from tests.learner.support import BATCH, IMAGE, RandomReplay, spec_for
+from tests.learner.support import IMAGE, RandomReplay, spec_for, streamed
 
 CPU = torch.device("cpu")
 
@@ -82,8 +81,8 @@ def test_only_real_elements_are_standardised_and_bytes_are_scaled_once():
     )
     scaler = ObservationScaler(spec_for("td3", leaves), normalize=True)
     data = torch.tensor([[1e-3, 7, 1], [3e-3, 7, 1], [5e-3, 7, 0], [11e-3, 7, 1]])
-    scaler.observe({"vector": data[:1]})
-    scaler.observe({"vector": data[1:]})
+    scaler.observe({"vector": data[:1]}, 1)
+    scaler.observe({"vector": data[1:]}, 3)
     scaled = scaler({"vector": data, "image0": torch.tensor([51], dtype=torch.uint8)})
     first = (data[:, 0] - data[:, 0].mean()) / data[:, 0].std(correction=0)
     torch.testing.assert_close(
@@ -99,25 +98,25 @@ def test_only_real_elements_are_standardised_and_bytes_are_scaled_once():
 def test_rewards_are_brought_to_unit_size(rewards, scale):
     scaler = RewardScaler(True, CPU)
     for part in torch.tensor(rewards, dtype=torch.float32).chunk(2):
-        scaler.observe(part)
+        scaler.observe(part, len(part), float(part.abs().max()))
     assert scaler.scale.item() == pytest.approx(scale)
 
 
 def test_importance_weights_undo_the_draw():
-    assert importance_weights(np.array([0.25, 0.75]), 1).tolist() == pytest.approx([1, 1 / 3])
-    assert importance_weights(np.array([0.1, 0.9]), 0.5).tolist() == pytest.approx([1, 1 / 3])
+    for chances, beta in ([0.25, 0.75], 1.0), ([0.1, 0.9], 0.5):
+        weights = importance_weights(torch.tensor(chances), torch.tensor(beta))
+        assert weights.tolist() == pytest.approx([1, 1 / 3])
 
 
 def test_each_batch_mixes_the_whole_sample_and_priorities_find_their_rows():
-    spec = spec_for("td3")
-    replay = RandomReplay(spec, batches=4)
-    feed = Feed(replay, blank_rows(spec, BATCH), True, CPU)
-    feed.refill(beta=1)
+    replay = RandomReplay(spec_for("td3"), batches=4)
+    source = streamed(replay)
+    assert source.ready(9) == 4
     rewards = replay.last.rows["reward"]
     for batch in range(4):
-        feed.advance()
-        np.testing.assert_array_equal(feed.inputs["reward"], rewards[batch::4])
-        feed.report(feed.inputs["reward"])
-    feed.refill(beta=1)
+        rows, _ = source.draw(None)
+        np.testing.assert_array_equal(rows["reward"], rewards[batch::4])
+        source.report(rows["reward"])
+    source.ready(1)
     ((keys, priorities),) = replay.priorities
     np.testing.assert_array_equal(priorities, rewards[keys[:, 2]])

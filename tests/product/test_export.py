@@ -13,7 +13,7 @@ from learner.algorithms import ALGORITHMS
 from learner.learner import Learner
 from protos.data import Weights
 from repertory.store.policy_file import StoredPolicy, write_policy
-from tests.learner.support import RandomReplay, settings_for
+from tests.learner.support import RandomReplay, settings_for, streamed
 
 IMAGE = spaces.Box(0, 255, (8, 9, 3), np.uint8)
 OBSERVATIONS = {
@@ -34,7 +34,7 @@ def stored_policy(path, name, observations, frame_stack=1, **changes):
     discrete = ALGORITHMS[name].algorithm.actions == "discrete"
     spec = describe(observations, spaces.Discrete(4, start=-2) if discrete else BOX, frame_stack)
     settings = settings_for(name, initializer="he", **changes)
-    learner = Learner(spec, settings, RandomReplay(spec), seed=0, graphs=False)
+    learner = Learner(spec, settings, streamed(RandomReplay(spec)), seed=0, graphs=False)
     assert learner.step() and learner.step()
     env = EnvSettings(id="no_such_simulator:make")
     write_policy(path, StoredPolicy(env, spec, settings, Weights(1, 2, learner.weights())))

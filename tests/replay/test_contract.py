@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.runs import eventually
-from learner.feed import importance_weights
+from learner.sources.source import importance_weights
 from protos.data import to_rows
 from replay_server.links import ShardRefusedError
 from replay_server.reader import ReplayReader
@@ -68,7 +69,7 @@ def test_priorities_1_and_9_are_drawn_1_to_3_and_weighted_3_to_1(make_replay):
     sample = eventually(reader(links, min_size=2).poll)
     numbers = numbers_of(sample.rows)
     assert numbers.mean() == pytest.approx(0.75, abs=0.025)
-    assert importance_weights(sample.probabilities, 1) == pytest.approx(
+    assert importance_weights(torch.tensor(sample.probabilities), 1).numpy() == pytest.approx(
         np.array([1, 1 / 3])[numbers]
     )
 

@@ -3,10 +3,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from learner.feed import importance_weights
+from learner.sources.source import importance_weights
 from protos.data import blank_rows
 from replay_server.shard import Shard
 from replay_server.storage import stored_row_bytes
@@ -48,7 +49,9 @@ def test_extreme_priorities_leave_sums_exact_and_weights_finite():
     ).mass == pytest.approx(600e-8)
     draw = shard.sample(5000)
     assert draw.numbers.max() == 599
-    assert importance_weights(draw.probabilities, 1) == pytest.approx(np.ones(5000))
+    assert importance_weights(torch.tensor(draw.probabilities), 1).numpy() == pytest.approx(
+        np.ones(5000)
+    )
 
 
 def test_priorities_for_an_earlier_incarnation_are_ignored():

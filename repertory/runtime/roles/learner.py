@@ -1,20 +1,30 @@
-"""The learner, with its replay reader."""
+"""The learner, with its batch source."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
 import torch
 
-from learner.feed import batches_per_sample
 from learner.learner import Learner
-from protos.data import Arrays, blank_rows
+from learner.sources.device_copy import OutgrownError
+from protos.data import Arrays
+from protos.errors import InputError
 from repertory.runtime.messages import LearningOrder, LearningReport
 from repertory.runtime.plan import Plan
-from repertory.runtime.roles.connections import POLL_S, Connections
+from repertory.runtime.roles.connections import LEAVE_WAIT_S, POLL_S, Connections
 from repertory.runtime.roles.devices import has_usable_gpu
+from repertory.runtime.roles.sources import SourceChooser
 from replay_server.links import Link
-from replay_server.reader import ReplayReader
+from replay_server.tails import ShardChangedError
+
+T = TypeVar("T")
+
+# The clock and the shards are looked at between calls to the learner, which last about this long.
+CALL_S = 0.005
 
 
 class LearnerRole:
@@ -27,22 +37,27 @@ class LearnerRole:
         snapshot: Arrays | None,
         donor: Arrays | None,
         life: int = 0,
+        rows_to_come: int = 0,
         links: dict[int, Link] | None = None,
     ) -> None:
         config, algo, rng = plan.config, plan.config.algorithm, plan.rng("learner", life=life)
         use_gpu = use_gpu and has_usable_gpu(required=config.learner.device == "cuda")
+        if use_gpu and config.learner.bf16 and not torch.cuda.is_bf16_supported(False):
+            raise InputError(f"learner.bf16: the {torch.cuda.get_device_name()} has no bfloat16")
+        seed, device = int(rng.integers(2**62)), torch.device("cuda" if use_gpu else "cpu")
         self._connections = Connections(plan.access, links)
-        rows = algo.batch_size * batches_per_sample(blank_rows(plan.spec, algo.batch_size))
-        reader = ReplayReader(self._connections.links, rows, config.replay.warmup_rows, rng)
+        self._connections.follow(dict(enumerate(config.replay.addresses)) or None)
+        self._sources = SourceChooser(plan, self._connections.links, device, rows_to_come, rng)
+        source, self._source_choice = self._sources.choose()
         self._learner = Learner(
             plan.spec,
             algo,
-            reader,
-            seed=int(rng.integers(2**62)),
-            prioritized=config.replay.prioritized,
-            device="cuda" if use_gpu else "cpu",
+            source,
+            seed=seed,
             graphs=config.learner.graphs,
+            bf16=config.learner.bf16,
         )
+        self._call_updates = 1
         if snapshot is not None:
             self._learner.restore(snapshot)
         elif donor is not None:
@@ -50,21 +65,20 @@ class LearnerRole:
 
     def run(self, order: LearningOrder) -> LearningReport:
         self._connections.follow(order.shards)
-        learner, updates, waited_s = self._learner, 0, 0.0
-        started = time.monotonic()
+        learner, started = self._learner, time.monotonic()
+        self._poll()
         with _denormals_flushed():
-            while (
-                updates < order.max_updates
-                and (now := time.monotonic()) - started < order.duration_s
-            ):
-                if learner.step():
-                    updates += 1
-                else:
-                    time.sleep(POLL_S)
-                    waited_s += time.monotonic() - now
+            updates, waited_s = self._learn(order.max_updates, started, order.duration_s)
+        while learner.is_busy():
+            self._poll()
+            time.sleep(POLL_S)
+        metrics = learner.metrics()
+        if order.snapshot:
+            self._return_priorities()
+        source_choice, self._source_choice = self._source_choice, ""
         return LearningReport(
             updates=updates,
-            metrics=learner.metrics(),
+            metrics=metrics,
             elapsed_s=time.monotonic() - started,
             waited_s=waited_s,
             device=learner.device.type,
@@ -72,7 +86,56 @@ class LearnerRole:
             weights=learner.weights() if updates or order.snapshot else None,
             snapshot=learner.state() if order.snapshot else None,
             latencies=self._connections.take_latencies(),
+            source_choice=source_choice,
         )
+
+    def leave(self) -> None:
+        """Gives the shards the last priorities, for the save that follows."""
+        deadline = time.monotonic() + LEAVE_WAIT_S / 2
+        while not self._return_priorities() and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+
+    def _learn(self, max_updates: float, started: float, duration_s: float) -> tuple[int, float]:
+        """Returns the updates made, and the seconds spent waiting for replay."""
+        learner, updates, waited_s = self._learner, 0, 0.0
+        while updates < max_updates and (now := time.monotonic()) - started < duration_s:
+            wanted = math.ceil(min(self._call_updates, max_updates - updates))
+            # A copy that trails the shards gets half of the time to catch up.
+            if learner.source.is_behind and waited_s < (now - started) / 2:
+                made = 0
+                self._poll()
+            else:
+                made = self._with_a_fitting_source(partial(learner.step, wanted)) or 0
+            if made:
+                updates += made
+                fitting = made * CALL_S / max(time.monotonic() - now, 1e-6)
+                launch = learner.launch_updates
+                self._call_updates = launch * math.ceil(fitting / launch)
+            else:
+                time.sleep(POLL_S)
+                waited_s += time.monotonic() - now
+        return updates, waited_s
+
+    def _poll(self) -> None:
+        self._with_a_fitting_source(lambda: self._learner.source.poll())
+
+    def _return_priorities(self) -> bool | None:
+        return self._with_a_fitting_source(lambda: self._learner.source.return_priorities())
+
+    def _with_a_fitting_source(self, call: Callable[[], T]) -> T | None:
+        """If replay turns out not to fit the learner's copy, chooses anew, and returns None."""
+        try:
+            return call()
+        except OutgrownError as error:
+            self._sources.images_per_row = error.images_per_row
+            cause = str(error)
+        except ShardChangedError as error:
+            cause = str(error)
+        self._learner.drop_source()
+        source, choice = self._sources.choose()
+        self._learner.draw_from(source)
+        self._source_choice = f"{choice} ({cause})"
+        return None
 
 
 @contextmanager

@@ -1,0 +1,56 @@
+"""Resident replay full of made-up rows, for a learner that runs with no shard."""
+
+import numpy as np
+import torch
+
+from learner.sources.device_copy import CopyPlan, DeviceCopy
+from learner.sources.resident import ResidentReplay
+from protos.data import ReplayCopy, Tail
+from protos.rows import Schema
+from protos.spec import EnvSpec
+
+
+def made_up_tail(spec: EnvSpec, count: int) -> Tail:
+    """Random numbers, and frames that move through the stacks as those of one episode do."""
+    rng, schema = np.random.default_rng(0), Schema.for_env(spec)
+    rows, frames = {}, {}
+    for column in schema:
+        shape = count, *column.shape
+        if column.is_image:
+            step = column.shape[0] // spec.frame_stack
+            times = np.arange(count)[:, None] + (column.role == "next_obs")
+            part_digests = list(spec.images).index(column.part) << 32
+            rows[column.name] = part_digests + step * times + np.arange(column.shape[0])
+            for digest in set(np.unique(rows[column.name]).tolist()) - frames.keys():
+                pixels = rng.integers(256, size=column.shape[1:], dtype=np.uint8)
+                frames[digest] = pixels.astype(column.dtype).tobytes()
+        elif column.dtype.kind == "i":
+            rows[column.name] = rng.integers(spec.actions.size, size=shape)
+        else:
+            rows[column.name] = 2 * rng.random(shape, np.float32) - 1
+    rows["discount"][:] = 0.99
+    return Tail(0, 0, rows, frames, np.empty(0))
+
+
+class OneTail:
+    """Stands for a shard that holds these rows, and never gets more."""
+
+    is_warm, is_behind, is_sending = True, False, False
+
+    def __init__(self, tail: Tail) -> None:
+        self._tails = [tail]
+
+    def poll(self, copy: ReplayCopy) -> None:
+        if self._tails:
+            copy.append(0, self._tails.pop())
+
+    def can_send(self, shard: int) -> bool:
+        return False
+
+
+def resident_replay(
+    spec: EnvSpec, batch_size: int, rows: int, alpha: float = 0.0, device: str = "cpu"
+) -> ResidentReplay:
+    plan = CopyPlan(Schema.for_env(spec), [rows], alpha, spec.frame_stack)
+    copy = DeviceCopy(plan, torch.device(device))
+    return ResidentReplay(OneTail(made_up_tail(spec, rows)), copy, batch_size)

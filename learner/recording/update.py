@@ -1,0 +1,132 @@
+"""Replays updates from recordings: CUDA graphs on a GPU, tapes on the CPU."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from learner.algorithm import Due, Outcome
+from learner.recording.cuda import capture
+from learner.recording.tape import find_target, record
+
+logger = logging.getLogger("repertory.learner")
+
+# Recorded kernels round in their own way, and Adam makes a whole step of a gradient that is only
+# rounding noise. So the error is summed over a network, and may be this share of its change.
+TOLERANCE = 0.1
+# Of the values themselves, for those that hardly change.
+ROUNDING = 1e-6
+
+Step = Callable[[], Outcome]
+# The updates that one call makes.
+Launch = tuple[Due, ...]
+
+
+class RecordedUpdates:
+    """Runs `update`, which changes `state` and draws from `generator`, from recordings.
+
+    Each recording is checked against eager updates when it is first used. If one cannot be made
+    or fails the check, all updates run eagerly. An outcome's tensors are overwritten by the next
+    launch of its kind.
+    """
+
+    def __init__(
+        self,
+        update: Callable[[Due], Outcome],
+        state: list[Tensor],
+        generator: torch.Generator,
+        enabled: bool,
+    ) -> None:
+        self.enabled = enabled
+        self._update = update
+        self._state = state
+        self._generator = generator
+        self._device = state[0].device
+        self._unchecked: dict[Launch, Step] = {}
+        self._checked: dict[Launch, Step] = {}
+
+    def record(self, launches: Iterable[Launch]) -> None:
+        """Changes no state. It needs no data, so it can be done while replay warms up."""
+        self._unchecked, self._checked = {}, {}
+        if not self.enabled:
+            return
+        with self._or_eagerly():
+            for launch in launches:
+                eager = partial(_run, self._update, launch)
+                with self._undone():
+                    # Recording on another batch than the check's exposes baked-in values.
+                    self._generator.manual_seed(0)
+                    self._unchecked[launch] = self._record(eager)
+
+    def __call__(self, launch: Launch) -> Outcome:
+        if launch in self._unchecked:
+            with self._or_eagerly():
+                replay = self._unchecked.pop(launch)
+                self._check(replay, partial(_run, self._update, launch))
+                self._checked[launch] = replay
+        step = self._checked.get(launch)
+        return step() if step else _run(self._update, launch)
+
+    def _record(self, eager: Step) -> Step:
+        if self._device.type == "cuda":
+            return partial(_replay, *capture(eager, self._generator))
+        return _record_cpu(eager)
+
+    def _check(self, replay: Step, eager: Step) -> None:
+        wanted, found = self._results(eager), self._results(replay)
+        before = [torch.zeros_like(wanted[0]), *self._state]
+        excess: dict[int, float] = defaultdict(float)
+        for old, want, got in zip(before, wanted, found, strict=True):
+            if want.isfinite().all():  # Otherwise training has diverged, and will say so.
+                allowed = TOLERANCE * (want - old).abs() + ROUNDING * want.abs()
+                excess[old.untyped_storage().data_ptr()] += float(
+                    ((got - want).abs() - allowed).sum()
+                )
+        if not all(error <= 0 for error in excess.values()):
+            raise RuntimeError("a replayed update differs from an eager one")
+
+    def _results(self, step: Step) -> list[Tensor]:
+        """The priorities that `step` would give, and the state that it would leave."""
+        with self._undone():
+            return [t.to(torch.float64, copy=True) for t in (step().priorities, *self._state)]
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        saved = [(tensor, tensor.clone()) for tensor in self._state]
+        random_state = self._generator.get_state()
+        # Users' modules may draw from torch's own generator, for dropout.
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            try:
+                yield
+            finally:
+                self._generator.set_state(random_state)
+                for tensor, copy in saved:
+                    tensor.copy_(copy)
+
+    @contextmanager
+    def _or_eagerly(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.warning("Updates run eagerly, and slower: cannot replay them (%s)", str(error))
+            self.enabled, self._unchecked, self._checked = False, {}, {}
+
+
+def _run(update: Callable[[Due], Outcome], launch: Launch) -> Outcome:
+    """The last update's priorities, and the latest value of each metric."""
+    outcomes = [update(due) for due in launch]
+    metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
+    return Outcome(outcomes[-1].priorities, metrics)
+
+
+def _record_cpu(eager: Step) -> Step:
+    return record(eager, find_target()[0])
+
+
+def _replay(run: Callable[[], None], outcome: Outcome) -> Outcome:
+    run()
+    return outcome

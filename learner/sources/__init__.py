@@ -1,0 +1,1 @@
+"""Where the learner's batches come from: a copy of replay on its device, or the shards."""

@@ -1,0 +1,92 @@
+"""The interface of a batch source."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The row schema's columns by name, each [N, ...].
+Columns = dict[str, Tensor]
+
+
+class Draw(NamedTuple):
+    rows: Columns
+    # [B] in proportion to each row's chance of being drawn. None where all have the same.
+    chances: Tensor | None
+
+
+class Survey(NamedTuple):
+    """A sample of what is about to be drawn, for the running statistics. It may lack images."""
+
+    rows: Columns
+    stands_for: int  # how many drawn rows
+    peak_reward: float  # the largest size among them
+
+
+class BatchSource(ABC):
+    """Gives the learner batches on its device, and takes their priorities back.
+
+        updates = source.ready(wanted)
+        if survey := source.take_survey(generator):
+            ...
+        for _ in range(updates):
+            rows, chances = source.draw(generator)
+            source.report(priorities)
+
+    `draw` and `report` are recorded with the update. So they change only the tensors in `state`,
+    in place, never read a tensor's value in Python, and give blank rows before any have come.
+    """
+
+    device: torch.device
+    state: list[Tensor]
+    # Rises when `draw` moves to other memory, so that updates must be recorded again.
+    layout = 0
+
+    @abstractmethod
+    def ready(self, wanted: int) -> int:
+        """Takes in what has arrived. Returns how many batches the caller must now draw."""
+
+    @abstractmethod
+    def take_survey(self, generator: torch.Generator) -> Survey | None:
+        """There is one with the first batch, and then every few dozen."""
+
+    @abstractmethod
+    def draw(self, generator: torch.Generator) -> Draw: ...
+
+    @abstractmethod
+    def report(self, priorities: Tensor) -> None:
+        """Takes the priorities [B] of the batch last drawn."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Keeps up with the shards while no batch is wanted. It does not wait."""
+
+    @abstractmethod
+    def return_priorities(self) -> bool:
+        """Sends the shards those that they lack. Returns whether none is left to send."""
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the shards hold rows that cannot be drawn yet, and `poll` would bring them."""
+        return False
+
+
+def importance_weights(chances: Tensor, beta: Tensor) -> Tensor:
+    """[B] → [B], with 1 for the least likely row."""
+    chances = chances.clamp(min=torch.finfo(chances.dtype).tiny)
+    return (chances.amin() / chances) ** beta
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:
+    """Room for rows, of which the first is blank. A CPU gives it pages only as they fill."""
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+    tensor[:1].zero_()
+    return tensor
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """On a GPU the copy queues behind the work already launched, and the host goes on."""
+    tensor = torch.from_numpy(np.require(array, requirements=("C", "W")))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,0 +1,115 @@
+"""The row schema: the columns of a replay row, as data.
+
+A column is named `ROLE`, or `ROLE.PART` where the role has parts, as observations do. So a name
+alone says what a column is for, on the wire and on disk. Shards, batch sources and the learner
+handle whatever columns a schema lists. A new role needs a line here and a field in `Batch`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from protos.spec import EnvSpec
+
+T = TypeVar("T")
+
+# Each of these has a column for every part of the observation.
+OBSERVATION_ROLES = ("obs", "next_obs")
+# `reward` is the k-step sum and `discount` the whole bootstrap factor.
+PLAIN_ROLES = ("action", "reward", "discount")
+
+
+class Column(NamedTuple):
+    role: str
+    part: str  # empty where the role has no parts
+    dtype: np.dtype
+    shape: tuple[int, ...]  # of one row
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}.{self.part}" if self.part else self.role
+
+    @property
+    def is_image(self) -> bool:
+        """An image is [C, H, W]. Replay shares its C planes, or frames, between rows."""
+        return len(self.shape) == 3
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype}{list(self.shape)}"
+
+
+class Schema(tuple[Column, ...]):
+    """The columns of a row."""
+
+    @classmethod
+    def for_env(cls, spec: EnvSpec) -> Self:
+        real = np.dtype(np.float32)
+        dtypes = {part: np.dtype(leaf.dtype) for part, leaf in spec.images.items()}
+        observations = [
+            Column(role, part, dtypes.get(part, real), shape)
+            for role in OBSERVATION_ROLES
+            for part, shape in spec.shapes.items()
+        ]
+        action = (
+            Column("action", "", np.dtype(np.int64), ())
+            if spec.actions.kind == "discrete"
+            else Column("action", "", real, (spec.actions.size,))
+        )
+        returns = [Column(role, "", real, ()) for role in ("reward", "discount")]
+        return cls([*observations, action, *returns])
+
+    @classmethod
+    def of(cls, rows: Mapping[str, np.ndarray]) -> Self:
+        return cls(
+            Column(*name.partition(".")[::2], values.dtype, values.shape[1:])
+            for name, values in rows.items()
+        )
+
+    @property
+    def images(self) -> list[Column]:
+        return [column for column in self if column.is_image]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.row_bytes for column in self)
+
+    def blank(self, count: int) -> dict[str, np.ndarray]:
+        return {column.name: np.zeros((count, *column.shape), column.dtype) for column in self}
+
+    def with_digests(self) -> "Schema":
+        """The same rows with an int64 in place of each frame: images [C, H, W] become [C]."""
+        return Schema(
+            column._replace(dtype=np.dtype(np.int64), shape=column.shape[:1])
+            if column.is_image
+            else column
+            for column in self
+        )
+
+    def matches(self, other: "Schema") -> bool:
+        """Whether both have the same columns, in any order."""
+        return set(self) == set(other)
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self))
+
+
+def are_transitions(rows: Mapping[str, object]) -> bool:
+    """Whether these are the columns of every role, and no others."""
+    parts = {name.removeprefix("obs.") for name in rows if name.startswith("obs.")} - {""}
+    observations = {f"{role}.{part}" for role in OBSERVATION_ROLES for part in parts}
+    return bool(parts) and rows.keys() == observations.union(PLAIN_ROLES)
+
+
+def by_role(columns: Mapping[str, T]) -> dict[str, Any]:
+    """`{"obs.vector": x, "reward": r}` → `{"obs": {"vector": x}, "reward": r}`."""
+    roles: dict[str, Any] = {}
+    for name, values in columns.items():
+        role, _, part = name.partition(".")
+        roles[role] = roles.get(role, {}) | {part: values} if part else values
+    return roles

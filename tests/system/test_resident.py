@@ -1,0 +1,44 @@
+"""Whole inline runs with either source of batches."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from repertory.runtime import session
+from repertory.runtime.roles import learner
+from repertory.store.checkpoints import latest_checkpoint
+from tests.learner.support import same
+from tests.system.support import saved_rows, train_inline
+
+
+@pytest.mark.parametrize(
+    ("resident", "words"),
+    [("auto", "Replay is resident on the learner"), (False, "learner.resident is false")],
+)
+def test_a_run_says_where_its_batches_come_from_and_saves_priorities(
+    tmp_path, caplog, resident, words
+):
+    with caplog.at_level(logging.INFO, "repertory"):
+        train_inline(tmp_path, learner={"resident": resident}, replay={"prioritized": True})
+    assert caplog.text.count(words) == 1
+    assert len(np.unique(saved_rows(tmp_path)["priority"])) > 100
+
+
+def test_no_clock_changes_a_prioritised_run_or_its_resume(tmp_path, monkeypatch):
+    results = []
+    for every_s in 0, 1000:
+        # How often priorities go back, and how many updates one call makes.
+        monkeypatch.setattr(session, "SNAPSHOT_EVERY_S", every_s)
+        monkeypatch.setattr(learner, "CALL_S", every_s + 1e-9)
+        run_dir = tmp_path / str(every_s)
+        for env_steps in 1024, 2048:
+            train_inline(
+                run_dir,
+                run={"resume": True, "env_steps": env_steps},
+                replay={"prioritized": True, "shards": 2, "capacity": 900},
+                pacing={"samples_per_insert": 12},
+                learner={"device": "cpu"},
+            )
+        results.append(latest_checkpoint(run_dir / "checkpoints").learner | saved_rows(run_dir))
+    assert same(*results)
