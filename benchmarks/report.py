@@ -11,7 +11,17 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path("build/bench")
-_PACKAGES = ("torch", "numpy", "ray", "grpcio", "gymnasium", "stable-baselines3", "cpprb")
+_PACKAGES = (
+    "torch",
+    "numpy",
+    "ray",
+    "grpcio",
+    "gymnasium",
+    "stable-baselines3",
+    "sbx-rl",
+    "jax",
+    "cpprb",
+)
 
 
 def scratch_run(name: str) -> Path:

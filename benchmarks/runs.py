@@ -14,12 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
+from benchmarks import release
 from repertory.control.client import RunClient
 
 T = TypeVar("T")
 
 COMMAND = [sys.executable, "-m", "repertory"]
 FRESH_SEED = 1000
+VERSIONS = ("today", "release")
 
 
 class Timing(NamedTuple):
@@ -37,6 +39,12 @@ def train(arguments: list[str], run_dir: Path, timeout_s: float = 3600) -> Timin
         first_step_s = time.monotonic() - started
         run.finish(timeout_s)
         return Timing(first_step_s, time.monotonic() - started)
+
+
+def source_of(version: str) -> dict[str, Any]:
+    """The options with which a `LiveRun` runs `today`'s code, or the first `release`."""
+    folder = release.checkout() if version == "release" else Path(__file__).resolve().parent.parent
+    return {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}
 
 
 def _has_stepped(run_dir: Path) -> bool:
@@ -71,7 +79,7 @@ class LiveRun:
         # Every process of the run inherits this, so it tells which are ours.
         self._mark = uuid.uuid4().hex
         environment = os.environ | popen.pop("env", {}) | {"RUN_MARK": self._mark}
-        command = [*COMMAND, "train", *map(str, arguments), "--run-dir", str(run_dir)]
+        command = [*COMMAND, "train", *map(str, arguments), "--run-dir", str(run_dir.absolute())]
         self.process = subprocess.Popen(
             command,
             stdout=self._log,

@@ -1,102 +1,63 @@
-"""Seconds from the command to a return of 4,000 on HalfCheetah-v5, against Stable-Baselines3.
+"""Seconds from the command to a return of 4,000 on HalfCheetah-v5, against the first release, SBX
+and Stable-Baselines3.
 
-Every trainer must pass twice, on 5 episodes each time. The peer's clock stops while it is
-evaluated, it gets the faster of its thread counts, and it is stopped once it is as far behind as
-the target asks. Its remaining seeds are skipped once they cannot change the median.
+Repertory is timed to its exit, evaluations included. A peer is stopped at a multiple of our median,
+and its remaining seeds are skipped once they cannot change its own.
 """
 
 import argparse
 import json
 import math
-import os
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+import gymnasium as gym
+
 from benchmarks import runs
+from benchmarks.race_peers import MARK, PEERS, TASK
 from benchmarks.report import RESULTS, report, scratch_run
+from repertory import load_curves
 
-PRESET, TASK, MARK, SEEDS = "halfcheetah-sac", "HalfCheetah-v5", 4000, 3
-# Each peer's name, and the multiple of our time at which it is stopped.
-PEERS = {"ours": ("SB3, our settings", 2.5), "defaults": ("SB3, its defaults", 10.0)}
-EVALUATIONS, EPISODES = 15, 5
-
-
-def make_peer(settings: str, seed: int) -> Any:
-    import stable_baselines3 as sb3
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import VecNormalize
-
-    if settings == "defaults":
-        return sb3.SAC("MlpPolicy", TASK, seed=seed, device="cpu")
-    ours = json.loads(os.environ["OUR_SETTINGS"])
-    algo, envs = ours["algo"], ours["actors"]["envs"]
-    widths = {"pi": algo["hidden"], "qf": algo["critic_hidden"] or algo["hidden"]}
-    return sb3.SAC(
-        "MlpPolicy",
-        VecNormalize(make_vec_env(TASK, envs, seed), norm_reward=False),
-        learning_rate=algo["lr"],
-        learning_starts=ours["replay"]["warmup_rows"],
-        batch_size=algo["batch_size"],
-        tau=algo["tau"],
-        n_steps=algo["n_step"],
-        gradient_steps=round(envs * ours["pacing"]["samples_per_insert"][0] / algo["batch_size"]),
-        ent_coef=f"auto_{algo['temperature']}",
-        policy_kwargs={"net_arch": widths},
-        seed=seed,
-        device="cpu",
-    )
+PRESET, SEEDS = "halfcheetah-sac", (41, 42, 43)
+TITLES = {"today": "Repertory", "release": "Repertory, first release"}
+BARE_STEPS = 20_000
 
 
-def score(model: Any, env: Any) -> float:
-    normalizer, total = model.get_vec_normalize_env(), 0.0
-    for _ in range(EPISODES):
-        (obs, _), over = env.reset(), False
-        while not over:
-            seen = normalizer.normalize_obs(obs) if normalizer else obs
-            obs, reward, _, over, _ = env.step(model.predict(seen, deterministic=True)[0])
-            total += reward
-    return total / EPISODES
+def bare_steps_per_s() -> float:
+    """How fast this core is: one environment, with random actions drawn beforehand."""
+    env = gym.make(TASK)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(BARE_STEPS)]
+    started = time.perf_counter()
+    for action in actions:
+        if env.step(action)[3]:
+            env.reset()
+    return BARE_STEPS / (time.perf_counter() - started)
 
 
-def choose_threads(model: Any) -> None:
-    import torch
+def run_ours(version: str, seed: int) -> dict[str, Any]:
+    arguments = f"{PRESET} --stop-return {MARK} --time-limit 600 --seed {seed}"
+    run_dir = scratch_run(f"{PRESET}-{version}-{seed}")
+    started = time.monotonic()
+    with runs.LiveRun(arguments.split(), run_dir, **runs.source_of(version)) as run:
+        summary = run.finish(900)
+        exit_s = time.monotonic() - started
+    # A run's own clock leaves out Python's start and exit.
+    _, wall_s, returns = load_curves(run_dir).evaluations
+    curve = list(zip(wall_s + exit_s - wall_s[-1], returns, strict=True))
+    passed = "return reached" in summary["reason"]
+    return {"curve": curve, "passed": passed, "env steps": summary["env_steps"]}
 
-    model.learn(model.learning_starts + 1)
-    seconds = {}
-    for threads in range(1, min(8, os.cpu_count() or 1) + 1):
-        torch.set_num_threads(threads)
-        started = time.monotonic()
-        model.learn(30 * model.n_envs, reset_num_timesteps=False)
-        seconds[threads] = time.monotonic() - started
-    torch.set_num_threads(min(seconds, key=seconds.__getitem__))
 
-
-def run_peer(settings: str, seed: int, limit_s: float) -> None:
-    """Prints its evaluations as (seconds, return), and whether the last one passed."""
-    import gymnasium as gym
-    import psutil
-    import torch
-
-    origin = time.monotonic() - (time.time() - psutil.Process().create_time())
-    model, env, curve, passed = make_peer(settings, seed), gym.make(TASK), [], False
-    choose_threads(model)
-
-    def goes_on(*_: Any) -> bool:
-        nonlocal origin, passed
-        seconds = time.monotonic() - origin
-        if seconds < (len(curve) + 1) * limit_s / EVALUATIONS:
-            return True
-        curve.append((seconds, score(model, env)))
-        passed = bool(curve[-1][1] >= MARK and score(model, env) >= MARK)
-        origin = time.monotonic() - seconds
-        return not passed and seconds < limit_s
-
-    model.learn(10**9, goes_on, reset_num_timesteps=False)
-    print(json.dumps({"curve": curve, "passed": passed, "threads": torch.get_num_threads()}))
+def run_peer(name: str, seed: int, limit_s: float) -> dict[str, Any]:
+    arguments = map(str, (name, seed, time.monotonic(), limit_s))
+    command = [sys.executable, "-m", "benchmarks.race_peers", *arguments]
+    return json.loads(subprocess.check_output(command, timeout=3 * limit_s + 600).splitlines()[-1])
 
 
 def plot(curves: dict[str, list[Any]]) -> None:
@@ -116,48 +77,44 @@ def plot(curves: dict[str, list[Any]]) -> None:
     figure.savefig(RESULTS / "time-to-return.png")
 
 
-def main() -> None:
-    from repertory import load_config, load_curves
+def main(against: Sequence[str], seeds: Sequence[int], limit: float | None) -> None:
+    print(f"This core makes {bare_steps_per_s():,.0f} bare {TASK} steps a second", flush=True)
+    rows: dict[str, Any] = defaultdict(lambda: defaultdict(list))
+    curves = defaultdict(list)
 
-    ours, curves = [], defaultdict(list)
-    for seed in range(SEEDS):
-        arguments = f"{PRESET} --stop-return {MARK} --time-limit 600 --seed {seed}"
-        run_dir = scratch_run(f"{PRESET}-{seed}")
-        exit_s, summary = runs.train(arguments.split(), run_dir).exit_s, runs.summary(run_dir)
-        ours.append(exit_s if "return reached" in summary["reason"] else math.inf)
-        # A run's own clock leaves out Python's start and exit.
-        _, wall_s, returns = load_curves(run_dir).evaluations
-        curves["Repertory"].append(list(zip(wall_s + exit_s - wall_s[-1], returns, strict=True)))
-    rows: list[dict[str, Any]] = [{"trainer": "Repertory", "seconds": ours}]
-    print(rows[0], file=sys.stderr, flush=True)
-    if (median_s := statistics.median(ours)) == math.inf:
+    def note(trainer: str, found: dict[str, Any]) -> None:
+        row, (seconds, last_return) = rows[trainer], found["curve"][-1]
+        row["seconds"].append(seconds if found["passed"] else math.inf)
+        row["env steps"].append(found["env steps"])
+        row["last return"].append(last_return)
+        curves[trainer].append(found["curve"])
+        print(trainer, json.dumps(row), file=sys.stderr, flush=True)
+
+    for seed in seeds:  # The two take turns, so that drift hits both alike.
+        for version in ["today", "release"] if "release" in against else ["today"]:
+            note(TITLES[version], run_ours(version, seed))
+    if (our_s := statistics.median(rows[TITLES["today"]]["seconds"])) == math.inf:
         raise SystemExit(f"{PRESET} did not reach {MARK}")
-    environment = os.environ | {"OUR_SETTINGS": load_config(PRESET).model_dump_json()}
-    for settings, (trainer, factor) in PEERS.items():
-        limit_s, row = factor * median_s, defaultdict(list, trainer=trainer)
-        seconds = row["seconds"]
-        while len(seconds) < SEEDS and seconds.count(math.inf) <= SEEDS // 2:
-            arguments = ["--peer", settings, str(len(seconds)), str(limit_s)]
-            command = [sys.executable, "-m", __spec__.name, *arguments]
-            output = subprocess.check_output(command, env=environment, timeout=3 * limit_s + 600)
-            found = json.loads(output.splitlines()[-1])
-            curves[trainer].append(found["curve"])
-            taken_s, last_return = found["curve"][-1]
-            seconds.append(taken_s if found["passed"] else math.inf)
-            row["last return"].append(last_return)
-            row["threads"].append(found["threads"])
-            print(dict(row), file=sys.stderr, flush=True)
-        ratio = sorted([*seconds, math.inf])[SEEDS // 2] / median_s
-        slower = f"more than {factor:g}" if ratio == math.inf else ratio
-        rows.append(row | {"limit, s": limit_s, "times as long": slower})
-    report("time-to-return", rows)
+    for name in filter(PEERS.__contains__, against):
+        row = rows[PEERS[name].title]
+        limit_s = row["limit, s"] = (limit or PEERS[name].limit) * our_s
+        for seed in seeds:
+            if row["seconds"].count(math.inf) < len(seeds) / 2:
+                note(PEERS[name].title, run_peer(name, seed, limit_s))
+    for row in rows.values():
+        median_s = statistics.median((row["seconds"] + [math.inf] * len(seeds))[: len(seeds)])
+        stopped = median_s == math.inf and "limit, s" in row
+        row["times as long"] = (
+            f"more than {row['limit, s'] / our_s:.3g}" if stopped else median_s / our_s
+        )
+    report("time-to-return", [{"trainer": trainer, **row} for trainer, row in rows.items()])
     plot(curves)
 
 
 if __name__ == "__main__":
+    rivals = ["release", *PEERS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", nargs=3, help=argparse.SUPPRESS)
-    if peer := parser.parse_args().peer:
-        run_peer(peer[0], int(peer[1]), float(peer[2]))
-    else:
-        main()
+    parser.add_argument("--against", nargs="*", choices=rivals, default=rivals)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--limit", type=float, help="stop every peer at this multiple of our time")
+    main(**vars(parser.parse_args()))
