@@ -95,6 +95,10 @@ class Environments:
         self.episodes.clear()
         self._observe(frames, np.ones(self.size, bool))
 
+    def suspend(self, index: int) -> None:
+        """Leaves one environment out of every step until `reset`, if the simulator can."""
+        self._simulator.suspend(index)
+
     def step(self, actions: np.ndarray) -> Step:
         obs = self.obs
         outcome = self._simulator.step(self._decode(actions))
@@ -104,7 +108,7 @@ class Environments:
         valid = outcome.acted & ~dropped
         self._returns += np.where(valid, outcome.reward, 0)
         ended = valid & (outcome.done | (self._lengths >= self._cap))
-        for env in np.flatnonzero(ended).tolist():
+        for env in ended.nonzero()[0].tolist():
             total, length = float(self._returns[env]), int(self._lengths[env])
             self.episodes.append(Episode(env, total, length, not outcome.done[env]))
             self._drops[env] = 0
@@ -127,7 +131,7 @@ class Environments:
 
     def _observe(self, frames: Arrays, first: np.ndarray) -> None:
         self._bad_start = np.zeros(self.size, bool)
-        if first.any() and (bad := _non_finite(frames, self.size)).any():
+        if np.count_nonzero(first) and (bad := _non_finite(frames, self.size)).any():
             # The next step drops these episodes. Until then the policy must not see NaN.
             self._bad_start = bad
             frames = {
@@ -136,10 +140,13 @@ class Environments:
         self.obs = self._stack.push(frames, first)
 
     def _find_faults(self, outcome: Outcome) -> np.ndarray:
-        total = np.abs(outcome.reward).sum() + np.abs(outcome.continuation).sum()
+        # Nearly always all is well, so that is checked in bulk, by NumPy's cheapest calls.
+        total = sum(map(abs, outcome.reward.tolist() + outcome.continuation.tolist()))
         floats = (part for part in outcome.frames.values() if part.dtype.kind == "f")
-        is_finite = total <= _FLOAT32_MAX and all(np.isfinite(part).all() for part in floats)
-        if is_finite and not self._bad_start.any():  # Nearly always, so it is checked in bulk.
+        is_finite = total <= _FLOAT32_MAX and all(
+            np.count_nonzero(np.isfinite(part)) == part.size for part in floats
+        )
+        if is_finite and not np.count_nonzero(self._bad_start):
             return self._bad_start
         fields = {
             "first observation": self._bad_start,

@@ -46,8 +46,10 @@ class Evaluator:
             if self._owed[episode.env]:
                 self._owed[episode.env] -= 1
                 self._episodes.append(episode)
+            if not self._owed[episode.env]:
+                self._envs.suspend(episode.env)
         self._envs.episodes.clear()
-        if self._owed.any():
+        if np.count_nonzero(self._owed):
             return None
         return Evaluation(
             returns=tuple(episode.total_reward for episode in self._episodes),

@@ -86,8 +86,8 @@ class EvalSettings(Section):
     envs: Annotated[Count, Field(le=1024)] = 10
     """Environments that the evaluator steps side by side."""
     every_env_steps: Count | None = None
-    """Training steps between evaluations. Unset: four times what the last evaluation took, and
-    at least 2,000."""
+    """Training steps between evaluations. Unset: four times what the last evaluation took, rising
+    to ten times as the run grows, and down to twice near `run.stop_return`. At least 2,000."""
     max_episode_steps: Count = 10_000
     """An evaluation episode is cut here, with a warning."""
     video_every_s: Positive | None = None

@@ -1,4 +1,4 @@
-"""Steps separate environments, or one `VectorEnv`, behind the same two methods."""
+"""Steps separate environments, or one `VectorEnv`, behind the same methods."""
 
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     reward: np.ndarray
     continuation: np.ndarray  # 0 on termination, else 1 or the environment's own discount
     done: np.ndarray
-    acted: np.ndarray  # false where the step only reset the environment
+    acted: np.ndarray  # false where the step only reset the environment, or left it out
 
 
 def _overlay(frames: Arrays, where: np.ndarray, replacements: Arrays) -> Arrays:
@@ -34,23 +34,28 @@ class EnvList:
         self.size = len(envs)
         self._envs = envs
         self._encoder = encoder
+        self._running = np.ones(self.size, bool)
+        self._leaves: list[list[np.ndarray]] = [[] for _ in envs]  # Each one's latest observation.
 
     def reset(self, seeds: list[int]) -> Arrays:
+        self._running = np.ones(self.size, bool)
         return self._reset(np.arange(self.size), seeds)
 
+    def suspend(self, index: int) -> None:
+        self._running = self._running & (np.arange(self.size) != index)
+
     def step(self, actions: np.ndarray) -> Outcome:
-        leaves, rewards, continuations, dones = [], [], [], []
+        rewards, continuations, dones = [0.0] * self.size, [1.0] * self.size, [False] * self.size
         # Discrete actions go as plain ints. Indexing with an ellipsis keeps a 0-d Box an array.
         discrete = actions.dtype.kind == "i"
         each = actions.tolist() if discrete else [actions[i, ...] for i in range(self.size)]
-        for env, action in zip(self._envs, each, strict=True):
-            obs, reward, terminated, truncated, info = env.step(action)
-            leaves.append(self._encoder.copy_leaves(obs))
-            rewards.append(reward.item() if isinstance(reward, np.ndarray) else float(reward))
-            continuations.append(0.0 if terminated else info.get(DISCOUNT, 1.0))
-            dones.append(bool(terminated or truncated))
-        frames = self._encoder.encode_each(leaves)
-        acted = np.ones(self.size, bool)
+        for i in self._running.nonzero()[0].tolist():
+            obs, reward, terminated, truncated, info = self._envs[i].step(each[i])
+            self._leaves[i] = self._encoder.copy_leaves(obs)
+            rewards[i] = reward.item() if isinstance(reward, np.ndarray) else float(reward)
+            continuations[i] = 0.0 if terminated else info.get(DISCOUNT, 1.0)
+            dones[i] = bool(terminated or truncated)
+        frames, acted = self._encoder.encode_each(self._leaves), self._running
         return Outcome(frames, np.array(rewards), np.array(continuations), np.array(dones), acted)
 
     def carry_on(self, outcome: Outcome, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
@@ -59,17 +64,15 @@ class EnvList:
         Returns the frames to act on next, and which of them begin an episode.
         """
         first = outcome.done | abandon
-        if not first.any():
+        if not np.count_nonzero(first):
             return outcome.frames, first
         indices = np.flatnonzero(first)
         return _overlay(outcome.frames, first, self._reset(indices, [None] * len(indices))), first
 
     def _reset(self, indices: np.ndarray, seeds: list[Any]) -> Arrays:
-        leaves = [
-            self._encoder.copy_leaves(self._envs[index].reset(seed=seed)[0])
-            for index, seed in zip(indices, seeds, strict=True)
-        ]
-        return self._encoder.encode_each(leaves)
+        for index, seed in zip(indices, seeds, strict=True):
+            self._leaves[index] = self._encoder.copy_leaves(self._envs[index].reset(seed=seed)[0])
+        return self._encoder.encode_each([self._leaves[index] for index in indices])
 
     def close(self) -> None:
         for env in self._envs:
@@ -106,6 +109,9 @@ class VectorSimulator:
     def reset(self, seeds: list[int]) -> Arrays:
         # Every VectorEnv takes one integer, and not all take a list.
         return self._reset_all(seeds[0])
+
+    def suspend(self, index: int) -> None:
+        """A `VectorEnv` steps all of its environments or none."""
 
     def step(self, actions: np.ndarray) -> Outcome:
         obs, reward, terminated, truncated, info = self._env.step(actions)

@@ -28,6 +28,8 @@ Text = Annotated[
 ]
 ActorCount = Annotated[int, Field(ge=1, le=MAX_ACTORS), AsNumber]
 
+ThreadCount = Annotated[int, Field(ge=1, le=256), AsNumber]
+
 
 class RunSection(Section):
     dir: Text | None = None
@@ -100,8 +102,9 @@ class ActorsSection(Placement):
 class LearnerSection(Placement):
     device: Annotated[Literal["auto", "cpu", "cuda"], AsKeyword] = "auto"
     """`auto` takes a GPU if any node has one."""
-    threads: Annotated[Count, Field(le=256)] = 1
-    """Threads of a learner on a CPU. More help only large networks on idle cores."""
+    threads: Annotated[ThreadCount | Literal["auto"], AsKeyword] = "auto"
+    """Threads of a learner on a CPU. More help only large networks on idle cores. `auto` is `cpus`
+    on a cluster, the cores that other roles leave free on an embedded Ray, and 1 inline."""
     graphs: bool = True
     """Replay updates from a recording: a CUDA graph, or its counterpart on the CPU."""
     resident: Annotated[Literal["auto"] | bool, AsKeyword] = "auto"

@@ -1,6 +1,7 @@
 """Connects to Ray, or starts an embedded one, and says where each role may run."""
 
 import logging
+import math
 import os
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any
 from protos.errors import InputError
 from repertory.config.schema import Config
 from repertory.config.sections import Placement
+from repertory.runtime.cores import learner_threads
 from repertory.runtime.embedded import embedded_ray
 from repertory.runtime.shipping import stage_local_code
 
@@ -67,6 +69,15 @@ class Cluster:
         if placement.labels:
             options["label_selector"] = placement.labels
         return options
+
+    def learner_threads(self, cores: int, actors: int) -> int:
+        """`cores` are those that the learner's process may use."""
+        settings = self._config.learner
+        if settings.threads != "auto":
+            return settings.threads
+        if self.is_embedded:
+            return learner_threads(cores, actors)
+        return max(1, min(cores, math.floor(settings.cpus)))
 
     def _spread(self, index: int, options: dict[str, Any]) -> Any:
         """Deals shards over the nodes that could hold one, the driver's first: a run cannot

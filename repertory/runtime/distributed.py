@@ -6,7 +6,6 @@ worker that is stuck is a call past its deadline.
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -16,24 +15,29 @@ from actors.evaluator import Evaluation
 from protos.data import Weights
 from repertory.errors import RunFailedError
 from repertory.runtime.cluster import Cluster
+from repertory.runtime.cores import spare_cores, usable_cores
 from repertory.runtime.fleet import Fleet, Slot, State
 from repertory.runtime.messages import LearningOrder, LearningReport
 from repertory.runtime.plan import Plan
 from repertory.runtime.roles.connections import LEAVE_WAIT_S
-from repertory.runtime.rollouts import ORDERS_IN_FLIGHT, TURN_S, Rollouts
+from repertory.runtime.rollouts import ORDERS_IN_FLIGHT, Rollouts
 from repertory.runtime.session import FINAL_EVALUATION_S, Session
 from repertory.runtime.shards import Shards
 
 logger = logging.getLogger(__name__)
 
 POLL_S = 0.05
+# A shard's answer does not wake the loop as a worker's does.
+POLL_S_FOR_SHARDS = 0.004
+# Short, since the last evaluation must wait for the turn of one that it replaces.
+EVALUATION_TURN_S = 0.1
 # `ray job stop` allows 3 s between SIGTERM and SIGKILL, and the checkpoint must be written too.
 LAST_REPORTS_WAIT_S = 1.5
 UNHURRIED_LAST_REPORTS_WAIT_S = 10.0
 # How long the learner or a shard waits for a node before actors make room for it.
 MAKE_ROOM_AFTER_S = 4.0
 ANNOUNCE_WAIT_AFTER_S = 10.0
-FIRST_LOCAL_ACTORS = max(1, (os.cpu_count() or 1) // 2)
+FIRST_LOCAL_ACTORS = max(1, usable_cores() // 2)
 
 
 def run_distributed(session: Session, cluster: Cluster) -> None:
@@ -67,13 +71,14 @@ class _RaySchedule:
             self._probe()
         else:
             self._shards.maintain(session.plan)
+            self._size_threads()
             self._start_roles(session.plan)
             self._order_learning()
-            self._rollouts.give_orders(self._shards.in_service)
             self._order_evaluation()
+            self._rollouts.give_orders(self._shards.in_service, self._actors_to_rest())
             session.save_replay_if_due(self._shards.links)
         idle = self._idle_shares()
-        self._fleet.poll(POLL_S)
+        self._fleet.poll(POLL_S_FOR_SHARDS if self._shards.is_awaited else POLL_S)
         now = time.monotonic()
         for role, share in idle.items():
             session.progress.waited_s[role, "pacing"] += share * (now - self._advanced_at)
@@ -131,6 +136,14 @@ class _RaySchedule:
                 )
                 return
 
+    def _size_threads(self) -> None:
+        """Again whenever the learner is replaced, or the number of actors changes."""
+        if (learner := self._learner).identity:
+            threads = self._cluster.learner_threads(learner.identity.cores, self._rollouts.wanted)
+            if threads != learner.threads:
+                learner.threads = threads
+                self._fleet.call(learner, "limit_threads", threads)
+
     def _start_roles(self, plan: Plan) -> None:
         session, learner = self._session, self._learner
         if learner.state is State.EMPTY:
@@ -178,16 +191,29 @@ class _RaySchedule:
             self._session.pacer.observe_turn(report.updates * turn_s / report.elapsed_s)
 
     def _order_evaluation(self) -> None:
+        session = self._session
         is_free = self._evaluator.state is State.WORKING and self._evaluating is None
-        if is_free and (weights := self._session.weights_to_evaluate()):
+        # With the budget spent, the last evaluation would only have to wait for this one.
+        is_needed = session.env_steps_left > 0 or session.evaluations.may_end_run
+        if is_free and is_needed and (weights := session.weights_to_evaluate()):
             self._evaluate(weights, is_new=True)
+
+    def _actors_to_rest(self) -> int:
+        """Where cores are short, an evaluation that may end the run gets one of the actors'."""
+        identity = self._evaluator.identity
+        is_urgent = self._evaluating is not None and self._session.evaluations.may_end_run
+        if not (is_urgent and identity and self._cluster.is_embedded):
+            return 0
+        return max(0, -spare_cores(identity.cores, len(self._rollouts.working)))
 
     def _evaluate(self, weights: Weights, is_new: bool) -> None:
         self._evaluating = weights
-        timeout_s = TURN_S + self._session.config.actors.step_timeout_s
+        timeout_s = EVALUATION_TURN_S + self._session.config.actors.step_timeout_s
         then = partial(self._hear_evaluator, weights)
         news = weights if is_new else None
-        self._fleet.call(self._evaluator, "run", news, TURN_S, timeout_s=timeout_s, then=then)
+        self._fleet.call(
+            self._evaluator, "run", news, EVALUATION_TURN_S, timeout_s=timeout_s, then=then
+        )
 
     def _hear_evaluator(self, weights: Weights, evaluation: Evaluation | None) -> None:
         if weights is not self._evaluating:

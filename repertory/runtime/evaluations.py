@@ -10,8 +10,9 @@ from repertory.config.schema import Config
 logger = logging.getLogger(__name__)
 
 MIN_ENV_STEPS_BETWEEN = 2000
-# Training makes this many env steps for each one of evaluation.
-TRAINING_STEPS_PER_EVALUATION_STEP = 4
+# Training's env steps for each one of evaluation: while the run is young, once it is not, and at
+# the least when it nears `stop_return`.
+EARLY_RATIO, LATE_RATIO, NEAR_THE_MARK_RATIO = 4, 10, 2
 
 
 class EvaluationSchedule:
@@ -22,12 +23,22 @@ class EvaluationSchedule:
         self._settings = config.eval
         self._stop_return = config.run.stop_return
         self._due_at = env_steps + (config.eval.every_env_steps or 0)
+        if self._stop_return is not None and not (self._due_at or config.run.init_from):
+            # The first weights are as good as untrained, and cannot meet the mark.
+            self._due_at = 2 * config.replay.warmup_rows
         self._started_at = env_steps
         self._candidate: Weights | None = None
+        self._scores: dict[int, float] = {}  # The latest two, by env steps.
+        self._expects_a_pass = False
         self._has_warned = False
         self.best_return = -math.inf if best_return is None else best_return
         self.winner: Weights | None = None
         self.last_version = -1
+
+    @property
+    def may_end_run(self) -> bool:
+        """Whether the next evaluation, or the one under way, is likely to reach `stop_return`."""
+        return self._candidate is not None or self._expects_a_pass
 
     def next_weights(self, env_steps: int, newest: Weights | None) -> Weights | None:
         """The weights to evaluate now, if any."""
@@ -46,11 +57,12 @@ class EvaluationSchedule:
                 "Evaluation episodes were cut at the cap of %d steps (eval.max_episode_steps)",
                 self._settings.max_episode_steps,
             )
-        automatic = TRAINING_STEPS_PER_EVALUATION_STEP * evaluation.env_steps
-        gap = self._settings.every_env_steps or max(automatic, MIN_ENV_STEPS_BETWEEN)
-        self._due_at = self._started_at + gap
-        self.last_version = weights.version
         score = evaluation.mean_return
+        self._scores = dict([*(self._scores | {self._started_at: score}).items()][-2:])
+        to_mark = self._env_steps_to_mark()
+        gap = self._settings.every_env_steps or self._gap(evaluation.env_steps, to_mark)
+        self._due_at, self._expects_a_pass = self._started_at + gap, to_mark <= gap
+        self.last_version = weights.version
         passed = self._stop_return is not None and score >= self._stop_return
         if passed and weights is self._candidate:
             self.winner = weights
@@ -59,3 +71,18 @@ class EvaluationSchedule:
         is_best = score >= self.best_return
         self.best_return = max(score, self.best_return)
         return is_best
+
+    def _gap(self, cost: int, to_mark: float) -> int:
+        """Env steps until the next evaluation, after one that took `cost` of them."""
+        usual = min(max(EARLY_RATIO * cost, self._started_at // 2), LATE_RATIO * cost)
+        gap = min(usual, max(to_mark, NEAR_THE_MARK_RATIO * cost))
+        return math.ceil(max(gap, MIN_ENV_STEPS_BETWEEN))
+
+    def _env_steps_to_mark(self) -> float:
+        """Where the line through the latest two scores meets `stop_return`."""
+        if self._stop_return is None or len(self._scores) < 2:
+            return math.inf
+        (then, before), (now, score) = self._scores.items()
+        if score <= before:
+            return math.inf
+        return (self._stop_return - score) * (now - then) / (score - before)

@@ -63,6 +63,7 @@ class Slot:
     calls: deque[Call] = field(default_factory=deque)
     heard_at: float = 0.0
     weights_version: int = -1
+    threads: int = 1
 
     def __str__(self) -> str:
         return (
@@ -103,10 +104,11 @@ class Fleet:
         # Counted by index, so that an actor that returns after a scale-down gets new seeds too.
         key = slot.role, slot.index
         slot.life = self._lives[key] = self._lives.get(key, -1) + 1
-        threads = self._config.learner.threads if slot.role == "learner" else 1
+        given = self._config.learner.threads
+        slot.threads = given if slot.role == "learner" and given != "auto" else 1
         try:
             options = self._worker_class.options(**self._cluster.options(slot.role, slot.index))
-            slot.handle = options.remote(slot.role, threads, self._cluster.import_paths)
+            slot.handle = options.remote(slot.role, slot.threads, self._cluster.import_paths)
         except ValueError as error:
             raise InputError(f"Ray refuses the placement of {slot}: {error}") from None
         slot.enter(State.PLACING)

@@ -29,7 +29,9 @@ TURN_S = 0.25
 
 
 def run_inline(session: Session) -> None:
-    with _thread_limits(session.config.learner.threads), ExitStack() as stack:
+    threads = session.config.learner.threads
+    # The bits of a sum depend on the threads that share it, so `auto` must not follow the machine.
+    with _thread_limits(1 if threads == "auto" else threads), ExitStack() as stack:
         schedule = _InlineSchedule(session, stack)
         try:
             while session.tick():

@@ -115,9 +115,10 @@ class Rollouts:
         for slot in waiting + [slot for slot in self.slots if slot.identity][-1:]:
             self.dismiss(slot)
 
-    def give_orders(self, shards: dict[int, str]) -> None:
-        """Shares out what pacing and the budget allow, to the longest-waiting actors first."""
-        session, working = self._session, self.working
+    def give_orders(self, shards: dict[int, str], resting: int) -> None:
+        """Shares out what pacing and the budget allow, to the longest-waiting actors first. The
+        first `resting` actors get nothing."""
+        session, working = self._session, self.working[resting:]
         if not working or not shards or not (session.weights or session.acts_at_random):
             return
         places = len(working) * ORDERS_IN_FLIGHT

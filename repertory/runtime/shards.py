@@ -52,6 +52,15 @@ class Shards:
         self._has_opened = self._has_opened or len(self.addresses) == self._count
         return dict(self.addresses) if self._has_opened else {}
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the first update, or the end of the run, waits for a shard's answer."""
+        return bool(self._questions) and self._is_eager
+
+    @property
+    def _is_eager(self) -> bool:
+        return not self._session.pacer.is_warm or self._session.env_steps_left <= 0
+
     def maintain(self, plan: Plan) -> None:
         for slot in self.slots:
             if slot.state is not State.WORKING:
@@ -112,10 +121,9 @@ class Shards:
             ):
                 self._record_answers()
             return
-        eager = not session.pacer.is_warm or session.env_steps_left <= 0
-        if self._has_opened and now - self._asked_at >= (
-            ASK_EVERY_S_WHILE_COLD if eager else ASK_EVERY_S
-        ):
+        every_s = ASK_EVERY_S_WHILE_COLD if self._is_eager else ASK_EVERY_S
+        has_grown = self._is_eager and session.pacer.env_steps != self._env_steps_then
+        if self._has_opened and (has_grown or now - self._asked_at >= every_s):
             self._ask()
             if not self._questions:
                 self._record_answers()

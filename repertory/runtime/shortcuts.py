@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -43,6 +44,8 @@ def quick_start(fork_client: Sequence[str]) -> Iterator[None]:
             command = shortened(command, fork_client)
         return original(command, *args, **kwargs)
 
+    with suppress(ImportError):  # `ray.shutdown` imports it, and the driver has time to spare now.
+        import_module("ray.dag.compiled_dag_node")
     with (
         _wrapped(_NODE, "start_monitor", _skip),
         _wrapped(_NODE, "start_api_server", _skip),

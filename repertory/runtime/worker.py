@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from protos.errors import InputError
+from repertory.runtime.cores import usable_cores
 from repertory.runtime.imports import collector_paused
 from replay_server.memory import available_bytes
 
@@ -27,13 +28,14 @@ class Identity(NamedTuple):
     available_bytes: int
     ip: str = ""
     node: str = ""
+    cores: int = 1
 
     def describe(self, role: str) -> dict[str, Any]:
         return {"role": role, "host": self.host, "pid": self.pid}
 
 
 def identify() -> Identity:
-    return Identity(socket.gethostname(), os.getpid(), available_bytes())
+    return Identity(socket.gethostname(), os.getpid(), available_bytes(), cores=usable_cores())
 
 
 class Answer(NamedTuple):
@@ -98,9 +100,12 @@ class Worker:
             if hasattr(self._target, "warm_up"):
                 self._target.warm_up()
             gc.freeze()
-        threadpool_limits(self._threads)
+        self.limit_threads(self._threads)
+
+    def limit_threads(self, threads: int) -> None:
+        threadpool_limits(threads)
         if torch := sys.modules.get("torch"):
-            torch.set_num_threads(self._threads)
+            torch.set_num_threads(threads)
 
     def start(self, *args: Any) -> None:
         self._target = self._target(*args)

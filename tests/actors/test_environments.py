@@ -51,6 +51,15 @@ def test_an_endless_env_still_sends_rows_and_evaluation_stops_at_its_cap():
     assert (result.returns, result.capped_episodes) == ((7, 7, 7), 3)
 
 
+def test_evaluation_steps_no_env_that_has_played_its_episodes(tmp_path):
+    envs = environments("Counter", count=2, length=4, ledger=str(tmp_path))
+    for evaluations in 1, 2:
+        evaluator = Evaluator(envs, Still(), episodes=3)
+        assert next(filter(None, (evaluator.step() for _ in range(100)))).returns == (4, 4, 4)
+        steps = sorted(file.stat().st_size for file in tmp_path.iterdir())
+        assert steps == [4 * evaluations, 8 * evaluations]
+
+
 def test_evaluation_does_not_favour_short_episodes():
     envs = environments("counter_vector", mode="NextStep", lengths=[1, 20])
     evaluator = Evaluator(envs, Still(), episodes=4)
