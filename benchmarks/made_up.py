@@ -7,7 +7,26 @@ from learner.sources.device_copy import CopyPlan, DeviceCopy
 from learner.sources.resident import ResidentReplay
 from protos.data import ReplayCopy, Tail
 from protos.rows import Schema
-from protos.spec import EnvSpec
+from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
+
+
+def _robot(observations: int, actions: int) -> EnvSpec:
+    box = BoxActions(shape=(actions,), dtype="float32", low=(-1,) * actions, high=(1,) * actions)
+    return EnvSpec(leaves=(Leaf(path=(), kind="real", shape=(observations,)),), actions=box)
+
+
+HALF_CHEETAH, HUMANOID = _robot(17, 6), _robot(348, 17)
+ATARI = EnvSpec(
+    leaves=(Leaf(path=(), kind="image", shape=(84, 84), dtype="uint8", peak=255),),
+    actions=DiscreteActions(size=6),
+    frame_stack=4,
+)
+
+
+def with_actions(robot: EnvSpec, kind: str) -> EnvSpec:
+    """For a discrete algorithm, it has a choice for each of its joints."""
+    choices = DiscreteActions(size=robot.actions.size)
+    return robot.model_copy(update={"actions": choices}) if kind == "discrete" else robot
 
 
 def made_up_tail(spec: EnvSpec, count: int) -> Tail:

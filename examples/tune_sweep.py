@@ -19,6 +19,7 @@ def trial(choice):
         "pendulum-sac",
         algo={"lr": choice["lr"], "hidden": (64, 64)},
         run={"dir": folder, "inline": True, "env_steps": 30_000},
+        learner={"device": "cpu"},  # With `auto`, every trial would take the first GPU.
         on_evaluation=lambda report: tune.report({"return": report.mean_return}),
         quiet=True,
     )

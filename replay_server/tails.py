@@ -16,7 +16,7 @@ from replay_server.shard import Page
 
 # A call costs both sides about as much as a small update, and actors send no more often.
 ASK_EVERY_S = 0.04
-PAGE_ROWS = 2**16
+PAGE_ROWS = 2**14
 PRIORITIES_PER_CALL = 2**17
 # Shards take turns at sending frames, or two could send the same one. A turn lasts at most this.
 FRAMES_TURN_S = 0.5

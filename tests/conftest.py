@@ -1,10 +1,14 @@
 """Imports nothing beyond torch, so that the learner's tests run where little else is installed."""
 
+import os
 import socket
 import subprocess
 
 import pytest
 import torch
+
+HAS_GPU, _is_available = torch.cuda.is_available(), torch.cuda.is_available
+_VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
 def pytest_configure(config):
@@ -12,10 +16,22 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    needs_gpu = bool(item.get_closest_marker("cuda"))
+    if needs_gpu and not HAS_GPU:
         pytest.skip("needs a GPU")
+    _show_gpu(needs_gpu)
     if item.get_closest_marker("ray") and not _is_sealed():
         pytest.fail("this test starts Ray: run it under scripts/sealed", pytrace=False)
+
+
+def _show_gpu(shown):
+    """Other tests expect `auto` to mean the CPU, here and in the processes that they start."""
+    torch.cuda.is_available = _is_available if shown else lambda: False
+    visible = _VISIBLE if shown else ""
+    if visible is None:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
 
 
 def _is_sealed():

@@ -35,6 +35,14 @@ class Fancy(Policy):
         self.unused = nn.Linear(2, 2)
 
 
+class Normalized(Policy):
+    """BatchNorm cancels the bias before it, whose gradient is then only rounding noise."""
+
+    def __init__(self, shapes, outputs):
+        super().__init__(shapes, outputs)
+        self.net.insert(1, nn.BatchNorm1d(32))
+
+
 class Branching(Policy):
     def forward(self, obs):
         return super().forward(obs) * (2 if obs["vector"].sum() > 0 else 1)
@@ -47,3 +55,12 @@ class ThroughNumpy(Policy):
 
 def wrong_size(shapes, outputs):
     return Policy(shapes, outputs + 1)
+
+
+class BreaksCaptures(Policy):
+    """It passes the rehearsal, and then waits for the GPU inside the capture."""
+
+    def forward(self, obs):
+        if obs["vector"].is_cuda and torch.cuda.is_current_stream_capturing():
+            obs["vector"].sum().item()
+        return nn.functional.dropout(super().forward(obs), 0.1, self.training)

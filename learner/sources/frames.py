@@ -56,7 +56,7 @@ class FramePool:
 
     def grow(self, room: int) -> None:
         old, more = self._frames, room - self.room
-        self._frames = old.new_empty(room, *old.shape[1:])
+        self._frames = empty((room, *old.shape[1:]), self.columns[0].dtype, old.device)
         self._frames[: len(old)] = old
         self._digests, self._uses = np.pad(self._digests, (0, more)), np.pad(self._uses, (0, more))
 

@@ -10,8 +10,9 @@ from learner.sources.device_copy import DeviceCopy
 from learner.sources.source import BatchSource, Draw, Survey
 from protos.data import ReplayCopy
 
-# Statistics move slowly, so a sample now and then stands for all the rows drawn between.
-SURVEY_EVERY_BATCHES = 64
+# A sample now and then stands for all the rows drawn between. The statistics cover all draws so
+# far, and so move ever more slowly: the gaps grow, in steps of the first, to an eighth of those.
+MIN_SURVEY_GAP, MAX_SURVEY_GAP = 32, 256
 SURVEY_ROWS, FIRST_SURVEY_ROWS = 1024, 4096
 
 
@@ -43,7 +44,7 @@ class ResidentReplay(BatchSource):
         self.state = copy.tree.state if copy.tree else []
         self._tails = tails
         self._batch_size = batch_size
-        self._batches_to_survey = 0
+        self._batches = self._survey_gap = self._batches_to_survey = 0
         self._surveyed_peak: float | None = None
         self._is_survey_due = False
 
@@ -61,10 +62,13 @@ class ResidentReplay(BatchSource):
             return 0
         # A rare, large reward must change the scale before it is learned from.
         if not self._batches_to_survey or self.copy.peak_reward != self._surveyed_peak:
-            self._batches_to_survey, self._is_survey_due = SURVEY_EVERY_BATCHES, True
+            gap = MIN_SURVEY_GAP * (1 + self._batches // (8 * MIN_SURVEY_GAP))
+            self._batches_to_survey = self._survey_gap = min(gap, MAX_SURVEY_GAP)
+            self._is_survey_due = True
         # Surveys fall on the same updates however a turn is cut into calls.
         granted = min(wanted, self._batches_to_survey)
         self._batches_to_survey -= granted
+        self._batches += granted
         return granted
 
     def take_survey(self, generator: torch.Generator) -> Survey | None:
@@ -73,7 +77,7 @@ class ResidentReplay(BatchSource):
         count = FIRST_SURVEY_ROWS if self._surveyed_peak is None else SURVEY_ROWS
         self._is_survey_due, self._surveyed_peak = False, self.copy.peak_reward
         rows = self.copy.gather(self.copy.draw(count, generator), images=False)
-        return Survey(rows, SURVEY_EVERY_BATCHES * self._batch_size, self._surveyed_peak)
+        return Survey(rows, self._survey_gap * self._batch_size, self._surveyed_peak)
 
     def draw(self, generator: torch.Generator) -> Draw:
         slots, tree = self.copy.draw(self._batch_size, generator), self.copy.tree

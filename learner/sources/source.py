@@ -50,7 +50,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def take_survey(self, generator: torch.Generator) -> Survey | None:
-        """There is one with the first batch, and then every few dozen."""
+        """There is one with the first batch, and then at most a few hundred apart."""
 
     @abstractmethod
     def draw(self, generator: torch.Generator) -> Draw: ...
@@ -81,7 +81,11 @@ def importance_weights(chances: Tensor, beta: Tensor) -> Tensor:
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:
     """Room for rows, of which the first is blank. A CPU gives it pages only as they fill."""
-    tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+    if device.type == "cpu":
+        # NumPy asks for huge pages, which spare a random draw most of its page-table walks.
+        tensor = torch.from_numpy(np.empty(shape, dtype))
+    else:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
     tensor[:1].zero_()
     return tensor
 

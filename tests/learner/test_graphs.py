@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.made_up import made_up_tail
 from learner.algorithms import ALGORITHMS
 from learner.recording.tape import Tape
-from tests.learner.support import IMAGE, VECTOR, make_learner, same, trained
+from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 
 CASES = [(name, leaves) for name in ALGORITHMS for leaves in [(VECTOR,), (VECTOR, IMAGE)]]
 OPTIONS = {"batches": 4, "target_period": 3, "max_grad_norm": 1, "layer_norm": True}
@@ -23,6 +24,39 @@ def test_a_tape_gives_the_same_results_as_eager_autograd(name, leaves, monkeypat
     assert taped.update.enabled
     assert same(taped.state(), eager.state())
     assert taped.metrics() == eager.metrics()
+
+
+def made(name, calls, **options):
+    """A learner that has made exactly these numbers of updates, one after another."""
+    learner, _ = make_learner(name, **OPTIONS | options)
+    for updates in calls:
+        while updates:
+            updates -= learner.step(updates)
+    assert learner.updates == sum(calls)
+    return learner
+
+
+@pytest.mark.parametrize(("name", "resident"), [("td3", 0.0), ("rainbow", 0.5), ("sac", None)])
+def test_long_launches_in_any_calls_equal_single_eager_updates(name, resident, monkeypatch):
+    monkeypatch.setenv("REPERTORY_KERNELS", "torch")
+    options = {"leaves": (VECTOR, IMAGE), "resident": resident, "batches": 8}
+    launched = made(name, [1, 13, 3, 23], launch_updates=4, **options)
+    eager = made(name, [1] * 40, graphs=False, **options)
+    assert max(map(len, launched.update._checked)) == 4
+    assert same(launched.state(), eager.state())
+    assert launched.metrics() == eager.metrics()
+
+
+def test_updates_are_recorded_before_any_row_has_come(monkeypatch):
+    learner, _ = make_learner("td3", resident=0.5, target_period=3)
+    assert len(learner.source.copy) == 0
+    monkeypatch.setattr("learner.recording.update._record_cpu", None)
+    assert learner.step(12) == 12
+    assert learner.update.enabled
+
+
+def test_a_gradient_that_is_only_rounding_noise_passes_the_check():
+    assert trained("td3", policy="tests.networks:Normalized", resident=0.0).update.enabled
 
 
 @pytest.mark.parametrize(("name", "leaves"), CASES)
@@ -51,20 +85,21 @@ def test_dropout_batch_norm_and_frozen_layers_replay(monkeypatch):
     assert states[0]["average.body.net.1.0.running_mean"].any()
 
 
+@pytest.mark.parametrize("resident", [None, 0.5])
 @pytest.mark.parametrize("module", ["Branching", "ThroughNumpy"])
-def test_an_update_that_cannot_be_replayed_warns_and_runs_eagerly(module, caplog):
-    learner = trained("ddpg", policy=f"tests.networks:{module}")
+def test_an_update_that_cannot_be_replayed_warns_and_runs_eagerly(module, resident, caplog):
+    options = {"policy": f"tests.networks:{module}", "resident": resident}
+    learner = trained("ddpg", **options)
     assert "Updates run eagerly" in caplog.text
-    assert same(
-        learner.state(), trained("ddpg", policy=f"tests.networks:{module}", graphs=False).state()
-    )
+    assert same(learner.state(), trained("ddpg", graphs=False, **options).state())
 
 
 @pytest.mark.slow
 def test_the_learner_and_its_benchmark_need_no_ray_grpc_or_gymnasium():
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'gymnasium', 'google']));"
-        "import benchmarks.learner_updates, tests.conftest, tests.learner.test_graphs as tests;"
+        "import benchmarks.graphs, benchmarks.learner_updates, tests.conftest;"
+        "import tests.learner.test_graphs as tests;"
         "print(tests.trained('sac').updates)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "6\n"
@@ -72,9 +107,11 @@ def test_the_learner_and_its_benchmark_need_no_ray_grpc_or_gymnasium():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("name", "leaves"), CASES)
-def test_a_cuda_graph_gives_the_same_results_as_eager_updates(name, leaves):
-    graphed = trained(name, 12, leaves=leaves, device="cuda", **OPTIONS)
-    eager = trained(name, 12, leaves=leaves, device="cuda", graphs=False, **OPTIONS).state()
+@pytest.mark.parametrize("resident", [None, 0.0, 0.5])
+def test_a_cuda_graph_gives_the_same_results_as_eager_updates(name, leaves, resident):
+    options = {"leaves": leaves, "device": "cuda", "resident": resident, "batches": 12}
+    graphed = made(name, [12], **options)
+    eager = made(name, [12], graphs=False, **options).state()
     assert graphed.update.enabled
     for key, array in graphed.state().items():
         np.testing.assert_allclose(array, eager[key], atol=1e-4, rtol=1e-3, err_msg=key)
@@ -97,9 +134,31 @@ def test_cuda_steps_do_not_synchronise(name):
 
 
 @pytest.mark.cuda
-def test_a_module_that_synchronises_falls_back_on_cuda(caplog):
-    assert trained("ddpg", device="cuda", policy="tests.networks:Branching").updates == 6
+@pytest.mark.parametrize("resident", [0.0, 0.5])
+def test_taking_in_rows_and_drawing_them_do_not_synchronise(resident):
+    learner = made("rainbow", [1, 40], leaves=(VECTOR, IMAGE), device="cuda", resident=resident)
+    tail = made_up_tail(spec_for("rainbow", (VECTOR, IMAGE)), 100)._replace(oldest=100, first=300)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        learner.source.copy.append(0, tail)
+        assert all(learner.step(16) for _ in range(8))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("module", ["Branching", "BreaksCaptures"])
+def test_a_module_that_synchronises_falls_back_on_cuda(module, caplog):
+    assert trained("td3", device="cuda", policy=f"tests.networks:{module}").metrics()
     assert "Updates run eagerly" in caplog.text
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert trained("td3", device="cuda").update.enabled
+
+
+@pytest.mark.cuda
+def test_bf16_products_can_be_captured():
+    sizes = {"hidden": (64, 64), "leaves": (VECTOR, IMAGE), "resident": 0.0}
+    assert made("sac", [12], device="cuda", bf16=True, **sizes).update.enabled
 
 
 @pytest.mark.cuda

@@ -179,6 +179,41 @@ def test_a_shard_that_dies_takes_its_rows_and_brings_back_only_what_it_holds(ser
     eventually(lambda: holds(source, [*range(10), *range(15, 20)]))
 
 
+@pytest.mark.slow
+def test_no_row_is_wrong_or_doubled_while_real_shards_die_and_come_back(serve, monkeypatch):
+    """Shards stop with calls in flight, and return on their port with the rows of an old save."""
+    monkeypatch.setattr(tails, "PAGE_ROWS", 40)
+    monkeypatch.setattr(tails, "ASK_EVERY_S", 0)
+    rng, total, saves = np.random.default_rng(0), 0, {0: {}, 1: {}}
+    links = {shard: serve(150, 0.5) for shard in saves}
+    shards = {shard: link.shard for shard, link in links.items()}
+    source, servers = resident(links, [150] * 2, 0.5, FILMED, frame_stack=2), dict(links)
+    expected = filmed(0, 30_000, 500)
+    for turn in range(1, 601):
+        shard, count = int(rng.integers(2)), int(rng.integers(1, 50))
+        shards[shard].insert("w", turn, filmed(total, count, 500))
+        total += count
+        if turn % 30 == 0:
+            saves[shard] = shards[shard].export(0, 999).rows
+        if turn % 100 == 0:
+            servers[shard].server.close(0)
+            shards[shard] = local(150, 0.5).shard
+            if saves[shard]:
+                shards[shard].insert("restore", 0, saves[shard])
+            port = int(links[shard].address.rpartition(":")[2])
+            servers[shard] = serve(shard=shards[shard], port=port)
+        eventually(lambda: source.ready(1))
+        slots = source.copy.draw(500, torch.Generator().manual_seed(turn)).unique()
+        rows = {name: column.numpy() for name, column in source.copy.gather(slots).items()}
+        numbers = rows["reward"].astype(int)
+        assert len(set(numbers)) == len(slots)
+        for name, column in expected.items():
+            np.testing.assert_array_equal(rows[name], column[numbers])
+    held = {int(n) for shard in shards.values() for n in shard.export(0, 999).rows["reward"]}
+    eventually(lambda: source.ready(1) and set(drawn(source, 20_000)["reward"]) == held)
+    assert len(source.copy) == len(held)
+
+
 def test_a_shard_that_restarts_between_two_calls_is_copied_anew():
     links = {0: local(50)}
     links[0].insert("a", 1, numbered(0, 10))

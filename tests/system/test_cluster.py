@@ -32,11 +32,14 @@ def cluster():
 
 
 @pytest.fixture
-def add_node(cluster):
+def add_node(cluster, monkeypatch):
     nodes = []
 
     def add(**resources):
-        nodes.append(cluster.add_node(**NODE, **resources))
+        with monkeypatch.context() as patch:
+            # Ray wants a name for each logical GPU, and these name no real card.
+            patch.setenv("CUDA_VISIBLE_DEVICES", "98,99" if "num_gpus" in resources else "")
+            nodes.append(cluster.add_node(**NODE, **resources))
         return nodes[-1]
 
     yield add

@@ -25,6 +25,17 @@ def test_a_run_says_where_its_batches_come_from_and_saves_priorities(
     assert len(np.unique(saved_rows(tmp_path)["priority"])) > 100
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("resident", [True, False])
+def test_a_run_learns_on_a_gpu_and_resumes_on_the_cpu(tmp_path, caplog, resident):
+    replay, gpu = {"prioritized": True}, {"device": "cuda", "resident": resident}
+    first = train_inline(tmp_path, learner=gpu, replay=replay)
+    assert "eagerly" not in caplog.text
+    assert len(np.unique(saved_rows(tmp_path)["priority"])) > 100
+    more = {"resume": True, "env_steps": 2048}
+    assert train_inline(tmp_path, run=more, learner={"device": "cpu"}).updates > first.updates
+
+
 def test_no_clock_changes_a_prioritised_run_or_its_resume(tmp_path, monkeypatch):
     results = []
     for every_s in 0, 1000:
@@ -38,7 +49,6 @@ def test_no_clock_changes_a_prioritised_run_or_its_resume(tmp_path, monkeypatch)
                 run={"resume": True, "env_steps": env_steps},
                 replay={"prioritized": True, "shards": 2, "capacity": 900},
                 pacing={"samples_per_insert": 12},
-                learner={"device": "cpu"},
             )
         results.append(latest_checkpoint(run_dir / "checkpoints").learner | saved_rows(run_dir))
     assert same(*results)
