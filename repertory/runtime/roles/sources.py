@@ -84,9 +84,13 @@ class SourceChooser:
             f"learner's {place} has room for {_in_units(self._room_bytes(plan))}"
         )
         if not self._can_hold(plan):
-            raise _NoCopyError(f"{sizes}. A lower replay.capacity would fit")
+            setting = "--capacity of the shards" if replay.addresses else "replay.capacity"
+            raise _NoCopyError(f"{sizes}. A lower {setting} would fit")
         tails = TailReader(self._links, capacities, alpha, replay.warmup_rows)
-        copy = DeviceCopy(plan, self._device, self._can_hold)
+        try:
+            copy = DeviceCopy(plan, self._device, self._can_hold)
+        except (MemoryError, torch.OutOfMemoryError):  # Another program took it meanwhile.
+            raise _NoCopyError(f"{sizes}, which it could not allocate") from None
         source = ResidentReplay(tails, copy, config.algorithm.batch_size)
         return source, f"Replay is resident on the learner: {sizes}"
 
