@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.learner_updates import cheetah_spec, make_learner
+from benchmarks.graphs import CHEETAH_SAC, make_learner
 from benchmarks.report import report
 from benchmarks.runs import eventually
 from benchmarks.shards import ACCESS, cheetah_rows, shard
@@ -29,7 +29,7 @@ FLEET, ACTOR_STEPS_PER_S = 1000, 10_000
 
 class Publisher:
     def __init__(self) -> None:
-        self._learner = make_learner("sac", 256, 256)
+        self._learner = make_learner(CHEETAH_SAC, "cpu")
 
     def update(self) -> float:
         self._learner.step()
@@ -45,8 +45,8 @@ class Publisher:
 
 class Host:
     def __init__(self, actors: int, addresses: list[str]) -> None:
-        learner = make_learner("sac", 256, 256)
-        self._policy = ActingPolicy(cheetah_spec(), learner.settings)
+        learner = make_learner(CHEETAH_SAC, "cpu")
+        self._policy = ActingPolicy(CHEETAH_SAC.spec, learner.settings)
         self._rows = cheetah_rows(INSERT_ROWS)
         self._writers = [
             ReplayWriter({i: RemoteLink(a, ACCESS) for i, a in enumerate(addresses)}, index % 2)
@@ -108,7 +108,7 @@ def main() -> None:
         few, many = measure(ray, 2), measure(ray, 256)
     report("fan-in", [few, many])
     rows_per_s, turns_per_s = FLEET * ACTOR_STEPS_PER_S, FLEET / MAX_TURN_S
-    weights_bytes = count_bytes(make_learner("sac", 256, 256).weights())
+    weights_bytes = count_bytes(make_learner(CHEETAH_SAC, "cpu").weights())
     needs = {
         "shard cores": rows_per_s / INSERT_ROWS * many["shard, ms an insert"] / 1e3,
         "driver cores": turns_per_s * many["driver, ms a turn"] / 1e3,

@@ -33,6 +33,9 @@ class Case(NamedTuple):
     capacity: int = 100_000
 
 
+CHEETAH_SAC = Case("sac", "HalfCheetah", HALF_CHEETAH)
+
+
 def cases() -> Iterator[Case]:
     for name, entry in ALGORITHMS.items():
         yield Case(name, "HalfCheetah", with_actions(HALF_CHEETAH, entry.actions))

@@ -1,4 +1,4 @@
-"""Where the time goes in a SAC update, in an actor, and in a shard's calls."""
+"""Where the time goes in an actor, and in a shard's calls."""
 
 import time
 from collections import defaultdict
@@ -14,42 +14,23 @@ import torch
 
 from actors.actor import Actor
 from benchmarks import actor
-from benchmarks.learner_updates import make_learner, ours
 from benchmarks.replay import CALL_ROWS, MILLION, ROWS, SEQUENCE
 from benchmarks.report import report
 from benchmarks.shards import shard
-from benchmarks.timing import rates
+from benchmarks.timing import rates, repeat
 from learner.acting import RolloutPolicy
 from protos import replay_pb2 as pb
 from protos.codec import read_rows, write_rows
 from protos.heap import keep_freed_memory
 from replay_server.shard import Shard
 
-PRODUCTS, MAX_NARROW = ("mm", "bmm", "addmm", "baddbmm"), 32
-UPDATES, ENVS, ROUNDS, PARTS = 200, 32, 2000, 6
+ENVS, ROUNDS, PARTS = 32, 2000, 6
 
 
 def shares(seconds: dict[str, float], total_s: float) -> list[dict[str, Any]]:
     largest = dict(sorted(seconds.items(), key=lambda item: -item[1])[:PARTS])
     largest["the rest"] = total_s - sum(largest.values())
     return [{"part": part, "%": 100 * taken / total_s} for part, taken in largest.items()]
-
-
-def update() -> list[dict[str, Any]]:
-    """Of the time in kernels."""
-    learner, seconds = make_learner("sac", 256, 256), defaultdict(float)
-    ours(learner, UPDATES)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        ours(learner, UPDATES)
-    for event in profile.events():
-        if event.cpu_parent is None:
-            name = event.name.removeprefix("aten::")
-            if name in PRODUCTS:
-                left, right = event.input_shapes["add" in name :][:2]
-                is_thin = min(*left[-2:], right[-1]) <= MAX_NARROW
-                name = "thin products" if is_thin else "wide products"
-            seconds[name] += event.cpu_time_total / 1e6
-    return shares(seconds, sum(seconds.values()))
 
 
 def rollout() -> list[dict[str, Any]]:
@@ -88,10 +69,6 @@ def calls() -> list[dict[str, Any]]:
         write_rows(request.columns, ROWS)
         return request.SerializeToString()
 
-    def repeat(function: Callable[[], object], times: int) -> None:
-        for _ in range(times):
-            function()
-
     wire = encode()
     parts = {
         "encoding": encode,
@@ -108,7 +85,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     keep_freed_memory()
-    for profile in update, rollout, calls:
+    for profile in rollout, calls:
         report(f"profile-{profile.__name__}", profile())
 
 

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import psutil
 
-from benchmarks.learner_updates import cheetah_spec
+from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.runs import COMMAND
 from protos.data import Rows, blank_rows
 from protos.transport import Access
@@ -19,7 +19,7 @@ ACCESS = Access("benchmark")
 
 def cheetah_rows(count: int) -> Rows:
     rng = np.random.default_rng(0)
-    blank = blank_rows(cheetah_spec(), count)
+    blank = blank_rows(HALF_CHEETAH, count)
     return {name: rng.random(column.shape, np.float32) for name, column in blank.items()}
 
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.learner_updates import make_learner, ours
+from benchmarks.graphs import CHEETAH_SAC, make_learner, train
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun
 
@@ -23,7 +23,7 @@ ROUNDS, ROUND_S, ALONE_UPDATES, RLLIB_S = 7, 5.0, 200, 20.0
 
 def our_rates() -> tuple[float, float]:
     """They take turns, so that drift hits both alike. A stopped driver gives no orders."""
-    alone, rounds = partial(ours, make_learner("sac", 256, 256)), []
+    alone, rounds = partial(train, make_learner(CHEETAH_SAC, "cpu")), []
     alone(ALONE_UPDATES)
     with LiveRun(ARGUMENTS.split(), scratch_run("whole-run")) as run:
         run.until_learning()

@@ -49,6 +49,13 @@ class RecordedUpdates:
         self._unchecked: dict[Launch, Step] = {}
         self._checked: dict[Launch, Step] = {}
 
+    @property
+    def method(self) -> str:
+        """How updates run, in words that follow "as"."""
+        if not self.enabled:
+            return "eager torch"
+        return "CUDA graphs" if self._device.type == "cuda" else find_target()[1]
+
     def record(self, launches: Iterable[Launch]) -> None:
         """Changes no state. It needs no data, so it can be done while replay warms up."""
         self._unchecked, self._checked = {}, {}
@@ -74,7 +81,7 @@ class RecordedUpdates:
     def _record(self, eager: Step) -> Step:
         if self._device.type == "cuda":
             return partial(_replay, *capture(eager, self._generator))
-        return _record_cpu(eager)
+        return record(eager, find_target()[0])
 
     def _check(self, replay: Step, eager: Step) -> None:
         wanted, found = self._results(eager), self._results(replay)
@@ -121,10 +128,6 @@ def _run(update: Callable[[Due], Outcome], launch: Launch) -> Outcome:
     outcomes = [update(due) for due in launch]
     metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
     return Outcome(outcomes[-1].priorities, metrics)
-
-
-def _record_cpu(eager: Step) -> Step:
-    return record(eager, find_target()[0])
 
 
 def _replay(run: Callable[[], None], outcome: Outcome) -> Outcome:

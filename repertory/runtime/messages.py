@@ -56,3 +56,4 @@ class LearningReport:
     latencies: list[tuple[str, float]]
     # Where batches come from, and why. Only in the first report after the choice.
     source_choice: str = ""
+    update_method: str = ""

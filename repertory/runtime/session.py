@@ -167,6 +167,7 @@ class Session:
         progress.device = report.device
         if progress.status == "starting":
             self.outlets.begin(self.config)
+            logger.info("Updates run as %s", report.update_method)
         if report.source_choice:
             logger.info(report.source_choice)
         if report.snapshot is not None:

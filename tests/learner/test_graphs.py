@@ -98,7 +98,7 @@ def test_an_update_that_cannot_be_replayed_warns_and_runs_eagerly(module, reside
 def test_the_learner_and_its_benchmark_need_no_ray_grpc_or_gymnasium():
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'gymnasium', 'google']));"
-        "import benchmarks.graphs, benchmarks.learner_updates, tests.conftest;"
+        "import benchmarks.graphs, tests.conftest;"
         "import tests.learner.test_graphs as tests;"
         "print(tests.trained('sac').updates)"
     )

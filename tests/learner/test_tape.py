@@ -8,14 +8,26 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.made_up import resident_replay
 from learner.acting import ActingPolicy, RolloutPolicy
 from learner.algorithms import ALGORITHMS
+from learner.learner import Learner
 from learner.recording.compiler import jit
 from learner.recording.compiler.jit import Jit, ObjectCache
+from learner.recording.compiler.program import NativeRun
 from learner.recording.compiler.targets import host_target
 from learner.recording.tape import HostSyncError, Tape, find_target, record
 from protos.data import blank_rows
-from tests.learner.support import BATCH, IMAGE, VECTOR, make_learner, same, spec_for, trained
+from tests.learner.support import (
+    BATCH,
+    IMAGE,
+    VECTOR,
+    make_learner,
+    same,
+    settings_for,
+    spec_for,
+    trained,
+)
 
 CASES = [(name, leaves) for name in ALGORITHMS for leaves in [(VECTOR,), (VECTOR, IMAGE)]]
 OPTIONS = {"batches": 4, "target_period": 3, "max_grad_norm": 1, "layer_norm": True}
@@ -40,6 +52,20 @@ def assert_close_to_eager(name, updates, **options):
 @pytest.mark.parametrize(("name", "leaves"), CASES)
 def test_compiled_updates_equal_eager_autograd(name, leaves):
     assert_close_to_eager(name, 12, leaves=leaves, **OPTIONS)
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_update_and_its_sampling_are_random_draws_and_then_one_native_call(name, prioritized):
+    spec = spec_for(name)
+    source = resident_replay(spec, BATCH, 1000, alpha=0.5 * prioritized)
+    learner = Learner(spec, settings_for(name, layer_norm=True), source, seed=0)
+    for replay in learner.update._unchecked.values():
+        *draws, native = replay.steps
+        assert isinstance(native, NativeRun)
+        assert all("generator" in draw.keywords for draw in draws)
+    assert learner.step(4) == 4
+    assert learner.update.enabled
 
 
 @pytest.mark.parametrize("name", ["td3", "sac", "d4pg", "dqn"])

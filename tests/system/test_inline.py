@@ -187,3 +187,18 @@ def test_a_signal_saves_the_run_and_sets_the_exit_status(tmp_path, request, numb
         assert run.process.wait(30) == 128 + number
         assert run.status()["reason"] == f"received {number.name}"
     assert latest_checkpoint(tmp_path / "checkpoints").totals.updates >= updates
+
+
+@pytest.mark.parametrize(
+    ("kernels", "graphs", "said"),
+    [
+        ("", True, "kernels compiled for"),
+        ("torch", True, "torch's kernels, as REPERTORY_KERNELS asks"),
+        ("", False, "eager torch"),
+    ],
+)
+def test_a_run_says_how_its_updates_run(tmp_path, caplog, monkeypatch, kernels, graphs, said):
+    monkeypatch.setenv("REPERTORY_KERNELS", kernels)
+    with caplog.at_level("INFO", "repertory"):
+        assert train_inline(tmp_path, learner={"graphs": graphs}).updates
+    assert f"Updates run as {said}" in caplog.text

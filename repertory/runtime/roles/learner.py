@@ -87,6 +87,7 @@ class LearnerRole:
             snapshot=learner.state() if order.snapshot else None,
             latencies=self._connections.take_latencies(),
             source_choice=source_choice,
+            update_method=learner.update.method,
         )
 
     def leave(self) -> None:
