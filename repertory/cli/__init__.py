@@ -44,7 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _may_embed_ray(arguments: Sequence[str]) -> bool:
     """A guess, since parsing takes imports that the workers' own should overlap."""
     flags = {argument.partition("=")[0] for argument in arguments}
-    return list(arguments[:1]) == ["train"] and not flags & {"--inline", "--address", "--help"}
+    elsewhere = flags & {"--inline", "--address", "-h", "--help"} or os.environ.get("RAY_ADDRESS")
+    return list(arguments[:1]) == ["train"] and not elsewhere
 
 
 def _fail(message: str, status: int) -> NoReturn:

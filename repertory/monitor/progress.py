@@ -1,5 +1,6 @@
 """The present state of a run. The loop writes it, and displays and servers read it."""
 
+import itertools
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -15,8 +16,9 @@ RECENT_EPISODES = 50
 # A role that waits for this share of its time is being held up.
 HELD_UP = 0.15
 
-# (role, cause). `pacing` is a pause for the other side, and `replay` a wait for a shard.
-WAITS = (("actor", "pacing"), ("actor", "replay"), ("learner", "pacing"), ("learner", "replay"))
+# (role, cause). `pacing` is a pause for the other side, `replay` a wait for a shard, and `cpu` a
+# wait for a core.
+WAITS = tuple(itertools.product(("actor", "learner"), ("pacing", "replay", "cpu")))
 
 
 class _Mark(NamedTuple):
@@ -101,7 +103,7 @@ class Progress:
 
     @property
     def bottleneck(self) -> str:
-        """The role that the others wait for, or `none`."""
+        """The role that the others wait for, or else `cpu` if roles wait for cores, or `none`."""
         shares = self.wait_shares
         blame = {
             "replay": max(shares["actor", "replay"], shares["learner", "replay"]),
@@ -109,7 +111,9 @@ class Progress:
             "learner": shares["actor", "pacing"] - shares["learner", "replay"],
         }
         role = max(blame, key=blame.__getitem__)
-        return role if blame[role] >= HELD_UP else "none"
+        if blame[role] >= HELD_UP:
+            return role
+        return "cpu" if max(shares["actor", "cpu"], shares["learner", "cpu"]) >= HELD_UP else "none"
 
     def summary(self) -> dict[str, Any]:
         totals = self.totals

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -43,6 +44,20 @@ def spare_cores(cores: int, actors: int) -> int:
 def learner_threads(cores: int, actors: int) -> int:
     """For a learner that shares its machine with every other role. Its threads wait for one
     another, so one thread without a core of its own slows them all."""
-    hyperthreads = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
-    free = (1 + spare_cores(cores, actors)) // max(1, hyperthreads)
+    free = (1 + spare_cores(cores, actors)) // _hyperthreads()
     return max(1, min(free, MAX_AUTO_THREADS))
+
+
+@cache
+def _hyperthreads() -> int:
+    """CPUs in each physical core. They share the units that multiply."""
+    logical = psutil.cpu_count() or 1
+    return max(1, logical // (psutil.cpu_count(logical=False) or logical))
+
+
+def core_wait_s() -> float:
+    """How long this thread has been ready to run and had no core. Only Linux says."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0.0

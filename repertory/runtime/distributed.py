@@ -83,6 +83,7 @@ class _RaySchedule:
         for role, share in idle.items():
             session.progress.waited_s[role, "pacing"] += share * (now - self._advanced_at)
         self._advanced_at = now
+        self._take_core_waits()
         self._take_census()
 
     def _place(self) -> None:
@@ -225,11 +226,17 @@ class _RaySchedule:
             self._session.record_evaluation(weights, evaluation)
 
     def _idle_shares(self) -> dict[str, float]:
-        actors, learner = self._rollouts.working, self._learner
+        actors, learner = self._rollouts.working[self._actors_to_rest() :], self._learner
         return {
             "actor": sum(not slot.granted for slot in actors) / max(1, len(actors)),
             "learner": learner.state is State.WORKING and not learner.granted,
         }
+
+    def _take_core_waits(self) -> None:
+        for slots in [self._learner], self._rollouts.working:
+            for slot in slots:
+                self._session.progress.waited_s[slot.role, "cpu"] += slot.core_wait_s / len(slots)
+                slot.core_wait_s = 0
 
     def _take_census(self) -> None:
         progress = self._session.progress

@@ -64,6 +64,8 @@ class Slot:
     heard_at: float = 0.0
     weights_version: int = -1
     threads: int = 1
+    # Time in turns without a core, since the schedule last took it.
+    core_wait_s: float = 0.0
 
     def __str__(self) -> str:
         return (
@@ -177,6 +179,7 @@ class Fleet:
                 was_idle = slot.role == "evaluator" and call.method == "ping"
                 self.fail(slot, _cause_of_death(error), counts=not was_idle)
             return
+        slot.core_wait_s += answer.core_wait_s if call.method == "run" else 0
         for warning in answer.warnings:
             if warning not in self._recent_warnings:  # Every actor may say the same.
                 self._recent_warnings.append(warning)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from protos.errors import InputError
-from repertory.runtime.cores import usable_cores
+from repertory.runtime.cores import core_wait_s, usable_cores
 from repertory.runtime.imports import collector_paused
 from replay_server.memory import available_bytes
 
@@ -46,6 +46,7 @@ class Answer(NamedTuple):
     error: str | None = None
     # Set where a retry cannot help: `input` or `diverged`.
     fatal: str | None = None
+    core_wait_s: float = 0.0
 
 
 class _Warnings(logging.Handler):
@@ -70,6 +71,7 @@ class Worker:
 
     def call(self, method: str, *args: Any) -> Answer:
         """Calls one of the methods below, or else one of the role's."""
+        waited_s = core_wait_s()
         try:
             value = (getattr(self, method, None) or getattr(self._target, method))(*args)
         except InputError as error:
@@ -80,7 +82,7 @@ class Worker:
             return Answer(error=traceback.format_exc())
         warnings = tuple(self._warnings.messages)
         self._warnings.messages.clear()
-        return Answer(value, warnings)
+        return Answer(value, warnings, core_wait_s=core_wait_s() - waited_s)
 
     def hello(self) -> Identity:
         import ray

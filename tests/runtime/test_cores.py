@@ -1,7 +1,6 @@
 import os
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from repertory import Config
@@ -54,6 +53,6 @@ def test_cores_are_the_least_of_the_affinity_and_every_quota(files, cores, tmp_p
 def test_the_learner_gets_a_thread_for_each_core_of_its_own(
     learner, embedded, cores, hyperthreads, actors, threads, monkeypatch
 ):
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 96 * hyperthreads**logical)
+    monkeypatch.setattr("repertory.runtime.cores._hyperthreads", lambda: hyperthreads)
     cluster = SimpleNamespace(_config=Config(env="a", learner=learner), is_embedded=embedded)
     assert Cluster.learner_threads(cluster, cores, actors) == threads

@@ -63,10 +63,13 @@ def test_the_actor_count_settles_without_oscillating(needed, count):
 @pytest.mark.parametrize(
     ("shares", "bottleneck"),
     [
-        ((0.8, 0, 0, 0), "learner"),
-        ((0, 0, 0.5, 0), "actors"),
-        ((0.9, 0, 0, 0.6), "replay"),
-        ((0.05, 0, 0, 0), "none"),
+        ((0.8, 0, 0, 0, 0, 0), "learner"),
+        ((0, 0, 0, 0.5, 0, 0), "actors"),
+        ((0, 0, 0.9, 0.5, 0, 0), "actors"),
+        ((0.9, 0, 0, 0, 0.6, 0), "replay"),
+        ((0.05, 0, 0.6, 0, 0, 0), "cpu"),
+        ((0, 0, 0, 0, 0, 0.3), "cpu"),
+        ((0.05, 0, 0.1, 0, 0, 0), "none"),
     ],
 )
 def test_the_bottleneck_is_the_role_that_the_others_wait_for(shares, bottleneck):

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -104,3 +105,13 @@ def test_a_worker_command_with_spaces_in_its_paths_keeps_its_arguments():
     (changed,) = shortened([given], ["-S", "/c d/client.py"])
     expected = [*worker[:2], "-S", "/c d/client.py", *worker[2:]]
     assert shlex.split(changed.partition("=")[2]) == expected
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs scheduler statistics")
+def test_roles_that_share_one_core_name_it_as_the_bottleneck(tmp_path):
+    core = min(os.sched_getaffinity(0))
+    arguments = f"{COUNTER} --time-limit 300 --set pacing.samples_per_insert=null"
+    with start(tmp_path, arguments, preexec_fn=lambda: os.sched_setaffinity(0, {core})) as run:
+        run.until(lambda status: status["bottleneck"] == "cpu", timeout_s=200)
