@@ -120,7 +120,7 @@ def wire(env_steps: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["memory", "wire"])
-    parser.add_argument("--env-steps", type=int, default=50_000)
+    parser.add_argument("--env-steps", type=int, default=40_000)
     args = parser.parse_args()
     if args.only != "wire":
         # A fresh process for each, so that none reuses memory that another has freed.

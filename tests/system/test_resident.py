@@ -4,7 +4,9 @@ import logging
 
 import numpy as np
 import pytest
+import torch
 
+from protos.errors import InputError
 from repertory.runtime import session
 from repertory.runtime.roles import learner
 from repertory.store.checkpoints import latest_checkpoint
@@ -23,6 +25,17 @@ def test_a_run_says_where_its_batches_come_from_and_saves_priorities(
         train_inline(tmp_path, learner={"resident": resident}, replay={"prioritized": True})
     assert caplog.text.count(words) == 1
     assert len(np.unique(saved_rows(tmp_path)["priority"])) > 100
+
+
+def test_bf16_reaches_the_learner_and_a_card_without_it_is_refused(tmp_path, monkeypatch):
+    for bf16 in True, False:
+        train_inline(tmp_path / str(bf16), algo={"hidden": (64, 64)}, learner={"bf16": bf16})
+    assert not same(*(latest_checkpoint(each).learner for each in tmp_path.glob("*/checkpoints")))
+    monkeypatch.setattr(learner, "has_usable_gpu", lambda required: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+    with pytest.raises(InputError, match=r"learner\.bf16: the Tesla T4 has no bfloat16"):
+        train_inline(tmp_path / "old", learner={"bf16": True})
 
 
 @pytest.mark.cuda
