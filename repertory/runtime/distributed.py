@@ -249,39 +249,41 @@ class _RaySchedule:
         progress.workers = [s.identity.describe(s.role) for s in self._fleet.slots if s.identity]
 
     def wind_up(self) -> None:
-        """The checkpoint comes first. What follows may be cut short without harm."""
+        """Only the last reports and the last evaluation come before the checkpoint. What follows
+        it may be cut short without harm."""
         session, fleet = self._session, self._fleet
         fleet.is_healing, self._evaluating = False, None
         if session.progress.status == "starting":
             return
-        working = [self._learner, *self._rollouts.working]
+        actors, actors_deadline = self._rollouts.working, time.monotonic() + LAST_REPORTS_WAIT_S
         try:
-            if self._learner.state is State.WORKING:
-                order = LearningOrder(0, snapshot=True)
-                fleet.call(self._learner, "run", order, then=self._hear_learner, grant=1)
-            wait_s = (
-                LAST_REPORTS_WAIT_S if session.signals.received else UNHURRIED_LAST_REPORTS_WAIT_S
+            self._take_last_snapshot()
+            if weights := session.final_weights_to_evaluate():
+                self._begin_last_evaluation(weights)
+            self._wait_until(
+                lambda: not any(slot.granted for slot in actors), actors_deadline - time.monotonic()
             )
-            self._wait_until(lambda: not any(slot.granted for slot in working), LAST_REPORTS_WAIT_S)
-            self._wait_until(lambda: not self._learner.granted, wait_s - LAST_REPORTS_WAIT_S)
-            weights = session.final_weights_to_evaluate()
-            if weights and self._evaluator.state is not State.ABSENT:
-                self._evaluate_finally(weights)
+            is_saving_replay = self._evaluating is not None and self._finish_last_evaluation()
         finally:
             session.commit()
-        for slot in self._rollouts.slots:
-            self._rollouts.dismiss(slot)
-        for slot in self._learner, self._evaluator:
-            if slot.state is State.WORKING:
-                fleet.call(slot, "leave", timeout_s=LEAVE_WAIT_S, grant=1)
-        leaving = [slot for slot in fleet.slots if slot.role in ("actor", "learner")]
-        self._wait_until(
-            lambda: not self._evaluator.granted and not any(s.calls for s in leaving), LEAVE_WAIT_S
-        )
-        self._shards.take_last_stats()
-        session.commit_replay(self._shards.links)
+        if self._evaluator.state is State.WORKING:
+            fleet.call(self._evaluator, "leave", timeout_s=LEAVE_WAIT_S, grant=1)
+        if not is_saving_replay:
+            self._dismiss_writers()
+        self._wait_until(lambda: self._writers_left() and not self._evaluator.granted, LEAVE_WAIT_S)
+        if not is_saving_replay:
+            self._save_replay()
+        session.wait_for_replay()
 
-    def _evaluate_finally(self, weights: Weights) -> None:
+    def _take_last_snapshot(self) -> None:
+        if self._learner.state is State.WORKING:
+            order = LearningOrder(0, snapshot=True)
+            self._fleet.call(self._learner, "run", order, then=self._hear_learner, grant=1)
+        is_hurried = bool(self._session.signals.received)
+        wait_s = LAST_REPORTS_WAIT_S if is_hurried else UNHURRIED_LAST_REPORTS_WAIT_S
+        self._wait_until(lambda: not self._learner.granted, wait_s)
+
+    def _begin_last_evaluation(self, weights: Weights) -> None:
         session, evaluator = self._session, self._evaluator
 
         def has_arrived() -> bool:
@@ -295,13 +297,36 @@ class _RaySchedule:
             self._wait_until(has_arrived, FINAL_EVALUATION_S)
         if evaluator.state is State.WORKING:
             self._evaluate(weights, is_new=True)
-            self._wait_until(
-                lambda: bool(
-                    self._evaluating is None or not evaluator.calls or session.signals.received
-                ),
-                FINAL_EVALUATION_S,
-            )
-            self._evaluating = None
+
+    def _finish_last_evaluation(self) -> bool:
+        """Replay's last save begins meanwhile, if it can. Returns whether it has."""
+
+        def is_over() -> bool:
+            is_running = self._evaluating is not None and self._evaluator.calls
+            return not is_running or bool(self._session.signals.received)
+
+        deadline = time.monotonic() + FINAL_EVALUATION_S
+        self._dismiss_writers()
+        self._wait_until(lambda: self._writers_left() or is_over(), FINAL_EVALUATION_S)
+        if is_saving := self._writers_left() and not is_over():
+            self._save_replay()
+        self._wait_until(is_over, deadline - time.monotonic())
+        self._evaluating = None
+        return is_saving
+
+    def _dismiss_writers(self) -> None:
+        """Actors give replay their last rows, and the learner its last priorities."""
+        for slot in self._rollouts.slots:
+            self._rollouts.dismiss(slot)
+        if self._learner.state is State.WORKING:
+            self._fleet.call(self._learner, "leave", timeout_s=LEAVE_WAIT_S, grant=1)
+
+    def _writers_left(self) -> bool:
+        return not any(s.calls for s in self._fleet.slots if s.role in ("actor", "learner"))
+
+    def _save_replay(self) -> None:
+        self._shards.take_last_stats()
+        self._session.save_replay(self._shards.links)
 
     def _wait_until(self, condition: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s

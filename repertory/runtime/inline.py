@@ -148,4 +148,5 @@ class _InlineSchedule:
         for actor in self._actors:
             actor.leave()
         self._observe_shards()
-        session.commit_replay(self._links)
+        session.save_replay(self._links)
+        session.wait_for_replay()

@@ -239,19 +239,18 @@ class Session:
     def save_replay_if_due(self, links: Mapping[int, Link]) -> None:
         age_s = time.monotonic() - self._replay_saved_at
         if age_s >= self.config.checkpoint.replay_every_s and self.saver.replay.is_idle:
-            self._save_replay(links)
+            self.save_replay(links)
 
-    def commit_replay(self, links: Mapping[int, Link]) -> None:
-        """One more signal skips it."""
+    def wait_for_replay(self) -> None:
+        """Waits for the save that is under way. One more signal cancels it."""
         signals, deadline = len(self.signals.received), time.monotonic() + REPLAY_SAVE_WAIT_S
-        self._save_replay(links)
         while not self.saver.replay.wait(0.05):
             if len(self.signals.received) > signals or time.monotonic() > deadline:
                 logger.warning("Replay was not saved, and the last save stays")
                 self.saver.cancel_replay()
                 return
 
-    def _save_replay(self, links: Mapping[int, Link]) -> None:
+    def save_replay(self, links: Mapping[int, Link]) -> None:
         self._replay_saved_at = time.monotonic()
         replay = self.config.replay
         if replay.save is False or replay.addresses or self.progress.status == "starting":

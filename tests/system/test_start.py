@@ -13,7 +13,14 @@ import pytest
 from benchmarks.runs import summary
 from learner.algorithms import ALGORITHMS
 from repertory.runtime.shortcuts import shortened
-from tests.system.support import COUNTER, IMPORTS, SMALL, start
+from tests.system.support import (
+    COUNTER,
+    IMPORTS,
+    SMALL,
+    assert_counters_are_whole,
+    saved_rows,
+    start,
+)
 
 
 def python(script):
@@ -115,3 +122,15 @@ def test_roles_that_share_one_core_name_it_as_the_bottleneck(tmp_path):
     arguments = f"{COUNTER} --time-limit 300 --set pacing.samples_per_insert=null"
     with start(tmp_path, arguments, preexec_fn=lambda: os.sched_setaffinity(0, {core})) as run:
         run.until(lambda status: status["bottleneck"] == "cpu", timeout_s=200)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_replay_that_is_saved_during_the_last_evaluation_holds_every_step(tmp_path):
+    # Episodes that never end make the evaluation long, and leave n-step windows open.
+    settings = "env.kwargs.length=-1 algo.n_step=3 eval.max_episode_steps=2000 eval.episodes=2"
+    more = [word for setting in settings.split() for word in ("--set", setting)]
+    with start(tmp_path, f"{COUNTER} --env-steps 3000", *more) as run:
+        ended = run.finish()
+    assert ended["eval_return"] == 2000
+    assert sum(assert_counters_are_whole(saved_rows(tmp_path)).values()) == ended["env_steps"]
