@@ -128,12 +128,14 @@ class Learner:
         if survey := self.source.take_survey(self.generator):
             self._observe(survey)
         goal, long_launch = self.updates + made, self._long_launch
+        launches = []
         while self.updates < goal:
             launch = self._upcoming(min(len(long_launch), goal - self.updates))
             if launch != long_launch:
                 launch = launch[:1]
-            self._metrics |= self.update(launch).metrics
+            launches.append(launch)
             self.updates += len(launch)
+        self._metrics |= self.update(launches)
         return made
 
     def _upcoming(self, count: int) -> Launch:

@@ -15,8 +15,9 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from learner.recording.compiler.targets import Target, host_target
+from learner.recording.draws import DrawQueue
 from learner.recording.operations import Operation, tensors
-from learner.recording.torch_calls import Call, torch_steps
+from learner.recording.torch_calls import Call, in_sequence, torch_steps
 
 T = TypeVar("T")
 
@@ -56,14 +57,16 @@ class Replay(Generic[T]):
     """Repeats a recorded function on the same memory. The tensors of its result are the same
     objects each time, with new values."""
 
-    def __init__(self, steps: list[Call], result: T) -> None:
+    def __init__(self, steps: list[Call], result: T, draws: DrawQueue | None = None) -> None:
         self.steps = steps
         self.result = result
+        self.draws = draws
 
     def __call__(self) -> T:
-        with torch.inference_mode():
-            for step in self.steps:
-                step()
+        if self.draws:
+            self.draws.pop()
+        for step in self.steps:
+            step()
         return self.result
 
 
@@ -72,10 +75,12 @@ def record(function: Callable[[], T], target: Target | None) -> Replay[T]:
     with Tape() as tape:
         result = function()
     if target is None:
-        return Replay(torch_steps(tape.operations), result)
+        return Replay([in_sequence(torch_steps(tape.operations))], result)
     from learner.recording.compiler.program import compile_steps
 
-    return Replay(compile_steps(tape.operations, tensors(result), target), result)
+    draws = DrawQueue(tape.operations) if DrawQueue.suits(tape.operations) else None
+    operations = draws.operations if draws else tape.operations
+    return Replay(compile_steps(operations, tensors(result), target), result, draws)
 
 
 def find_target() -> tuple[Target | None, str]:

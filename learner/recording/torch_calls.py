@@ -37,6 +37,17 @@ def torch_steps(operations: Sequence[Operation]) -> list[Call]:
     return calls
 
 
+def in_sequence(calls: list[Call]) -> Call:
+    """One call that makes them all, without autograd's bookkeeping."""
+
+    def run() -> None:
+        with torch.inference_mode():
+            for call in calls:
+                call()
+
+    return run
+
+
 def repeat_in_torch(operation: Operation) -> Call:
     op, args, kwargs, outputs = operation
     call = partial(op._op, *args, **kwargs)

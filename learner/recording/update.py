@@ -2,16 +2,17 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from learner.algorithm import Due, Outcome
+from learner.algorithm import Due, Metrics, Outcome
 from learner.recording.cuda import capture
-from learner.recording.tape import find_target, record
+from learner.recording.draws import MAX_AHEAD
+from learner.recording.tape import Replay, find_target, record
 
 logger = logging.getLogger("repertory.learner")
 
@@ -69,14 +70,28 @@ class RecordedUpdates:
                     self._generator.manual_seed(0)
                     self._unchecked[launch] = self._record(eager)
 
-    def __call__(self, launch: Launch) -> Outcome:
-        if launch in self._unchecked:
+    def __call__(self, launches: Sequence[Launch]) -> Metrics:
+        """Makes them in order, and returns the latest value of each metric."""
+        for launch in [each for each in self._unchecked if each in launches]:
+            self._check_or_drop_all(launch)
+        metrics: Metrics = {}
+        for start in range(0, len(launches), MAX_AHEAD):
+            steps = [self._step(launch) for launch in launches[start : start + MAX_AHEAD]]
+            queues = [step.draws for step in steps if isinstance(step, Replay) and step.draws]
+            for queue in queues if len(queues) == len(steps) else ():
+                queue.push()
+            for step in steps:
+                metrics |= step().metrics
+        return metrics
+
+    def _step(self, launch: Launch) -> Step:
+        return self._checked.get(launch) or partial(_run, self._update, launch)
+
+    def _check_or_drop_all(self, launch: Launch) -> None:
+        if replay := self._unchecked.pop(launch, None):
             with self._or_eagerly():
-                replay = self._unchecked.pop(launch)
                 self._check(replay, partial(_run, self._update, launch))
                 self._checked[launch] = replay
-        step = self._checked.get(launch)
-        return step() if step else _run(self._update, launch)
 
     def _record(self, eager: Step) -> Step:
         if self._device.type == "cuda":

@@ -170,7 +170,7 @@ def test_the_command_for_a_gpu_fails_when_a_recording_is_wrong(monkeypatch, tmp_
     graphs.main(arguments)
     assert "| True |" in capsys.readouterr().out
     monkeypatch.setattr(
-        "learner.recording.update._record_cpu", lambda eager: mock.Mock(return_value=eager())
+        "learner.recording.update.record", lambda eager, target: mock.Mock(return_value=eager())
     )
     with pytest.raises(SystemExit, match="td3 on HalfCheetah"):
         graphs.main(arguments)

@@ -50,7 +50,7 @@ def test_long_launches_in_any_calls_equal_single_eager_updates(name, resident, m
 def test_updates_are_recorded_before_any_row_has_come(monkeypatch):
     learner, _ = make_learner("td3", resident=0.5, target_period=3)
     assert len(learner.source.copy) == 0
-    monkeypatch.setattr("learner.recording.update._record_cpu", None)
+    monkeypatch.setattr("learner.recording.update.record", None)
     assert learner.step(12) == 12
     assert learner.update.enabled
 

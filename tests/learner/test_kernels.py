@@ -310,11 +310,13 @@ def test_steps_with_no_compiled_form_run_through_torch_in_between():
     check(with_gradients(network), inputs, compiled=False, atol=1e-3)
 
 
-def test_random_numbers_are_torchs_own_and_are_drawn_before_the_kernels():
+@pytest.mark.parametrize("is_fill", [True, False])
+def test_random_numbers_are_torchs_own_and_are_drawn_before_the_kernels(is_fill):
     generator, (x,) = torch.Generator(), draw((5, 7))
+    normal = torch.Tensor.normal_ if is_fill else torch.normal
 
     def noisy():
-        y = x.exp() + torch.empty(5, 7).normal_(generator=generator)
+        y = x.exp() + normal(x.clone() if is_fill else x, generator=generator)
         return y.sum(0) * torch.empty(7).uniform_(generator=generator)
 
     replay = record(noisy, HOST)
@@ -322,7 +324,9 @@ def test_random_numbers_are_torchs_own_and_are_drawn_before_the_kernels():
     found = [replay().clone() for _ in range(2)]
     generator.manual_seed(1)
     torch.testing.assert_close(found, [noisy(), noisy()])
-    assert [isinstance(step, NativeRun) for step in replay.steps] == [False, False, True]
+    assert [isinstance(step, NativeRun) for step in replay.steps] == [False] * (not is_fill) + [
+        True
+    ]
 
 
 def test_epilogues_and_chains_are_fused_and_unused_results_dropped():

@@ -17,6 +17,7 @@ from learner.recording.compiler.jit import Jit, ObjectCache
 from learner.recording.compiler.program import NativeRun
 from learner.recording.compiler.targets import host_target
 from learner.recording.tape import HostSyncError, Tape, find_target, record
+from learner.recording.torch_calls import torch_steps
 from protos.data import blank_rows
 from tests.learner.support import (
     BATCH,
@@ -56,14 +57,13 @@ def test_compiled_updates_equal_eager_autograd(name, leaves):
 
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_an_update_and_its_sampling_are_random_draws_and_then_one_native_call(name, prioritized):
+def test_an_update_and_its_sampling_are_one_native_call(name, prioritized):
     spec = spec_for(name)
     source = resident_replay(spec, BATCH, 1000, alpha=0.5 * prioritized)
     learner = Learner(spec, settings_for(name, layer_norm=True), source, seed=0)
     for replay in learner.update._unchecked.values():
-        *draws, native = replay.steps
+        (native,) = replay.steps
         assert isinstance(native, NativeRun)
-        assert all("generator" in draw.keywords for draw in draws)
     assert learner.step(4) == 4
     assert learner.update.enabled
 
@@ -109,10 +109,21 @@ def test_a_taped_policy_acts_as_a_plain_one_through_new_weights_and_noise_scales
 @pytest.mark.parametrize("target", [None, host_target()])
 def test_a_tape_drops_constants_but_not_those_that_are_then_changed(target):
     x = torch.ones(2)
-    replay = record(lambda: torch.zeros_like(x).add_(x * (torch.ones(2) * 3)), target)
+    with Tape() as tape:
+        (function := lambda: torch.zeros_like(x).add_(x * (torch.ones(2) * 3)))()
+    replay = record(function, target)
     x.fill_(2)
     replay()
-    assert (replay().tolist(), len(replay.steps) < 5) == ([6, 6], True)
+    assert (replay().tolist(), len(torch_steps(tape.operations)) < 5) == ([6, 6], True)
+
+
+@pytest.mark.parametrize("name", ["td3", "sac", "rainbow"])
+def test_drawing_ahead_for_many_updates_changes_no_bit(name):
+    spec = spec_for(name)
+    sources = (resident_replay(spec, BATCH, 1000, alpha=0.5) for _ in range(2))
+    singly, at_once = (Learner(spec, settings_for(name), source, seed=0) for source in sources)
+    assert sum(singly.step() for _ in range(29)) == at_once.step(29) == 29
+    assert same(singly.state(), at_once.state())
 
 
 @pytest.mark.parametrize("read", [float, bool, torch.nonzero, lambda t: t[t > 0]])

@@ -19,7 +19,7 @@ from learner.recording.compiler.products import generate_product
 from learner.recording.compiler.statements import Statement
 from learner.recording.compiler.targets import Target
 from learner.recording.operations import Operation, address, addresses, tensors
-from learner.recording.torch_calls import repeat_in_torch
+from learner.recording.torch_calls import in_sequence, repeat_in_torch
 
 # Calls each kernel of a list of [code, table length, table...] that ends in a null pointer.
 _RUNNER = """
@@ -80,7 +80,7 @@ def compile_steps(
         if is_native:
             calls.append(NativeRun(same, jit_for(target), (memory, arena)))
         else:
-            calls += [repeat_in_torch(step.operation) for step in same]
+            calls.append(in_sequence([repeat_in_torch(step.operation) for step in same]))
     return calls
 
 

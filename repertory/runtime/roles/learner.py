@@ -24,7 +24,7 @@ from replay_server.tails import ShardChangedError
 T = TypeVar("T")
 
 # The clock and the shards are looked at between calls to the learner, which last about this long.
-CALL_S = 0.005
+CALL_S = 0.02
 
 
 class LearnerRole:
