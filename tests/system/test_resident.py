@@ -8,7 +8,7 @@ import torch
 
 from protos.errors import InputError
 from repertory.runtime import session
-from repertory.runtime.roles import learner
+from repertory.runtime.roles import learner, sources
 from repertory.store.checkpoints import latest_checkpoint
 from tests.learner.support import same
 from tests.system.support import saved_rows, train_inline
@@ -49,7 +49,19 @@ def test_a_run_learns_on_a_gpu_and_resumes_on_the_cpu(tmp_path, caplog, resident
     assert train_inline(tmp_path, run=more, learner={"device": "cpu"}).updates > first.updates
 
 
-def test_no_clock_changes_a_prioritised_run_or_its_resume(tmp_path, monkeypatch):
+def test_a_copy_that_must_be_kept_and_outgrows_memory_ends_the_run_with_a_checkpoint(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sources, "available_bytes", lambda: 3.5e6)
+    # That has room for one frame a row, and episodes of one step bring two.
+    film = {"id": "tests.envs:Film", "kwargs": {"side": 30, "length": 1}}
+    with pytest.raises(InputError, match=r"learner\.resident is true, but a copy of 1,000 rows"):
+        train_inline(tmp_path, env=film, replay={"capacity": 1000}, learner={"resident": True})
+    assert latest_checkpoint(tmp_path / "checkpoints").totals.updates > 0
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_no_clock_changes_a_prioritised_run_or_its_resume(tmp_path, monkeypatch, resident):
     results = []
     for every_s in 0, 1000:
         # How often priorities go back, and how many updates one call makes.
@@ -60,8 +72,9 @@ def test_no_clock_changes_a_prioritised_run_or_its_resume(tmp_path, monkeypatch)
             train_inline(
                 run_dir,
                 run={"resume": True, "env_steps": env_steps},
-                replay={"prioritized": True, "shards": 2, "capacity": 900},
+                replay={"prioritized": True, "shards": 2, "capacity": 900, "warmup_rows": 256},
                 pacing={"samples_per_insert": 12},
+                learner={"resident": resident},
             )
         results.append(latest_checkpoint(run_dir / "checkpoints").learner | saved_rows(run_dir))
     assert same(*results)

@@ -72,6 +72,8 @@ class LearnerRole:
         while learner.is_busy():
             self._poll()
             time.sleep(POLL_S)
+        # Also with no snapshot, since the clock decides on those and must not sway an inline run.
+        self._poll()
         metrics = learner.metrics()
         if order.snapshot:
             self._return_priorities()
@@ -133,7 +135,12 @@ class LearnerRole:
         except ShardChangedError as error:
             cause = str(error)
         self._learner.drop_source()
-        source, choice = self._sources.choose()
+        try:
+            source, choice = self._sources.choose()
+        except InputError:
+            # The run ends, but first asks for one more turn, for its last checkpoint.
+            self._learner.draw_from(self._sources.streamed())
+            raise
         self._learner.draw_from(source)
         self._source_choice = f"{choice} ({cause})"
         return None

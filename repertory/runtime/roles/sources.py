@@ -57,9 +57,9 @@ class SourceChooser:
         except _NoCopyError as reason:
             if self._config.learner.resident is True:
                 raise InputError(f"learner.resident is true, but {reason}") from None
-            return self._streamed(), f"Batches are drawn by the shards: {reason}"
+            return self.streamed(), f"Batches are drawn by the shards: {reason}"
 
-    def _streamed(self) -> BatchSource:
+    def streamed(self) -> BatchSource:
         replay, batch_size = self._config.replay, self._config.algorithm.batch_size
         batches = batches_per_sample(self._schema, batch_size)
         reader = ReplayReader(self._links, batches * batch_size, replay.warmup_rows, self._rng)
