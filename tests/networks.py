@@ -1,5 +1,8 @@
 """Users' own modules, as `tests.networks:NAME`."""
 
+import os
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -13,6 +16,12 @@ class Policy(nn.Module):
 
     def forward(self, obs):
         return self.net(obs["vector"])
+
+
+def noting_threads(shapes, outputs):
+    """Leaves a file, in the folder that `THREADS_SEEN` names, with its process's thread count."""
+    Path(os.environ["THREADS_SEEN"], str(torch.get_num_threads())).touch()
+    return Policy(shapes, outputs)
 
 
 class Critic(nn.Module):

@@ -28,7 +28,7 @@ class EvaluationSchedule:
             self._due_at = 2 * config.replay.warmup_rows
         self._started_at = env_steps
         self._candidate: Weights | None = None
-        self._scores: dict[int, float] = {}  # The latest two, by env steps.
+        self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.
         self._expects_a_pass = False
         self._has_warned = False
         self.best_return = -math.inf if best_return is None else best_return
@@ -58,7 +58,8 @@ class EvaluationSchedule:
                 self._settings.max_episode_steps,
             )
         score = evaluation.mean_return
-        self._scores = dict([*(self._scores | {self._started_at: score}).items()][-2:])
+        scores = [*(self._scores | {self._started_at: score}).items()]
+        self._scores = dict(scores[:1] + scores[-2:])
         to_mark = self._env_steps_to_mark()
         gap = self._settings.every_env_steps or self._gap(evaluation.env_steps, to_mark)
         self._due_at, self._expects_a_pass = self._started_at + gap, to_mark <= gap
@@ -79,10 +80,10 @@ class EvaluationSchedule:
         return math.ceil(max(gap, MIN_ENV_STEPS_BETWEEN))
 
     def _env_steps_to_mark(self) -> float:
-        """Where the line through the latest two scores meets `stop_return`."""
-        if self._stop_return is None or len(self._scores) < 2:
+        """Where the score would meet `stop_return`, at its recent pace or at that of the whole
+        run, whichever is faster: one noisy score can hide the recent one."""
+        *earlier, (now, score) = self._scores.items()
+        paces = [(score - before) / (now - then) for then, before in earlier]
+        if self._stop_return is None or (pace := max(paces, default=0)) <= 0:
             return math.inf
-        (then, before), (now, score) = self._scores.items()
-        if score <= before:
-            return math.inf
-        return (self._stop_return - score) * (now - then) / (score - before)
+        return (self._stop_return - score) / pace

@@ -41,6 +41,15 @@ def test_a_score_that_creeps_under_the_mark_does_not_starve_training():
     assert min(gaps(found)) == 2 * COST
 
 
+def test_a_dip_just_under_the_mark_does_not_put_the_next_evaluation_off():
+    def score_at(env_steps):
+        return 58_000.0 if env_steps > 60_000 else float(env_steps)
+
+    found = evaluated(score_at, until=85_000, run={"stop_return": 61_000})
+    assert found[-2][0] > 60_000
+    assert gaps(found)[-1] == 2 * COST
+
+
 def test_a_flat_score_is_not_expected_to_pass():
     found = evaluated(lambda _: 99.0, run={"stop_return": 100})
     assert min(gaps(found)) == 4 * COST

@@ -134,3 +134,15 @@ def test_replay_that_is_saved_during_the_last_evaluation_holds_every_step(tmp_pa
         ended = run.finish()
     assert ended["eval_return"] == 2000
     assert sum(assert_counters_are_whole(saved_rows(tmp_path)).values()) == ended["env_steps"]
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_forked_learner_alone_takes_the_threads_that_are_worked_out_for_it(tmp_path, monkeypatch):
+    (seen := tmp_path / "seen").mkdir()
+    monkeypatch.setenv("THREADS_SEEN", str(seen))
+    train = f"train {COUNTER} --actors 1 --env-steps 300 --run-dir {tmp_path / 'run'}"
+    network = "--set algo.policy=tests.networks:noting_threads"
+    roomy = "import repertory.runtime.cluster as c; c.learner_threads = lambda *_: 2"
+    python(f"{roomy}; {command(f'{train} {network}')}")
+    assert {file.name for file in seen.iterdir()} == {"1", "2"}
