@@ -14,10 +14,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from learner.recording.compiler.targets import Target, host_target
+from learner.recording.compiler.targets import Target, host_targets
 from learner.recording.draws import DrawQueue
 from learner.recording.operations import Operation, tensors
 from learner.recording.torch_calls import Call, in_sequence, torch_steps
+from protos.errors import InputError
 
 T = TypeVar("T")
 
@@ -85,16 +86,21 @@ def record(function: Callable[[], T], target: Target | None) -> Replay[T]:
 
 def find_target() -> tuple[Target | None, str]:
     """What this process can compile for, if anything, and a phrase that tells the user."""
-    if os.environ.get("REPERTORY_KERNELS") == "torch":
+    wanted = os.environ.get("REPERTORY_KERNELS", "").strip().lower()
+    if wanted == "torch":
         return None, "torch's kernels, as REPERTORY_KERNELS asks"
     try:
         import llvmlite.binding as llvm
 
         llvm.check_jit_execution()
-        target = host_target()
+        targets = host_targets()
     except (ImportError, OSError, RuntimeError) as error:
         return None, f"torch's kernels, which are slower: LLVM is not usable here ({error})"
-    return target, f"kernels compiled for {target.name}"
+    for target in targets:
+        if wanted in ("", target.name.lower()):
+            return target, f"kernels compiled for {target.name}"
+    choices = ", ".join(target.name for target in targets)
+    raise InputError(f"REPERTORY_KERNELS is {wanted!r}. On this CPU it can be {choices} or torch")
 
 
 def _reads_values(op: OpOverload, args: tuple[Any, ...]) -> bool:

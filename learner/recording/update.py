@@ -49,13 +49,13 @@ class RecordedUpdates:
         self._device = state[0].device
         self._unchecked: dict[Launch, Step] = {}
         self._checked: dict[Launch, Step] = {}
+        on_gpu = self._device.type == "cuda"
+        self._target, self._method = (None, "CUDA graphs") if on_gpu else find_target()
 
     @property
     def method(self) -> str:
         """How updates run, in words that follow "as"."""
-        if not self.enabled:
-            return "eager torch"
-        return "CUDA graphs" if self._device.type == "cuda" else find_target()[1]
+        return self._method if self.enabled else "eager torch"
 
     def record(self, launches: Iterable[Launch]) -> None:
         """Changes no state. It needs no data, so it can be done while replay warms up."""
@@ -96,7 +96,7 @@ class RecordedUpdates:
     def _record(self, eager: Step) -> Step:
         if self._device.type == "cuda":
             return partial(_replay, *capture(eager, self._generator))
-        return record(eager, find_target()[0])
+        return record(eager, self._target)
 
     def _check(self, replay: Step, eager: Step) -> None:
         wanted, found = self._results(eager), self._results(replay)

@@ -6,7 +6,6 @@ import random
 import re
 from functools import partial
 
-import llvmlite.binding as llvm
 import pytest
 import torch
 from torch.nn import functional as F
@@ -14,20 +13,14 @@ from torch.nn import functional as F
 from learner.recording.compiler.fusion import Kernel
 from learner.recording.compiler.jit import Jit
 from learner.recording.compiler.program import NativeRun, generate, plan_kernels
-from learner.recording.compiler.targets import INSTRUCTION_SETS, host_target
+from learner.recording.compiler.targets import INSTRUCTION_SETS, host_targets
 from learner.recording.operations import tensors
 from learner.recording.tape import Tape, record
 
-HOST = host_target()
-_FEATURES = llvm.get_host_cpu_features()
+HOST = host_targets()[0]
 # NEON's tiles can be checked with any CPU's instructions.
-TARGETS = [
-    target._replace(triple=HOST.triple)
-    if _FEATURES.get(feature)
-    else target._replace(triple=HOST.triple, cpu=HOST.cpu, features=HOST.features)
-    for feature, target in INSTRUCTION_SETS.items()
-    if _FEATURES.get(feature) or feature == "neon"
-]
+_NEON = INSTRUCTION_SETS["neon"]._replace(triple=HOST.triple, cpu=HOST.cpu, features=HOST.features)
+TARGETS = list(dict.fromkeys([*host_targets(), _NEON]))
 every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 SPECIALS = [0.0, -0.0, 1e-42, 1e-30, -1e-6, 0.3, -0.9, 1, -1, 17, -21, 88.5, -100, 1e30, -1e30]
 SPECIALS += [math.inf, -math.inf, math.nan]

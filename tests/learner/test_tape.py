@@ -15,10 +15,11 @@ from learner.learner import Learner
 from learner.recording.compiler import jit
 from learner.recording.compiler.jit import Jit, ObjectCache
 from learner.recording.compiler.program import NativeRun
-from learner.recording.compiler.targets import host_target
+from learner.recording.compiler.targets import host_targets
 from learner.recording.tape import HostSyncError, Tape, find_target, record
 from learner.recording.torch_calls import torch_steps
 from protos.data import blank_rows
+from protos.errors import InputError
 from tests.learner.support import (
     BATCH,
     IMAGE,
@@ -86,7 +87,7 @@ def test_without_llvm_torch_replays_wide_networks_to_the_bit(name, monkeypatch):
     assert same(taped.state(), eager.state())
 
 
-@pytest.mark.parametrize(("kernels", "tolerance"), [("torch", 0), ("compiled", 1e-5)])
+@pytest.mark.parametrize(("kernels", "tolerance"), [("torch", 0), ("", 1e-5)])
 @pytest.mark.parametrize(("name", "leaves"), CASES)
 def test_a_taped_policy_acts_as_a_plain_one_through_new_weights_and_noise_scales(
     name, leaves, kernels, tolerance, monkeypatch
@@ -106,7 +107,7 @@ def test_a_taped_policy_acts_as_a_plain_one_through_new_weights_and_noise_scales
     np.testing.assert_allclose(*actions, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("target", [None, host_target()])
+@pytest.mark.parametrize("target", [None, host_targets()[0]])
 def test_a_tape_drops_constants_but_not_those_that_are_then_changed(target):
     x = torch.ones(2)
     with Tape() as tape:
@@ -132,6 +133,15 @@ def test_a_tape_notices_each_way_to_wait_for_a_value(read):
         read(torch.ones(1))
 
 
+def test_an_instruction_set_can_be_chosen_if_this_cpu_has_it(monkeypatch):
+    plainest = host_targets()[-1]
+    monkeypatch.setenv("REPERTORY_KERNELS", plainest.name)
+    assert trained("sac").update.method == f"kernels compiled for {plainest.name}"
+    monkeypatch.setenv("REPERTORY_KERNELS", "AltiVec")
+    with pytest.raises(InputError, match=f"it can be .*{plainest.name} or torch"):
+        make_learner("sac")
+
+
 SOURCE = "define i32 @kernel() { ret i32 7 }"
 
 
@@ -139,12 +149,12 @@ def test_code_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkey
     monkeypatch.setattr(jit, "user_cache_path", lambda name: tmp_path)
     compiled, compile_once = [], Jit.compile
     monkeypatch.setattr(Jit, "compile", lambda *args: compiled.append(1) or compile_once(*args))
-    assert all(Jit(host_target()).load(SOURCE) for _ in range(2))
+    assert all(Jit(host_targets()[0]).load(SOURCE) for _ in range(2))
     assert len(compiled) == 1
     (file,) = (tmp_path / "kernels").iterdir()
     file.write_bytes(file.read_bytes()[:-9])
-    assert Jit(host_target()).load(SOURCE)
-    assert Jit(host_target()._replace(features="")).load(SOURCE)
+    assert Jit(host_targets()[0]).load(SOURCE)
+    assert Jit(host_targets()[0]._replace(name="other")).load(SOURCE)
     assert len(compiled) == 3
 
 
@@ -162,7 +172,8 @@ def test_the_cache_is_bounded_and_need_not_be_writable(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_with_no_compiler_on_the_path_a_cold_and_a_warm_cache_give_the_same_bits(tmp_path):
     script = (
-        "import hashlib, sys; from tests.learner.support import trained;"
+        "import hashlib, sys; from protos.errors import InputError
+from tests.learner.support import trained;"
         "learner = trained('sac', 9); assert learner.update.enabled;"
         "assert 'torch._dynamo' not in sys.modules;"
         "print(hashlib.sha256(b''.join(a.tobytes() for a in learner.state().values())).hexdigest())"

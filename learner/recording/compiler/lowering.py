@@ -41,7 +41,10 @@ class Lowering:
         try:
             for assignment in rule(outputs, *args, **kwargs):
                 _assign(assignment, statements)
-        except TypeError as error:  # An overload or an option that the rule does not take.
+        except (
+            TypeError,
+            ValueError,
+        ) as error:  # An overload or a shape that the rule does not take.
             raise UnsupportedError(error) from None
         for statement in statements:
             for node in statement.nodes:

@@ -27,15 +27,21 @@ INSTRUCTION_SETS = {
 
 
 @cache
-def host_target() -> Target:
+def host_targets() -> list[Target]:
+    """Those that this CPU can run, best first."""
     import llvmlite.binding as llvm
 
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    triple = llvm.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         # Every such CPU has NEON. Its name would let LLVM assume more than a sandbox may allow.
-        return INSTRUCTION_SETS["neon"]._replace(triple=triple)
+        return [INSTRUCTION_SETS["neon"]._replace(triple=triple)]
     features = llvm.get_host_cpu_features()
-    for feature, target in INSTRUCTION_SETS.items():
-        if features.get(feature):
-            return target._replace(triple=triple, cpu=cpu, features=features.flatten())
-    raise RuntimeError(f"there are no kernels for {triple}")
+    found = [
+        t._replace(triple=triple) for name, t in INSTRUCTION_SETS.items() if features.get(name)
+    ]
+    if not found:
+        raise RuntimeError(f"there are no kernels for {triple}")
+    return [
+        found[0]._replace(cpu=llvm.get_host_cpu_name(), features=features.flatten()),
+        *found[1:],
+    ]
