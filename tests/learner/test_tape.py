@@ -172,8 +172,7 @@ def test_the_cache_is_bounded_and_need_not_be_writable(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_with_no_compiler_on_the_path_a_cold_and_a_warm_cache_give_the_same_bits(tmp_path):
     script = (
-        "import hashlib, sys; from protos.errors import InputError
-from tests.learner.support import trained;"
+        "import hashlib, sys; from tests.learner.support import trained;"
         "learner = trained('sac', 9); assert learner.update.enabled;"
         "assert 'torch._dynamo' not in sys.modules;"
         "print(hashlib.sha256(b''.join(a.tobytes() for a in learner.state().values())).hexdigest())"

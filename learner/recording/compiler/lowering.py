@@ -44,7 +44,7 @@ class Lowering:
         except (
             TypeError,
             ValueError,
-        ) as error:  # An overload or a shape that the rule does not take.
+        ) as error:  # The rule does not take this overload or shape.
             raise UnsupportedError(error) from None
         for statement in statements:
             for node in statement.nodes:
