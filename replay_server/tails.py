@@ -14,8 +14,8 @@ from protos.replay_pb2 import ShardStats
 from replay_server.links import Link, LocalLink, ShardOutdatedError, ShardUnavailableError
 from replay_server.shard import Page
 
-# A call costs both sides about as much as a small update, and actors send no more often.
-ASK_EVERY_S = 0.04
+# A call costs each side about as much as two small updates, and actors send no more often.
+ASK_EVERY_S, ASK_EVERY_S_WHILE_COLD = 0.1, 0.02
 PAGE_ROWS = 2**14
 PRIORITIES_PER_CALL = 2**17
 # Shards take turns at sending frames, or two could send the same one. A turn lasts at most this.
@@ -115,7 +115,8 @@ class TailReader:
         if peer.page is None:
             # A local call costs little, and timing must not decide inline runs.
             is_due = peer.is_behind or isinstance(peer.link, LocalLink)
-            if not is_due and time.monotonic() < peer.asked_at + ASK_EVERY_S:
+            pause_s = ASK_EVERY_S if self.is_warm else min(ASK_EVERY_S, ASK_EVERY_S_WHILE_COLD)
+            if not is_due and time.monotonic() < peer.asked_at + pause_s:
                 return False
             incarnation = peer.stats.incarnation if peer.stats else 0
             peer.page = peer.link.follow(incarnation, peer.next_number, PAGE_ROWS)

@@ -7,6 +7,7 @@ shortcut is not taken.
 import os
 import pkgutil
 import re
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +16,17 @@ from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
+from repertory.runtime import on_demand
+
 _FORKS_AT_ONCE = 16
 _NODE = "ray._private.node:Node"
 # A raylet waits for each agent to report its ports, unless they are given. -1 means none.
-_AGENT_PORTS = {
-    "--dashboard_agent_command": (
-        "--metrics-agent-port",
-        "--metrics_export_port",
-        "--dashboard_agent_listen_port",
-    ),
-    "--runtime_env_agent_command": ("--runtime_env_agent_port",),
-}
-# With one of these set, Ray may give the job a runtime environment, which takes an agent.
+_DASHBOARD_PORTS = (
+    "--metrics-agent-port",
+    "--metrics_export_port",
+    "--dashboard_agent_listen_port",
+)
+# With one of these set, Ray may give the job a runtime environment, whose workers cannot be forks.
 _RUNTIME_ENV_VARIABLES = {"RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR"}
 # The raylet insists on its agents, and ends when one does.
 _IDLE_AGENT = subprocess.list2cmdline([sys.executable, "-Sc", "import signal; signal.pause()"])
@@ -36,7 +36,7 @@ _WORKER_SCRIPT = re.compile(r'"[^"]*/default_worker\.py"|\S*/default_worker\.py(
 
 @contextmanager
 def quick_start(fork_client: Sequence[str]) -> Iterator[None]:
-    """Leaves out the autoscaler, the API server and the agents, which take seconds to start
+    """Leaves out the autoscaler, the API server and idle agents, which take seconds to start
     and have no work here. Python processes start through `fork_client`, if there is one."""
 
     def start(original: Callable[..., Any], command: list[str], *args: Any, **kwargs: Any) -> Any:
@@ -67,11 +67,22 @@ def shortened(command: list[str], fork_client: Sequence[str]) -> list[str]:
             arguments.append(_WORKER_SCRIPT.sub(lambda script: f"{client} {script[0]}", argument))
         elif flag == "--maximum_startup_concurrency" and client:
             arguments.append(f"{flag}={_FORKS_AT_ONCE}")
-        elif flag in _AGENT_PORTS:
-            arguments += [f"{flag}={_IDLE_AGENT}", *(f"{port}=-1" for port in _AGENT_PORTS[flag])]
+        elif flag == "--dashboard_agent_command":
+            arguments += [f"{flag}={_IDLE_AGENT}", *(f"{port}=-1" for port in _DASHBOARD_PORTS)]
+        elif flag == "--runtime_env_agent_command":
+            arguments += _on_demand(flag, agent=argument.partition("=")[2])
         else:
             arguments.append(argument)
     return arguments
+
+
+def _on_demand(flag: str, agent: str) -> list[str]:
+    """Only a user's own task with a `runtime_env` needs this agent, so it starts when one asks."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    waiter = subprocess.list2cmdline([sys.executable, "-SP", on_demand.__file__, str(port)])
+    command = f"{waiter} {agent} --runtime-env-agent-port={port}"
+    return [f"{flag}={command}", f"--runtime_env_agent_port={port}"]
 
 
 @contextmanager

@@ -146,3 +146,19 @@ def test_a_forked_learner_alone_takes_the_threads_that_are_worked_out_for_it(tmp
     roomy = "import repertory.runtime.cluster as c; c.learner_threads = lambda *_: 2"
     python(f"{roomy}; {command(f'{train} {network}')}")
     assert {file.name for file in seen.iterdir()} == {"1", "2"}
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_users_own_task_can_have_a_runtime_env_on_the_embedded_ray():
+    script = """
+import os, repertory
+from repertory.runtime.embedded import embedded_ray
+with embedded_ray(repertory.Config(env="any")):
+    import ray
+    task = ray.remote(runtime_env={"env_vars": {"WORD": "given"}})(lambda: os.environ["WORD"])
+    print(ray.get(task.remote(), timeout=90))
+"""
+    result = python(script)
+    assert result.stdout.split()[-1] == "given"
+    assert "without shortcuts" not in result.stderr
