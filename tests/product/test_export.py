@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 
 import repertory
+from actors.encoding import ObservationEncoder
 from actors.settings import EnvSettings
 from actors.spaces import describe
 from learner.algorithms import ALGORITHMS
@@ -58,6 +59,17 @@ def run_onnx(path, observations):
     return session.run(["action"], feed)[0]
 
 
+def is_a_tie(policy, obs, *actions):
+    """Whether float32 cannot tell the two actions' values apart, so that either is the best."""
+    encoder, acting = ObservationEncoder(policy.stored.spec), policy.acting
+    parts = encoder.encode_each([encoder.copy_leaves(obs)])
+    (outputs,) = acting.network(acting.scaler({k: torch.tensor(v) for k, v in parts.items()}))
+    chosen = outputs[np.array(actions) - policy.stored.spec.actions.start].double()
+    atoms = chosen.shape[1]
+    first, second = chosen[:, 0] if atoms == 1 else chosen.softmax(1) @ torch.arange(atoms).double()
+    return abs(first - second) <= torch.finfo(torch.float32).eps * abs(first)
+
+
 def assert_same_actions(found, expected):
     assert len(np.unique(expected, axis=0)) > 1
     assert found.dtype == np.array(expected).dtype
@@ -73,9 +85,11 @@ def test_onnx_actions_equal_the_policys_at_any_batch_size(tmp_path, name, kind):
     policy = stored_policy(tmp_path / "policy", name, space)
     repertory.export_onnx(policy, model := tmp_path / "policy.onnx")
     observations = [space.sample() for _ in range(200)]
-    assert_same_actions(
-        actions := run_onnx(model, observations), [policy.act(o) for o in observations]
-    )
+    actions, expected = run_onnx(model, observations), [policy.act(o) for o in observations]
+    for index in np.flatnonzero(actions != expected) if actions.ndim == 1 else ():
+        if is_a_tie(policy, observations[index], actions[index], expected[index]):
+            expected[index] = int(actions[index])
+    assert_same_actions(actions, expected)
     np.testing.assert_allclose(run_onnx(model, observations[:1]), actions[:1], rtol=1e-4, atol=1e-3)
     assert str(tmp_path.parent).encode() not in model.read_bytes()
     assert torch.__path__[0].encode() not in model.read_bytes()
