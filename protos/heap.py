@@ -1,12 +1,29 @@
-"""Keeps the C allocator from returning each large message's memory to the system."""
+"""Controls over memory management: the C allocator, and Python's garbage collector."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _BLOCK_BYTES = 16 * 2**20
 
 
 def keep_freed_memory() -> None:
-    """Faulting fresh pages in for every call would cost several times the call's own work.
+    """Keeps the allocator from returning each large message's memory to the system.
 
+    Faulting fresh pages in for every call would cost several times the call's own work.
     Once glibc has freed a block of some size, it serves smaller ones from memory that it keeps,
     up to twice that size (see M_MMAP_THRESHOLD in mallopt(3)). Elsewhere this does nothing.
     """
     bytes(_BLOCK_BYTES)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """No garbage is collected meanwhile. A large import makes many objects, and no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

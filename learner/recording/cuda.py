@@ -1,11 +1,12 @@
 """Captures a function as a CUDA graph, and leaves the process usable if that fails."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
+
+from protos.heap import collector_paused
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ def capture(function: Callable[[], T], generator: torch.Generator) -> tuple[Call
             torch.cuda.synchronize()
             graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
             graph.register_generator_state(generator)
-            with _collector_paused(), _repaired_on_failure(generator, pool):
+            # Collecting an old graph calls CUDA, which breaks a capture that is under way.
+            with collector_paused(), _repaired_on_failure(generator, pool):
                 # Other threads, such as those of a user's script, may go on using CUDA.
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
@@ -50,18 +52,6 @@ def _rehearse(function: Callable[[], object]) -> None:
             function()
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Collecting an old graph calls CUDA, which breaks a capture that is under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

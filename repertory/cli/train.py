@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from protos.heap import collector_paused
 from repertory.config.presets import describe_presets
-from repertory.runtime.imports import collector_paused
 
 
 def _value(metavar: str, help: str) -> Any:

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from unittest.mock import patch
 
+from protos.heap import collector_paused
 from repertory.config.schema import Config
 from repertory.errors import RunFailedError
-from repertory.runtime.imports import collector_paused
 from repertory.runtime.launch import claim_launch
 from repertory.runtime.shortcuts import quick_start, quick_stop, without_serializer_addons
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from protos.errors import InputError
+from protos.heap import collector_paused
 from repertory.runtime.cores import core_wait_s, usable_cores
-from repertory.runtime.imports import collector_paused
 from replay_server.memory import available_bytes
 
 _CLASSES = {role: f"{role.title()}Role" for role in ("actor", "shard", "learner", "evaluator")}
@@ -99,8 +99,6 @@ class Worker:
         with collector_paused():
             module = import_module(f"repertory.runtime.roles.{self._role}")
             self._target = getattr(module, _CLASSES[self._role])
-            if hasattr(self._target, "warm_up"):
-                self._target.warm_up()
             gc.freeze()
         self.limit_threads(self._threads)
 

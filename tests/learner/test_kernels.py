@@ -93,6 +93,16 @@ def test_products_of_any_layout(target):
         check(product, draw((39, 40), (39, 40)), target, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("threads", "side", "compiled"), [(2, 256, True), (4, 256, False), (4, 64, True)]
+)
+def test_large_products_go_to_blas_where_there_are_threads_for_it(
+    threads, side, compiled, monkeypatch
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    check(lambda a, b: (a @ b).relu(), draw(*[(side, side)] * 2), compiled=compiled, atol=1e-3)
+
+
 UNARY = {
     "exp": torch.exp,
     "log": torch.log,

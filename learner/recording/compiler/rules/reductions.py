@@ -22,8 +22,9 @@ from learner.recording.compiler.rules.registry import (
     rule,
 )
 
-# Multiplications in one product from which BLAS on several threads beats a kernel on one.
-THREADED_WORK = 2**24
+# From this many threads and multiplications, a product goes to BLAS. With fewer, one fused kernel
+# is as quick, since some CPUs run torch's BLAS at half their speed.
+BLAS_THREADS, BLAS_WORK = 3, 2**24
 # The kernel does not split the inner axis, so a longer one would not stay in the cache.
 MAX_INNER_LENGTH = 4096
 
@@ -70,7 +71,7 @@ def product(left: Expr, right: Expr) -> Expr:
         terms = load(left.view.pick([*leading, -2, None, -1]))
         terms *= load(right.view.pick([*leading, None, -1, -2]))
         return terms.sum(-1)
-    is_threaded = torch.get_num_threads() > 1 and prod(shape) * inner >= THREADED_WORK
+    is_threaded = torch.get_num_threads() >= BLAS_THREADS and prod(shape) * inner >= BLAS_WORK
     if left.dtype != torch.float32 or is_threaded or inner > MAX_INNER_LENGTH:
         raise UnsupportedError("a product that BLAS does better")
     axes = (0, 1, 2) if prod(batch) > 1 else (-2, -1)
