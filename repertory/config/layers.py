@@ -46,6 +46,8 @@ def load_config(source: Source | None = None, **changes: Any) -> Config:
     if saved is None:
         return Config(**layer)
     before = Config(**saved)
+    if isinstance(source, str) and source.lower() in preset_files():
+        layer = merge(_without_fixed_tuning(_read_source(source)), as_layer(changes))
     if str(layer.get("algo", {}).get("name")).lower() == "auto":
         del layer["algo"]["name"]
     if (
@@ -117,6 +119,12 @@ def _saved_layer(layer: Layer) -> Layer | None:
         name: {key: v for key, v in values.items() if key not in _NOT_INHERITED.get(name, ())}
         for name, values in _read_file(directory.config).items()
     }
+
+
+def _without_fixed_tuning(preset: Layer) -> Layer:
+    """A preset may have been retuned since a run began with it, and must still resume that run."""
+    tuning = set(_FIXED_ON_RESUME["algo"]) - {"name"}
+    return preset | {"algo": {k: v for k, v in preset.get("algo", {}).items() if k not in tuning}}
 
 
 def _cannot_change(key: str, old: Any, new: Any) -> InputError:

@@ -8,6 +8,9 @@ algo:
   batch_size: 128
   n_step: 1
   lr: 0.002
+  # A short horizon and wide early exploration find a gait sooner. halfcheetah-sac-long ends higher.
+  gamma: 0.97
+  temperature: 0.2
 actors: {count: 1, envs: 32}
-replay: {warmup_rows: 10_000}
+replay: {warmup_rows: 5_000}
 eval: {episodes: 5}

@@ -162,3 +162,16 @@ def test_every_preset_resolves_and_is_named_for_its_task_and_algorithm(name):
     config, (task, algorithm, *_) = load_config(name), name.split("-")
     assert task in config.env.id.lower()
     assert config.algo.name == algorithm
+
+
+def test_a_run_begun_with_a_preset_resumes_by_it_after_the_preset_is_retuned(tmp_path):
+    earlier = load_config("halfcheetah-sac", algo={"gamma": 0.99}, run={"env_steps": 5})
+    (tmp_path / "config.yaml").write_text(to_yaml(earlier))
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/00000001.safetensors").touch()
+    resume = {"dir": tmp_path, "resume": True}
+    resumed, preset = load_config("halfcheetah-sac", run=resume), load_config("halfcheetah-sac")
+    assert resumed.algo.gamma == 0.99 != preset.algo.gamma
+    assert resumed.run.env_steps == preset.run.env_steps
+    with pytest.raises(InputError, match=r"algo\.gamma cannot change"):
+        load_config("halfcheetah-sac", run=resume, algo={"gamma": 0.97})
