@@ -25,7 +25,7 @@ class DrawQueue:
         self._slot_cell = self._slot.numpy()
         self._calls: list[list[Call]] = [[] for _ in range(MAX_AHEAD)]
         self._drawn = self._used = 0
-        self.operations = [self._take(each) if _is_random(each) else each for each in operations]
+        self.operations = [self._take(each) if each.is_random else each for each in operations]
 
     @staticmethod
     def suits(operations: Sequence[Operation]) -> bool:
@@ -35,7 +35,8 @@ class DrawQueue:
             and len(tensors(each.args)) == 1
             and each.args[0].is_contiguous()
             and each.args[0].numel() <= MAX_ELEMENTS
-            for each in filter(_is_random, operations)
+            for each in operations
+            if each.is_random
         )
 
     def push(self) -> None:
@@ -59,7 +60,3 @@ class DrawQueue:
             calls.append(partial(method, *options, **fill.kwargs))
         copy, out = torch.ops.aten.index_select.out, target[None]
         return Operation(copy, (slots, 0, self._slot), {"out": out}, [out])
-
-
-def _is_random(operation: Operation) -> bool:
-    return torch.Tag.nondeterministic_seeded in operation.op.tags

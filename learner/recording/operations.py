@@ -28,9 +28,13 @@ class Operation(NamedTuple):
         return tensors(self.outputs) + (self.inputs if self.mutates else [])
 
     @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    @property
     def is_pure(self) -> bool:
         """Whether it gives the same for the same inputs, and changes none of them."""
-        return not (self.mutates or torch.Tag.nondeterministic_seeded in self.op.tags)
+        return not (self.mutates or self.is_random)
 
     @property
     def makes_tensors(self) -> bool:

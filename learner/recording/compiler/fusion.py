@@ -76,8 +76,8 @@ def fuse(steps: Sequence[Statement | TorchStep]) -> list[Kernel | TorchStep]:
         last = max((place for place, each in enumerate(order) if id(each) in needs), default=-1)
         home: Kernel | TorchStep
         if isinstance(step, TorchStep):
-            # As early as it can be, which for random numbers is before all compiled code. Torch's
-            # steps keep their order, since they may share a generator.
+            # As early as it can be, so that runs of compiled code stay long. Torch's steps keep
+            # their order, since they may share a generator.
             after_torch = max(after_torch, last + 1) + 1
             order.insert(after_torch - 1, home := step)
         else:
