@@ -20,7 +20,7 @@ from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun, fresh_return
 from protos.data import Rows, concatenate
 from protos.transport import Access
-from replay_server.links import RemoteLink
+from replay_server.client.links import RemoteLink
 
 ROLES = ("actor", "shard", "learner", "evaluator")
 ARGUMENTS = (

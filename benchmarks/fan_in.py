@@ -20,8 +20,8 @@ from protos.data import Arrays, count_bytes
 from repertory import load_config
 from repertory.runtime.cluster import connect
 from repertory.runtime.rollouts import MAX_TURN_S
-from replay_server.links import RemoteLink
-from replay_server.writer import ReplayWriter
+from replay_server.client.links import RemoteLink
+from replay_server.client.writer import ReplayWriter
 
 HOSTS, ROUNDS, INSERT_ROWS, WAIT_S = 2, 30, 512, 120
 FLEET, ACTOR_STEPS_PER_S = 1000, 10_000

@@ -18,7 +18,7 @@ from repertory import Config
 from repertory.runtime.messages import LearningOrder
 from repertory.runtime.plan import Plan
 from repertory.runtime.roles.learner import LearnerRole
-from replay_server.links import LocalLink
+from replay_server.client.links import LocalLink
 from replay_server.shard import Shard
 
 OBS, ACTIONS, ROWS = 17, 6, 100_000

@@ -22,7 +22,7 @@ from benchmarks.shards import cheetah_rows, served, shard
 from benchmarks.timing import rates
 from protos.data import count_bytes
 from protos.heap import keep_freed_memory
-from replay_server.links import RemoteLink
+from replay_server.client.links import RemoteLink
 
 CALL_ROWS, MILLION = 4096, 1_000_000
 ROWS = cheetah_rows(CALL_ROWS)

@@ -23,9 +23,9 @@ from learner.sources.device_copy import CopyPlan, DeviceCopy
 from protos.data import Rows, count_rows
 from protos.rows import Schema
 from protos.settings import ReturnSettings
-from replay_server.links import LocalLink
+from replay_server.client.links import LocalLink
+from replay_server.client.tails import TailReader
 from replay_server.shard import Shard
-from replay_server.tails import TailReader
 
 SHARDS, ALPHA = 2, 0.5
 ATARI_ENVS, ATARI_EPISODE_STEPS, ATARI_STEPS_PER_SEND = 16, 200, 8

@@ -12,7 +12,7 @@ from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.runs import COMMAND
 from protos.data import Rows, blank_rows
 from protos.transport import Access
-from replay_server.links import RemoteLink
+from replay_server.client.links import RemoteLink
 
 ACCESS = Access("benchmark")
 

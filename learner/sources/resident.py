@@ -17,7 +17,7 @@ SURVEY_ROWS, FIRST_SURVEY_ROWS = 1024, 4096
 
 
 class Tails(Protocol):
-    """The shards' side, as replay_server/tails.py describes it."""
+    """The shards' side, as replay_server/client/tails.py describes it."""
 
     @property
     def is_warm(self) -> bool: ...

@@ -18,7 +18,7 @@ from repertory.runtime.roles.learner import LearnerRole
 from repertory.runtime.session import FINAL_EVALUATION_S, Session
 from repertory.runtime.worker import identify
 from repertory.store.saved_replay import restore_shard
-from replay_server.links import Link, LocalLink
+from replay_server.client.links import Link, LocalLink
 from replay_server.memory import available_bytes
 from replay_server.shard import Shard
 

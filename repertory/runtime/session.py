@@ -25,7 +25,7 @@ from repertory.store.checkpoints import Checkpoint
 from repertory.store.policy_file import StoredPolicy
 from repertory.store.saved_replay import SAVED_BY_DEFAULT_BELOW_BYTES
 from repertory.store.saver import Saver
-from replay_server.links import Link
+from replay_server.client.links import Link
 from replay_server.memory import require_memory
 from replay_server.storage import stored_row_bytes
 

@@ -15,7 +15,7 @@ from repertory.runtime.roles.connections import Connections
 from repertory.runtime.session import Session
 from repertory.store.saved_replay import restore_shard
 from repertory.store.saver import Lane
-from replay_server.links import RemoteLink, ShardUnavailableError, answer
+from replay_server.client.links import RemoteLink, ShardUnavailableError, answer
 
 logger = logging.getLogger(__name__)
 

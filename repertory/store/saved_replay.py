@@ -15,7 +15,7 @@ from protos.data import count_rows
 from protos.errors import InputError
 from repertory.store.archive import read_archive, write_archive
 from repertory.store.directory import write_atomically
-from replay_server.links import CALL_TIMEOUT_S, Link
+from replay_server.client.links import CALL_TIMEOUT_S, Link
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.mirror import Mirror
 from repertory.store.policy_file import StoredPolicy, write_policy
 from repertory.store.saved_replay import save_replay
-from replay_server.links import Link, ShardUnavailableError
+from replay_server.client.links import Link, ShardUnavailableError
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from replay_server.links import LocalLink, RemoteLink
+from replay_server.client.links import LocalLink, RemoteLink
 from replay_server.server import ShardServer
 from replay_server.shard import Shard
 from tests.replay.support import ACCESS

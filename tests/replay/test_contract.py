@@ -7,9 +7,9 @@ import torch
 from benchmarks.runs import eventually
 from learner.sources.source import importance_weights
 from protos.data import to_rows
-from replay_server.links import ShardRefusedError
-from replay_server.reader import ReplayReader
-from replay_server.writer import ReplayWriter
+from replay_server.client.links import ShardRefusedError
+from replay_server.client.reader import ReplayReader
+from replay_server.client.writer import ReplayWriter
 from tests.replay.support import numbered, numbers_of
 
 

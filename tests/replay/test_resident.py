@@ -16,12 +16,12 @@ from learner.sources.samplers import PrioritizedSampler, UniformSampler
 from protos.data import count_rows, to_rows
 from protos.errors import InputError
 from protos.rows import Schema
-from replay_server import tails
-from replay_server.links import LocalLink
-from replay_server.reader import ReplayReader
+from replay_server.client import tails
+from replay_server.client.links import LocalLink
+from replay_server.client.reader import ReplayReader
+from replay_server.client.tails import ShardChangedError, TailReader
+from replay_server.client.writer import ReplayWriter
 from replay_server.shard import PAGES_WITH_FRAMES, Shard
-from replay_server.tails import ShardChangedError, TailReader
-from replay_server.writer import ReplayWriter
 from tests.actors.support import environments, make_actor
 from tests.replay.support import numbered, numbers_of
 

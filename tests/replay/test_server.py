@@ -15,7 +15,7 @@ from protos.codec import MalformedError, read_rows, write_rows
 from protos.errors import InputError
 from protos.transport import MAX_MESSAGE_BYTES, Access, open_channel
 from repertory.control.access import server_access
-from replay_server.links import RemoteLink, ShardRefusedError, ShardUnavailableError
+from replay_server.client.links import RemoteLink, ShardRefusedError, ShardUnavailableError
 from replay_server.server import ShardServer
 from replay_server.shard import Shard
 from tests.fuzzing import mutations
@@ -122,7 +122,7 @@ def test_a_process_that_serves_calls_can_fork_helpers_as_ray_does(serve):
 
 def test_channels_ignore_proxy_settings(serve):
     script = (
-        "import sys; from replay_server.links import RemoteLink;"
+        "import sys; from replay_server.client.links import RemoteLink;"
         "from protos.transport import Access;"
         "print(RemoteLink(sys.argv[1], Access('secret')).stats().result().capacity)"
     )

@@ -19,7 +19,7 @@ from protos.transport import Access, open_channel
 from repertory.control.access import server_access
 from repertory.monitor.exporter import DEFAULT_PORT
 from repertory.store.checkpoints import latest_checkpoint
-from replay_server.links import RemoteLink
+from replay_server.client.links import RemoteLink
 from tests.system.support import (
     COUNTER,
     IMPORTS,

@@ -14,8 +14,8 @@ from protos.errors import InputError
 from repertory.runtime.messages import RolloutOrder, RolloutReport
 from repertory.runtime.plan import Plan, require_same_spaces
 from repertory.runtime.roles.connections import LEAVE_WAIT_S, POLL_S, Connections
-from replay_server.links import Link
-from replay_server.writer import ReplayWriter
+from replay_server.client.links import Link
+from replay_server.client.writer import ReplayWriter
 
 SEND_WAIT_S = 0.1
 

@@ -4,7 +4,7 @@ from collections import deque
 
 from protos.transport import Access
 from repertory.runtime.messages import Addresses
-from replay_server.links import Link, RemoteLink
+from replay_server.client.links import Link, RemoteLink
 
 # How long a role sleeps when replay is not ready for it.
 POLL_S = 0.001

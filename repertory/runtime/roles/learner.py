@@ -18,8 +18,8 @@ from repertory.runtime.plan import Plan
 from repertory.runtime.roles.connections import LEAVE_WAIT_S, POLL_S, Connections
 from repertory.runtime.roles.devices import has_usable_gpu
 from repertory.runtime.roles.sources import SourceChooser
-from replay_server.links import Link
-from replay_server.tails import ShardChangedError
+from replay_server.client.links import Link
+from replay_server.client.tails import ShardChangedError
 
 T = TypeVar("T")
 

@@ -15,11 +15,16 @@ from protos.errors import InputError
 from protos.replay_pb2 import ShardStats
 from protos.rows import Schema
 from repertory.runtime.plan import Plan
-from replay_server.links import CALL_TIMEOUT_S, Link, ShardOutdatedError, ShardUnavailableError
+from replay_server.client.links import (
+    CALL_TIMEOUT_S,
+    Link,
+    ShardOutdatedError,
+    ShardUnavailableError,
+)
+from replay_server.client.reader import ReplayReader
+from replay_server.client.tails import TailReader
 from replay_server.memory import available_bytes
-from replay_server.reader import ReplayReader
 from replay_server.storage import stored_row_bytes
-from replay_server.tails import TailReader
 
 # `auto` leaves the rest of the free memory to the networks, the actors and other programs.
 AUTO_SHARE = 0.75

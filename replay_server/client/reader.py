@@ -11,7 +11,7 @@ import numpy as np
 
 from protos.data import Sample, concatenate
 from protos.replay_pb2 import ShardStats
-from replay_server.links import Link, LocalLink, answer
+from replay_server.client.links import Link, LocalLink, answer
 from replay_server.shard import Draw
 
 LATE_AFTER_S = 0.5

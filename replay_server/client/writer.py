@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from protos.data import Rows, count_rows
 from protos.replay_pb2 import ShardStats
-from replay_server.links import Link, ShardUnavailableError
+from replay_server.client.links import Link, ShardUnavailableError
 
 MAX_QUEUED_BATCHES = 4
 RETRY_AFTER_S = 0.5

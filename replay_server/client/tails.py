@@ -11,7 +11,7 @@ import numpy as np
 
 from protos.data import ReplayCopy, Tail, count_rows
 from protos.replay_pb2 import ShardStats
-from replay_server.links import Link, LocalLink, ShardOutdatedError, ShardUnavailableError
+from replay_server.client.links import Link, LocalLink, ShardOutdatedError, ShardUnavailableError
 from replay_server.shard import Page
 
 # A call costs each side about as much as two small updates, and actors send no more often.
