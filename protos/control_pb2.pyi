@@ -9,10 +9,12 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("actors",)
+    __slots__ = ("actors", "automatic")
     ACTORS_FIELD_NUMBER: _ClassVar[int]
+    AUTOMATIC_FIELD_NUMBER: _ClassVar[int]
     actors: int
-    def __init__(self, actors: _Optional[int] = ...) -> None: ...
+    automatic: bool
+    def __init__(self, actors: _Optional[int] = ..., automatic: bool = ...) -> None: ...
 
 class NoiseRequest(_message.Message):
     __slots__ = ("scale",)

@@ -56,7 +56,8 @@ class ControlServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Fixes the number of actors, which ends automatic scaling. An inline run refuses it.
+        """Fixes the number of actors, or hands it to automatic scaling. It fails with
+        FAILED_PRECONDITION if the run cannot do that: an inline run, for one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

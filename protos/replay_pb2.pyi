@@ -24,16 +24,18 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., values: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("writer", "sequence", "columns", "priorities")
+    __slots__ = ("writer", "sequence", "columns", "priorities", "origin")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     writer: str
     sequence: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     priorities: Array
-    def __init__(self, writer: _Optional[str] = ..., sequence: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., priorities: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    origin: str
+    def __init__(self, writer: _Optional[str] = ..., sequence: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., priorities: _Optional[_Union[Array, _Mapping]] = ..., origin: _Optional[str] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("rows",)
@@ -129,7 +131,7 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardStats(_message.Message):
-    __slots__ = ("incarnation", "size", "capacity", "inserted", "mass", "prioritized", "size_bytes", "age_s", "stale_priorities", "alpha")
+    __slots__ = ("incarnation", "size", "capacity", "inserted", "mass", "prioritized", "size_bytes", "age_s", "stale_priorities", "alpha", "origin")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +142,7 @@ class ShardStats(_message.Message):
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     STALE_PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     ALPHA_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     size: int
     capacity: int
@@ -150,4 +153,5 @@ class ShardStats(_message.Message):
     age_s: float
     stale_priorities: int
     alpha: float
-    def __init__(self, incarnation: _Optional[int] = ..., size: _Optional[int] = ..., capacity: _Optional[int] = ..., inserted: _Optional[int] = ..., mass: _Optional[float] = ..., prioritized: bool = ..., size_bytes: _Optional[int] = ..., age_s: _Optional[float] = ..., stale_priorities: _Optional[int] = ..., alpha: _Optional[float] = ...) -> None: ...
+    origin: str
+    def __init__(self, incarnation: _Optional[int] = ..., size: _Optional[int] = ..., capacity: _Optional[int] = ..., inserted: _Optional[int] = ..., mass: _Optional[float] = ..., prioritized: bool = ..., size_bytes: _Optional[int] = ..., age_s: _Optional[float] = ..., stale_priorities: _Optional[int] = ..., alpha: _Optional[float] = ..., origin: _Optional[str] = ...) -> None: ...

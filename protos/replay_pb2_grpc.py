@@ -66,7 +66,8 @@ class ReplayServicer(object):
 
     def Insert(self, request, context):
         """Appends rows, overwriting the oldest once the shard is full. The first insert fixes the
-        columns. Sending a writer's latest request again is harmless.
+        columns, and the first with an origin fixes that. Sending a writer's latest request
+        again is harmless.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

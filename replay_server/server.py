@@ -35,7 +35,9 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
     def Insert(self, request: pb.InsertRequest) -> pb.ShardStats:
         priorities = read_array(request.priorities) if request.HasField("priorities") else None
         rows = read_rows(request.columns)
-        return self._shard.insert(request.writer, request.sequence, rows, priorities)
+        return self._shard.insert(
+            request.writer, request.sequence, rows, priorities, request.origin
+        )
 
     @_rpc
     def Sample(self, request: pb.SampleRequest) -> pb.SampleReply:
@@ -83,7 +85,7 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
 class ShardServer:
     """Listens from construction until `close`, with the standard health service."""
 
-    def __init__(self, shard: Shard, access: Access, host: str, port: int = 0) -> None:
+    def __init__(self, shard: Shard, access: Access, host: str, port: int | range = 0) -> None:
         self._server, self.address = open_server(host, port, access)
         replay_pb2_grpc.add_ReplayServicer_to_server(_Servicer(shard), self._server)
         self._health = health.HealthServicer()

@@ -14,6 +14,7 @@ from protos.data import FIRST_PRIORITY, Rows, count_rows
 from protos.replay_pb2 import ShardStats
 from protos.rows import are_transitions
 from protos.transport import MAX_MESSAGE_BYTES
+from replay_server.origin import after_insert
 from replay_server.samplers import PrioritizedSampler, UniformSampler
 from replay_server.storage import Storage
 
@@ -61,6 +62,7 @@ class Shard:
         self._incarnation = secrets.randbits(63)
         self._storage: Storage | None = None
         self._written_at = np.zeros(capacity // _ROWS_PER_TIMESTAMP + 1)
+        self._origin = ""
         self._inserted = 0
         self._stale_priorities = 0
         self._max_priority = 0.0
@@ -73,7 +75,12 @@ class Shard:
         return min(self._inserted, self._capacity)
 
     def insert(
-        self, writer: str, sequence: int, rows: Rows, priorities: np.ndarray | None = None
+        self,
+        writer: str,
+        sequence: int,
+        rows: Rows,
+        priorities: np.ndarray | None = None,
+        origin: str = "",
     ) -> ShardStats:
         if not 1 <= len(writer) <= MAX_WRITER_NAME:
             raise MalformedError(f"a writer's name has 1 to {MAX_WRITER_NAME} characters")
@@ -81,11 +88,13 @@ class Shard:
         if priorities is not None:
             _check_priorities(priorities, count_rows(rows))
         with self._lock:
+            origin = after_insert(self._origin, origin)
             if self._storage is None:
                 self._storage = Storage(self._capacity, rows)
             self._storage.check(rows)
             if sequence > self._last_sequence.get(writer, -1):
                 self._append(self._storage, rows, priorities)
+                self._origin = origin
                 self._last_sequence[writer] = sequence
                 self._last_sequence.move_to_end(writer)
                 if len(self._last_sequence) > MAX_WRITERS:
@@ -187,6 +196,7 @@ class Shard:
                 size_bytes=self._storage.size_bytes(size) if self._storage else 0,
                 age_s=time.monotonic() - written_at if size else 0.0,
                 stale_priorities=self._stale_priorities,
+                origin=self._origin,
             )
 
 

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from repertory.control.limits import MAX_ACTORS
 
@@ -58,12 +59,22 @@ def _describe(summary: dict[str, Any]) -> dict[str, str]:
 
 def scale(
     run: Run,
-    actors: Annotated[int, Argument(metavar="N", min=0, max=MAX_ACTORS)],
+    actors: Annotated[str, Argument(metavar="N|auto", help=f"0 to {MAX_ACTORS}, or auto.")],
     certificate: Certificate = None,
 ) -> None:
     """Change the number of actors of a live run."""
-    _client(run, certificate).scale(actors)
-    print(f"Scaling to {actors} actors")
+    count = _read_count(actors)
+    _client(run, certificate).scale(count)
+    print("Scaling automatically" if count == "auto" else f"Scaling to {count} actors")
+
+
+def _read_count(text: str) -> int | Literal["auto"]:
+    if text.strip().lower() == "auto":
+        return "auto"
+    with suppress(ValueError):
+        if 0 <= int(text) <= MAX_ACTORS:
+            return int(text)
+    raise BadParameter(f"{text} is not in the range 0 to {MAX_ACTORS}, or auto", param_hint="N")
 
 
 def noise(

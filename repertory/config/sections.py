@@ -1,5 +1,7 @@
 """The sections of the config that no single role owns."""
 
+import ipaddress
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -29,6 +31,7 @@ Text = Annotated[
 ActorCount = Annotated[int, Field(ge=1, le=MAX_ACTORS), AsNumber]
 
 ThreadCount = Annotated[int, Field(ge=1, le=256), AsNumber]
+Port = Annotated[int, Field(ge=1, le=65_535), AsNumber]
 
 
 class RunSection(Section):
@@ -145,6 +148,11 @@ class PacingSection(Section):
 class ClusterSection(Section):
     address: Text | None = None
     """The Ray cluster to join, or `auto`. Unset: `RAY_ADDRESS`, or else an embedded Ray."""
+    host: Text | None = None
+    """The address that shards and the control service listen on. Unset: loopback for an embedded
+    or inline run, and each node's own address on a cluster."""
+    ports: tuple[Port, Port] | None = None
+    """The ports that they may take, one each, as in `20000-20099`. Unset: any free ones."""
     files: Annotated[tuple[Text, ...], AsList] = ()
     """Files and folders in the current directory that workers need, beyond imported modules."""
     placement_timeout_s: Positive = 90
@@ -161,6 +169,40 @@ class ClusterSection(Section):
     """A PEM certificate for the name `repertory`. Replay and control then use TLS."""
     tls_key: Text | None = None
     """Its private key."""
+
+    @field_validator("host")
+    @classmethod
+    def _is_only_a_host(cls, value: str | None) -> str | None:
+        if value is None or re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", value):
+            return value
+        try:
+            return str(ipaddress.IPv6Address(value.removeprefix("[").removesuffix("]")))
+        except ValueError:
+            raise ValueError(
+                "expected an IP address or a host name, without a port: see cluster.ports"
+            ) from None
+
+    @field_validator("ports", mode="before")
+    @classmethod
+    def _as_first_and_last(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        ends = re.split(r"[-,]", value.strip("[]() ")) if isinstance(value, str) else value
+        ends = ends if isinstance(ends, list | tuple) else [ends]
+        if len(ends) not in (1, 2) or not all(re.fullmatch(r"[\d_ ]+", str(end)) for end in ends):
+            raise ValueError("expected one port, or the first and last as in 20000-20099")
+        return ends[0], ends[-1]
+
+    @field_validator("ports")
+    @classmethod
+    def _rises(cls, value: tuple[int, int] | None) -> tuple[int, int] | None:
+        if value and value[0] > value[1]:
+            raise ValueError("the range goes from low to high")
+        return value
+
+    @property
+    def port_range(self) -> range | None:
+        return range(self.ports[0], self.ports[1] + 1) if self.ports else None
 
     @model_validator(mode="after")
     def _has_both_halves(self) -> Self:

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
@@ -37,8 +37,11 @@ class RunClient:
                 raise
             return self._directory.read_summary()
 
-    def scale(self, actors: int) -> None:
-        self._call("Scale", pb.ScaleRequest(actors=actors))
+    def scale(self, actors: int | Literal["auto"]) -> None:
+        request = (
+            pb.ScaleRequest(automatic=True) if actors == "auto" else pb.ScaleRequest(actors=actors)
+        )
+        self._call("Scale", request)
 
     def noise(self, scale: float) -> None:
         self._call("Noise", pb.NoiseRequest(scale=scale))

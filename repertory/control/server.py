@@ -1,14 +1,16 @@
-"""Serves protos/control.proto. The run's loop picks the commands up."""
+"""The control service of protos/control.proto. It records commands, and the driver reads them."""
 
 import json
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
 from protos import control_pb2 as pb
 from protos import control_pb2_grpc
+from protos.errors import InputError
 from protos.transport import Access, open_server
 from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
 
@@ -19,24 +21,32 @@ _MAX_MESSAGE_BYTES = 4096
 class Commands:
     """What the user has asked of the run so far."""
 
-    actors: int | None = None
+    actors: int | Literal["auto"] | None = None
     noise_scale: float = 1.0
-    stop: bool = False
+    stops: int = 0
 
 
 class ControlServer(control_pb2_grpc.ControlServicer):
+    """A gRPC server that listens from construction until `close`.
+
+    `check_scale` raises InputError for a number of actors that the run cannot have. Like `summary`,
+    it is called on the server's threads.
+    """
+
     def __init__(
         self,
         commands: Commands,
         summary: Callable[[], dict[str, Any]],
         access: Access,
         host: str,
-        can_scale: bool,
+        port: int | range,
+        check_scale: Callable[[int | Literal["auto"]], None],
     ) -> None:
         self._commands = commands
         self._summary = summary
-        self._can_scale = can_scale
-        self._server, address = open_server(host, 0, access, _MAX_MESSAGE_BYTES)
+        self._check_scale = check_scale
+        self._lock = threading.Lock()
+        self._server, address = open_server(host, port, access, _MAX_MESSAGE_BYTES)
         self.port = int(address.rpartition(":")[2])
         control_pb2_grpc.add_ControlServicer_to_server(self, self._server)
         self._server.start()
@@ -45,11 +55,16 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         return pb.StatusReply(json=json.dumps(self._summary()))
 
     def Scale(self, request: pb.ScaleRequest, context: grpc.ServicerContext) -> pb.StatusReply:
-        if not self._can_scale:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "an inline run cannot be scaled")
-        if not request.HasField("actors") or request.actors > MAX_ACTORS:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"actors must be 0 to {MAX_ACTORS}")
-        self._commands.actors = request.actors
+        if request.HasField("actors") == request.automatic or request.actors > MAX_ACTORS:
+            context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT, f"actors must be 0 to {MAX_ACTORS}, or automatic"
+            )
+        actors: int | Literal["auto"] = "auto" if request.automatic else request.actors
+        try:
+            self._check_scale(actors)
+        except InputError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        self._commands.actors = actors
         return self.Status(request, context)
 
     def Noise(self, request: pb.NoiseRequest, context: grpc.ServicerContext) -> pb.StatusReply:
@@ -61,7 +76,8 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         return self.Status(request, context)
 
     def Stop(self, request: pb.StopRequest, context: grpc.ServicerContext) -> pb.StatusReply:
-        self._commands.stop = True
+        with self._lock:
+            self._commands.stops += 1
         return self.Status(request, context)
 
     def close(self) -> None:

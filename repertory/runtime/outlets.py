@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 from actors.environments import Episode
+from protos.errors import InputError
 from protos.transport import join_address
 from repertory.config.layers import to_yaml
 from repertory.config.schema import Config
@@ -55,9 +56,14 @@ class Outlets:
         self._metrics_host = config.metrics.host or host
         exporter = Exporter(progress, directory.path.name, self._metrics_host, config.metrics.port)
         self.exporter = stack.enter_context(closing(exporter))
-        control = ControlServer(
-            self.commands, progress.summary, self.access, host, not config.run.inline
-        )
+
+        def check_scale(actors: int | str) -> None:
+            if config.run.inline:
+                raise InputError("an inline run cannot be scaled")
+            if actors == "auto" and config.actors.count != "auto":
+                raise InputError("this run was not started with --actors auto")
+
+        control = ControlServer(self.commands, progress.summary, self.access, host, 0, check_scale)
         self._control = stack.enter_context(closing(control))
 
         self._earlier_summary = (

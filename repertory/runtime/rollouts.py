@@ -46,7 +46,7 @@ class Rollouts:
 
     @property
     def wanted(self) -> int:
-        if (commanded := self._session.outlets.commands.actors) is not None:
+        if isinstance(commanded := self._session.outlets.commands.actors, int):
             return commanded
         return (
             self._autoscaler.count if self._autoscaler else self._session.config.actors.first_count

@@ -209,7 +209,7 @@ class Session:
             left_s = self._first_step_at + run.time_limit_s - time.monotonic()
         if self.signals.received:
             self.end("stopped", f"received {self.signals.received[0].name}")
-        elif self.outlets.commands.stop:
+        elif self.outlets.commands.stops:
             self.end("stopped", "asked to stop")
         elif left_s <= 0 and self.weights:
             self.end(

@@ -13,7 +13,7 @@ from protos import replay_pb2_grpc
 from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
 from protos.data import Rows
 from protos.errors import InputError
-from protos.transport import Access, open_channel
+from protos.transport import Access, explain_failure, open_channel
 from replay_server.shard import Chunk, Draw, Page, Shard
 
 T = TypeVar("T")
@@ -43,13 +43,22 @@ class ShardOutdatedError(ShardRefusedError):
 
 
 class LocalLink:
+    """A link to a shard in this process. Its futures are finished when they are returned."""
+
+    last_error: str | None = None
+
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
 
     def insert(
-        self, writer: str, sequence: int, rows: Rows, priorities: np.ndarray | None = None
+        self,
+        writer: str,
+        sequence: int,
+        rows: Rows,
+        priorities: np.ndarray | None = None,
+        origin: str = "",
     ) -> Future[pb.ShardStats]:
-        return self._call(self._shard.insert, writer, sequence, rows, priorities)
+        return self._call(self._shard.insert, writer, sequence, rows, priorities, origin)
 
     def sample(self, count: int) -> Future[Draw]:
         return self._call(self._shard.sample, count)
@@ -83,7 +92,11 @@ class LocalLink:
 
 
 class RemoteLink:
-    """Every future ends within `timeout_s`. `on_latency` hears each answered call's duration."""
+    """A link to a shard over gRPC. Every future ends within `timeout_s`.
+
+    `on_latency` is called with the method and duration of each call that succeeds. `last_error`
+    says why the latest call found the shard unavailable, and is None if the shard answered it.
+    """
 
     def __init__(
         self,
@@ -93,6 +106,7 @@ class RemoteLink:
         timeout_s: float = CALL_TIMEOUT_S,
     ) -> None:
         self.address = address
+        self.last_error: str | None = None
         self._channel = open_channel(address, access)
         self._stub = replay_pb2_grpc.ReplayStub(self._channel)
         self._metadata = access.metadata
@@ -100,9 +114,14 @@ class RemoteLink:
         self._timeout_s = timeout_s
 
     def insert(
-        self, writer: str, sequence: int, rows: Rows, priorities: np.ndarray | None = None
+        self,
+        writer: str,
+        sequence: int,
+        rows: Rows,
+        priorities: np.ndarray | None = None,
+        origin: str = "",
     ) -> Future[pb.ShardStats]:
-        request = pb.InsertRequest(writer=writer, sequence=sequence)
+        request = pb.InsertRequest(writer=writer, sequence=sequence, origin=origin)
         write_rows(request.columns, rows)
         if priorities is not None:
             write_array(request.priorities, priorities)
@@ -142,14 +161,20 @@ class RemoteLink:
         future: Future[Any] = Future()
         started = time.perf_counter()
 
+        def fail(error: Exception) -> None:
+            self.last_error = str(error) if isinstance(error, ShardUnavailableError) else None
+            future.set_exception(error)
+
         def finish(call: Any) -> None:
             try:
-                future.set_result(decode(call.result()))
+                reply = decode(call.result())
             except grpc.RpcError as error:
-                future.set_exception(self._translate(error))
+                fail(self._translate(error))
             except (grpc.FutureCancelledError, MalformedError) as error:
-                future.set_exception(ShardUnavailableError(f"shard {self.address}: {error!r}"))
+                fail(ShardUnavailableError(f"shard {self.address}: {error!r}"))
             else:
+                self.last_error = None
+                future.set_result(reply)
                 if self._on_latency:
                     self._on_latency(method, time.perf_counter() - started)
 
@@ -157,7 +182,7 @@ class RemoteLink:
         try:
             call = rpc.future(request, timeout=self._timeout_s, metadata=self._metadata)
         except ValueError as error:  # Another thread has closed the channel.
-            future.set_exception(ShardUnavailableError(str(error), never_sent=True))
+            fail(ShardUnavailableError(f"shard {self.address}: {error}", never_sent=True))
         else:
             call.add_done_callback(finish)
         return future
@@ -169,6 +194,7 @@ class RemoteLink:
             return ShardOutdatedError(message)
         if error.code() in _REFUSALS or "larger than max" in details:
             return ShardRefusedError(message)
+        message = f"shard {self.address}: {explain_failure(error, self._timeout_s)}"
         return ShardUnavailableError(message, never_sent="failed to connect" in details)
 
 

@@ -33,11 +33,13 @@ class ReplayWriter:
     ever sent to it again, since another shard could not tell it for a repeat. If the shard is
     replaced first, the batch is lost with it and counted in `lost_rows`.
 
-    `links` maps a shard's index to its link. Its owner may change it between calls.
+    `links` maps a shard's index to its link. Its owner may change it between calls. `origin` goes
+    with every insert: see replay_server/origin.py.
     """
 
-    def __init__(self, links: Mapping[int, Link], first_shard: int = 0) -> None:
+    def __init__(self, links: Mapping[int, Link], first_shard: int = 0, origin: str = "") -> None:
         self._links = links
+        self._origin = origin
         self._name = secrets.token_hex(8)
         self._sequence = 0
         self._last_shard = first_shard - 1
@@ -45,6 +47,13 @@ class ReplayWriter:
         self._inserts: dict[int, _Insert] = {}
         self._resting_until: dict[int, float] = {}
         self.lost_rows = 0
+
+    @property
+    def unstored_rows(self) -> int:
+        """Rows that are queued, or sent and not yet confirmed."""
+        self._advance()
+        sent = (insert.rows for insert in self._inserts.values())
+        return sum(count_rows(rows) for rows in (*self._queue, *sent))
 
     def write(self, rows: Rows) -> None:
         self._queue.append(rows)
@@ -70,7 +79,7 @@ class ReplayWriter:
         while self._queue and (free := self._next_free_shard(now)) is not None:
             self._sequence += 1
             link, rows = self._links[free], self._queue.popleft()
-            call = link.insert(self._name, self._sequence, rows)
+            call = link.insert(self._name, self._sequence, rows, origin=self._origin)
             self._inserts[free] = _Insert(link, self._sequence, rows, call, now)
             self._last_shard = free
 
@@ -93,7 +102,9 @@ class ReplayWriter:
             self.lost_rows += count_rows(insert.rows)
             return True
         if now >= self._resting_until[shard]:
-            insert.call = insert.link.insert(self._name, insert.sequence, insert.rows)
+            insert.call = insert.link.insert(
+                self._name, insert.sequence, insert.rows, origin=self._origin
+            )
         return False
 
     def _next_free_shard(self, now: float) -> int | None:

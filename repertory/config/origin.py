@@ -1,0 +1,55 @@
+"""Describes what a run's replay rows mean, so that a standalone shard is not reused for others."""
+
+import hashlib
+import json
+from typing import Any
+
+from protos.errors import InputError
+from protos.replay_pb2 import ShardStats
+from protos.settings import ReturnSettings
+from protos.spec import EnvSpec
+from repertory.config.schema import Config
+from replay_server.origin import DIGEST_PREFIX, Origin, conflict
+
+_MAX_SHOWN_CHARACTERS = 100
+# Arguments may hold passwords.
+_NEVER_SHOWN = ("env.kwargs", "env.wrappers")
+
+
+def row_origin(config: Config, spec: EnvSpec, run_id: str = "") -> str:
+    """The origin that a run gives its inserts: a few hundred characters, whatever the config.
+
+    `run_id` is the identity that the run keeps across resumes. With it, a run that is resumed with
+    other `env.kwargs` or wrappers is still let into the shards that it filled.
+    """
+    # A time limit changes which rows are seen, as exploration does, but not what they mean.
+    env = config.env.model_dump(mode="json", exclude_defaults=True, exclude={"max_episode_steps"})
+    values = {f"env.{key}": value for key, value in env.items()}
+    values |= {f"algo.{key}": getattr(config.algorithm, key) for key in ReturnSettings.model_fields}
+    spaces = spec.model_dump(mode="json", exclude_defaults=True)
+    values |= {"the observation space": spaces["leaves"], "the action space": spaces["actions"]}
+    settings = {key: _abridge(value, key in _NEVER_SHOWN) for key, value in values.items()}
+    return Origin(run_id, settings).text()
+
+
+def require_same_origin(address: str, stats: ShardStats, origin: str) -> None:
+    """Refuses a shard that holds rows of another origin. One that names none passes."""
+    if problem := conflict(stats.origin, origin):
+        raise InputError(
+            f"the replay shard at {address} {problem}. Restart its replay-server to empty it, or "
+            "give other replay.addresses"
+        )
+
+
+def _abridge(value: Any, is_secret: bool) -> str:
+    # Written twice, so that 10 and 10.0 come out the same.
+    plain = json.loads(json.dumps(value), parse_float=_whole_if_possible)
+    text = json.dumps(plain, sort_keys=True)
+    if is_secret or len(text) > _MAX_SHOWN_CHARACTERS:
+        return DIGEST_PREFIX + hashlib.sha256(text.encode()).hexdigest()[:16]
+    return value if isinstance(value, str) else text
+
+
+def _whole_if_possible(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
