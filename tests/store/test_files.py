@@ -10,7 +10,7 @@ from repertory.store.saver import Lane
 from tests.fuzzing import mutations
 from tests.system.support import ROOT
 
-STORED = ROOT / "tests" / "system" / "format-1"
+STORED = ROOT / "tests" / "compatibility" / "format-1"
 
 
 @pytest.mark.parametrize(

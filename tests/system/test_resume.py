@@ -1,7 +1,5 @@
-import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,15 +189,3 @@ def test_a_full_or_read_only_disk_is_a_clear_error_and_harms_nothing(
         False,
     ), result.stderr
     assert state(tmp_path / "after").totals == state(tmp_path / "before").totals
-
-
-def test_a_stored_run_of_format_1_opens_and_resumes(tmp_path):
-    fixture = Path(__file__).parent / "format-1"
-    expected = json.loads((fixture / "expected.json").read_text())
-    run_dir = Path(shutil.copytree(fixture, tmp_path / "run"))
-    for best in False, True:
-        action = repertory.load_policy(run_dir, best=best).act(np.float32(expected["obs"]))
-        assert action.tolist() == pytest.approx(expected["best" if best else "last"], abs=1e-6)
-    result = resume(run_dir, env_steps=expected["env_steps"] + 256)
-    assert result.updates == state(run_dir).learner["updates"] > expected["updates"]
-    assert len(saved_rows(run_dir)["reward"]) == result.env_steps == expected["env_steps"] + 256

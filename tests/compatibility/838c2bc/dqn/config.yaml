@@ -1,0 +1,120 @@
+format: 1
+run:
+  dir: dqn
+  seed: 0
+  env_steps: 512
+  time_limit_s: null
+  stop_return: null
+  resume: false
+  init_from: null
+  inline: true
+env:
+  id: tests.compatibility.envs:Follow
+  kwargs:
+    discrete: true
+    observation: image
+  wrappers: []
+  frame_stack: 2
+  max_episode_steps: null
+algo:
+  name: dqn
+  gamma: 0.99
+  n_step: 1
+  segments: false
+  standardize_rewards: false
+  batch_size: 16
+  hidden: [8]
+  activation: relu
+  initializer: fan_in
+  layer_norm: false
+  policy: null
+  optimizer: adam
+  optimizer_kwargs: {}
+  lr: 0.001
+  max_grad_norm: 5.0
+  loss: mse
+  tau: 1.0
+  target_period: 25
+  average_rate: 0.2
+  normalize_obs: true
+  scale_rewards: true
+  beta: 0.4
+  beta_updates: 100000
+  atoms: 0
+  v_min: null
+  v_max: null
+  double: false
+  dueling: false
+  noisy: false
+  noisy_sigma: 0.5
+exploration:
+  kind: epsilon
+  scale: 1.0
+  final_scale: 0.05
+  decay_env_steps: 50000
+  scale_range: null
+  ou_theta: 0.15
+  blend_env_steps: null
+  random_warmup: true
+actors:
+  cpus: 1.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+  count: 2
+  min_count: 1
+  max_count: 8
+  envs: 2
+  step_timeout_s: 60.0
+replay:
+  shards: 1
+  addresses: []
+  capacity: 2048
+  warmup_rows: 64
+  prioritized: false
+  alpha: 0.5
+  save: null
+  cpus: 0.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+learner:
+  cpus: 1.0
+  gpus: 1.0
+  memory_gb: 0.0
+  labels: {}
+  device: auto
+  threads: 1
+  graphs: true
+  publish_every_s: 0.15
+pacing:
+  samples_per_insert: [4.0]
+eval:
+  episodes: 2
+  envs: 10
+  every_env_steps: 128
+  max_episode_steps: 10000
+  video_every_s: null
+  video_steps: 1000
+  cpus: 0.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+checkpoint:
+  every_s: 30.0
+  replay_every_s: 300.0
+  keep: 3
+  mirror: null
+cluster:
+  address: null
+  files: []
+  placement_timeout_s: 90.0
+  replacement_timeout_s: 1800.0
+  startup_timeout_s: 300.0
+  ping_timeout_s: 10.0
+  max_failures: 5
+  tls_certificate: null
+  tls_key: null
+metrics:
+  port: null
+  host: null
