@@ -39,6 +39,11 @@ class ReplayStub(object):
                 request_serializer=protos_dot_replay__pb2.ExportRequest.SerializeToString,
                 response_deserializer=protos_dot_replay__pb2.ExportReply.FromString,
                 )
+        self.Priorities = channel.unary_unary(
+                '/repertory.v1.Replay/Priorities',
+                request_serializer=protos_dot_replay__pb2.ExportRequest.SerializeToString,
+                response_deserializer=protos_dot_replay__pb2.ExportReply.FromString,
+                )
         self.Follow = channel.unary_unary(
                 '/repertory.v1.Replay/Follow',
                 request_serializer=protos_dot_replay__pb2.FollowRequest.SerializeToString,
@@ -94,6 +99,13 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Priorities(self, request, context):
+        """As Export, without the columns: the priorities of rows that were saved earlier.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Follow(self, request, context):
         """Reads rows in insert order, to keep a copy of the shard. Each frame of an image comes as its
         digest, so that a caller fetches it once, whichever rows and shards show it.
@@ -135,6 +147,11 @@ def add_ReplayServicer_to_server(servicer, server):
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
+                    request_deserializer=protos_dot_replay__pb2.ExportRequest.FromString,
+                    response_serializer=protos_dot_replay__pb2.ExportReply.SerializeToString,
+            ),
+            'Priorities': grpc.unary_unary_rpc_method_handler(
+                    servicer.Priorities,
                     request_deserializer=protos_dot_replay__pb2.ExportRequest.FromString,
                     response_serializer=protos_dot_replay__pb2.ExportReply.SerializeToString,
             ),
@@ -231,6 +248,23 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Export',
+            protos_dot_replay__pb2.ExportRequest.SerializeToString,
+            protos_dot_replay__pb2.ExportReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Priorities(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Priorities',
             protos_dot_replay__pb2.ExportRequest.SerializeToString,
             protos_dot_replay__pb2.ExportReply.FromString,
             options, channel_credentials,

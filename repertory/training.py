@@ -23,6 +23,7 @@ from repertory.runtime.session import Callback, Session
 from repertory.runtime.signals import SignalWatch
 from repertory.store.checkpoints import Totals
 from repertory.store.directory import RunDirectory, anchor, fresh_name
+from repertory.store.opening import open_run
 from repertory.store.saver import Saver
 
 logger = logging.getLogger(__name__)
@@ -58,8 +59,18 @@ def train(
         with ExitStack() as stack:
             stack.callback(signals.uninstall)
             signals.install()
-            session = _open(resolved, directory, on_cluster, signals, on_evaluation, quiet, stack)
-            _run(session)
+            saver = Saver(directory, resolved)
+            opened = stack.enter_context(open_run(directory, saver.mirror, resolved.run.resume))
+            session = None
+            try:
+                session = _open(
+                    resolved, directory, saver, on_cluster, signals, on_evaluation, quiet, stack
+                )
+                _run(session)
+            except InputError:
+                if session is None or session.progress.status == "starting":
+                    opened.withdraw()
+                raise
     except OSError as error:
         if error.errno is None or isinstance(error, ConnectionError):
             raise
@@ -86,6 +97,7 @@ def train(
 def _open(
     config: Config,
     directory: RunDirectory,
+    saver: Saver,
     on_cluster: bool,
     signals: SignalWatch,
     on_evaluation: Callback | None,
@@ -96,22 +108,7 @@ def _open(
     display = None if quiet else Display(progress)
     if display:
         stack.callback(display.stop)
-    saver = Saver(directory, config.checkpoint)
-    if config.run.resume:
-        stack.enter_context(directory.locked())
-        inheritance = resumed(config, directory) or started(config)
-    else:
-        if saver.mirror and saver.mirror.holds_a_run():
-            raise InputError(
-                f"checkpoint.mirror {config.checkpoint.mirror} holds a run: add --resume"
-            )
-        inheritance = started(config)  # First, so that a bad --init-from leaves no directory.
-        stack.enter_context(directory.locked())
-        if directory.config.exists():
-            raise InputError(
-                f"{directory.path} already holds a run or a config.yaml. Add --resume to continue "
-                "it, or choose another --run-dir"
-            )
+    inheritance = (config.run.resume and resumed(config, directory)) or started(config)
     progress.totals = inheritance.totals
     progress.totals.invocations += 1
     outlets = Outlets(config, directory, progress, display, on_cluster, stack)
@@ -134,7 +131,6 @@ def _run(session: Session) -> None:
                 run_distributed(session, cluster)
     except BaseException as error:
         if isinstance(error, InputError) and session.progress.status == "starting":
-            session.outlets.withdraw()
             raise
         with suppress(OSError):
             _conclude(session, "failed", str(error) or repr(error))

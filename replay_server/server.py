@@ -11,7 +11,7 @@ from protos import replay_pb2 as pb
 from protos import replay_pb2_grpc
 from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
 from protos.transport import Access, open_server
-from replay_server.shard import Shard
+from replay_server.shard import Chunk, Shard
 
 
 def _rpc(method: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -25,6 +25,14 @@ def _rpc(method: Callable[[Any, Any], Any]) -> Callable[..., Any]:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "these rows do not fit in memory")
 
     return handle
+
+
+def _export_reply(chunk: Chunk) -> pb.ExportReply:
+    reply = pb.ExportReply(next_start=chunk.next_start)
+    write_rows(reply.columns, chunk.rows)
+    if chunk.priorities is not None:
+        write_array(reply.priorities, chunk.priorities)
+    return reply
 
 
 class _Servicer(replay_pb2_grpc.ReplayServicer):
@@ -57,12 +65,11 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
 
     @_rpc
     def Export(self, request: pb.ExportRequest) -> pb.ExportReply:
-        chunk = self._shard.export(request.start, request.max_rows)
-        reply = pb.ExportReply(next_start=chunk.next_start)
-        write_rows(reply.columns, chunk.rows)
-        if chunk.priorities is not None:
-            write_array(reply.priorities, chunk.priorities)
-        return reply
+        return _export_reply(self._shard.export(request.start, request.max_rows))
+
+    @_rpc
+    def Priorities(self, request: pb.ExportRequest) -> pb.ExportReply:
+        return _export_reply(self._shard.priorities(request.start, request.max_rows))
 
     @_rpc
     def Follow(self, request: pb.FollowRequest) -> pb.FollowReply:

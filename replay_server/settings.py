@@ -23,7 +23,7 @@ class ReplaySettings(Section):
     alpha: Share = 0.5
     """Exponent on priorities."""
     save: bool | None = None
-    """Save replay with checkpoints. Unset: only while it is under 512 MiB."""
+    """Save replay with checkpoints. Unset means true."""
 
     @model_validator(mode="after")
     def _can_warm_up(self) -> Self:

@@ -156,6 +156,12 @@ class Shard:
                 return Chunk({}, None, start)
             return Chunk(self._storage.read(slots), self._sampler.get(slots), start + len(slots))
 
+    def priorities(self, start: int, max_rows: int) -> Chunk:
+        with self._lock:
+            start = max(start, self._inserted - self._size)
+            stop = max(start, min(start + min(max_rows, EXPORT_BYTES // 8), self._inserted))
+            return Chunk({}, self._sampler.get(np.arange(start, stop) % self._capacity), stop)
+
     def follow(self, incarnation: int, start: int, max_rows: int) -> Page:
         with self._lock:
             start, slots = self._span(start if incarnation == self._incarnation else 0, max_rows)

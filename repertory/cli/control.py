@@ -42,18 +42,19 @@ def status(
 def _describe(summary: dict[str, Any]) -> dict[str, str]:
     s = summary
     hosts = Counter(worker["host"] for worker in s["workers"])
+    device = f" on {s['device']}" if s["device"] else ""
     return {
         "status": s["status"] + (f": {s['reason']}" if s["reason"] else ""),
         "env steps": f"{s['env_steps']:,} ({s['env_steps_per_s']:,.0f}/s)",
-        "updates": f"{s['updates']:,} ({s['updates_per_s']:,.0f}/s), {s['algo']} on {s['device']}",
+        "updates": f"{s['updates']:,} ({s['updates_per_s']:,.0f}/s), {s['algo']}{device}",
         "eval return": "-" if s["eval_return"] is None else f"{s['eval_return']:,.2f}",
         "bottleneck": s["bottleneck"],
         "actors": f"{s['actors']} ({s['pending_actors']} pending)",
         "replay": f"{s['replay_size']:,} rows",
         "workers": ", ".join(f"{count} on {host}" for host, count in hosts.items()) or "-",
         "restarts": ", ".join(f"{role} {count}" for role, count in s["restarts"].items()),
-        "metrics": s["metrics_url"],
-        "control": s["control_address"],
+        "metrics": s["metrics_url"] or "-",
+        "control": s["control_address"] or "-",
     }
 
 

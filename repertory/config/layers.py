@@ -1,6 +1,7 @@
 """Builds a config from its layers: a saved run, a preset or file, flags, and `--set`."""
 
 import difflib
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from repertory.config.presets import preset_files
 from repertory.config.schema import Config, Layer, as_layer, merge
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.mirror import Mirror
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -101,7 +104,10 @@ def _read_source(source: Source | None) -> Layer:
 
 
 def _read_file(path: Path) -> Layer:
-    data = yaml_text.read_file(path)
+    return _as_sections(yaml_text.read_file(path), str(path))
+
+
+def _as_sections(data: Any, path: str) -> Layer:
     if not isinstance(data, dict):
         raise InputError(f"{path} must hold sections of settings, such as `env:` with `id:` below")
     if (version := data.pop("format", FORMAT)) != FORMAT:
@@ -110,14 +116,26 @@ def _read_file(path: Path) -> Layer:
 
 
 def _saved_layer(layer: Layer) -> Layer | None:
+    """The config of the state that a resume would continue: the directory's, or its mirror's."""
     directory = RunDirectory(anchor(str(layer["run"]["dir"])))
-    if not directory.holds_a_run() and (uri := layer.get("checkpoint", {}).get("mirror")):
-        Mirror(str(uri), directory).download()
-    if not directory.holds_a_run():
+    saved = _read_file(directory.config) if directory.holds_a_run() else None
+    if uri := merge(saved or {}, layer).get("checkpoint", {}).get("mirror"):
+        try:
+            text = Mirror(str(uri), directory).newer_config(yaml_text.MAX_BYTES + 1)
+        except InputError as error:
+            if saved is None:
+                raise
+            logger.warning("Using the config in %s: %s", directory.path, error)
+            text = None
+        if text is not None:
+            path = f"{uri}/{directory.config.name}"
+            saved = _as_sections(yaml_text.read_bytes(text, path), path)
+            saved = merge(saved, {"checkpoint": {"mirror": uri}})  # As this node reaches it.
+    if saved is None:
         return None
     return {
         name: {key: v for key, v in values.items() if key not in _NOT_INHERITED.get(name, ())}
-        for name, values in _read_file(directory.config).items()
+        for name, values in saved.items()
     }
 
 

@@ -75,9 +75,13 @@ def read_file(path: Path) -> Any:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return read_bytes(data, str(path))
+
+
+def read_bytes(data: bytes, path: str) -> Any:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than a config may be ({MAX_BYTES // 1024} KiB)")
-    return parse(_decode(data), str(path))
+    return parse(_decode(data), path)
 
 
 def parse(text: str, source: str) -> Any:

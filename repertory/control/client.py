@@ -55,6 +55,8 @@ class RunClient:
             address, token = self._run, required_token("reaching a run by its address")
         elif self._summary["status"] not in _LIVE:
             raise InputError(f"the run in {self._run} is not live: it is {self._summary['status']}")
+        elif self._summary["control_address"] is None:
+            raise InputError(f"the run in {self._run} is starting, and takes no commands yet")
         else:
             address = self._summary["control_address"]
             token = given_token() or read_pem(self._directory.token).decode().strip()

@@ -12,7 +12,7 @@ from repertory.store.archive import DamagedFileError
 from repertory.store.checkpoints import Totals, latest_checkpoint
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.policy_file import read_policy
-from repertory.store.saved_replay import latest_save
+from repertory.store.replay_manifest import find_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def resumed(config: Config, directory: RunDirectory) -> Inheritance | None:
         return None
     totals = checkpoint.totals
     logger.info(f"Resuming at {totals.env_steps:,} env steps and {totals.updates:,} updates")
-    if latest_save(directory.checkpoints) is None and not config.replay.addresses:
+    if find_manifest(directory.checkpoints) is None and not config.replay.addresses:
         logger.warning("No replay was saved: the current policy will refill it first")
     best_return = _best_return(directory)
     return Inheritance(totals, checkpoint.spec, checkpoint.learner, best_return=best_return)

@@ -17,7 +17,6 @@ from repertory.runtime.roles.evaluator import EvaluatorRole
 from repertory.runtime.roles.learner import LearnerRole
 from repertory.runtime.session import FINAL_EVALUATION_S, Session
 from repertory.runtime.worker import identify
-from repertory.store.saved_replay import restore_shard
 from replay_server.client.links import Link, LocalLink
 from replay_server.memory import available_bytes
 from replay_server.shard import Shard
@@ -65,8 +64,7 @@ class _InlineSchedule:
             shard = Shard(replay.shard_capacity, replay.exponent, plan.rng("shard", index))
             link = self._links[index] = LocalLink(shard)
             if session.snapshot is not None:
-                folder = session.outlets.directory.checkpoints
-                restore_shard(folder, index, replay.shards, link, lambda: False)
+                session.saver.restore_replay(index, link, lambda: False)
 
         use_gpu = config.learner.device != "cpu"
         donor = session.inheritance.donor

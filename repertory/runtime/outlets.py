@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 from actors.environments import Episode
 from protos.errors import InputError
@@ -66,13 +66,7 @@ class Outlets:
         control = ControlServer(self.commands, progress.summary, self.access, host, 0, check_scale)
         self._control = stack.enter_context(closing(control))
 
-        self._earlier_summary = (
-            directory.summary.read_bytes() if directory.summary.exists() else None
-        )
-        write_atomically(directory.token, self.access.token.encode(), durable=False, mode=0o600)
-        directory.certificate.unlink(missing_ok=True)
-        if self.access.certificate:
-            write_atomically(directory.certificate, self.access.certificate, durable=False)
+        directory.write_credentials(self.access.token, self.access.certificate)
         self.advertise(LOOPBACK)
 
     def advertise(self, host: str) -> None:
@@ -138,17 +132,6 @@ class Outlets:
         self._progress.status, self._progress.reason = status, reason
         self._write_summary()
         self._record_progress()
-
-    def withdraw(self) -> None:
-        """Leaves the directory as it was found, after input that was refused."""
-        with suppress(OSError):
-            if self._earlier_summary is not None:
-                write_atomically(self.directory.summary, self._earlier_summary)
-                return
-            directory = self.directory
-            for path in directory.summary, directory.token, directory.certificate, directory.lock:
-                path.unlink(missing_ok=True)
-            directory.path.rmdir()
 
     def _write_summary(self) -> None:
         text = json.dumps(self._progress.summary(), indent=2) + "\n"

@@ -23,7 +23,6 @@ from repertory.runtime.plan import Plan
 from repertory.runtime.signals import SignalWatch
 from repertory.store.checkpoints import Checkpoint
 from repertory.store.policy_file import StoredPolicy
-from repertory.store.saved_replay import SAVED_BY_DEFAULT_BELOW_BYTES
 from repertory.store.saver import Saver
 from replay_server.client.links import Link
 from replay_server.memory import require_memory
@@ -255,11 +254,7 @@ class Session:
         replay = self.config.replay
         if replay.save is False or replay.addresses or self.progress.status == "starting":
             return
-        size_bytes = sum(stats.size_bytes for stats in self.progress.shards.values() if stats)
-        if len(links) == replay.shards and (
-            replay.save or size_bytes < SAVED_BY_DEFAULT_BELOW_BYTES
-        ):
-            self.saver.save_replay(dict(links))
+        self.saver.save_replay(dict(links), paced=lambda: self.ending is None)
 
     def _save(self) -> None:
         assert self.plan and self.weights and self.snapshot is not None

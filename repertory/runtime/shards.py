@@ -13,7 +13,6 @@ from repertory.runtime.fleet import Fleet, Slot, State
 from repertory.runtime.plan import Plan
 from repertory.runtime.roles.connections import Connections
 from repertory.runtime.session import Session
-from repertory.store.saved_replay import restore_shard
 from repertory.store.saver import Lane
 from replay_server.client.links import RemoteLink, ShardUnavailableError, answer
 
@@ -89,13 +88,12 @@ class Shards:
         lane, link = Lane(), RemoteLink(address, session.outlets.access)
         self._restoring[slot] = lane, link
         if life or session.inheritance.snapshot is not None:
-            folder = session.outlets.directory.checkpoints
 
             def cancelled() -> bool:
                 return self._is_closed or slot.life != life
 
             lane.submit(
-                "restore", partial(restore_shard, folder, slot.index, self._count, link, cancelled)
+                "restore", partial(session.saver.restore_replay, slot.index, link, cancelled)
             )
 
     def _admit_restored(self) -> None:

@@ -17,6 +17,8 @@ from protos.errors import InputError
 from repertory.store.directory import write_atomically
 
 FORMAT = 1
+# Replay of format 2 has images as indices into their frames, or priorities without their rows.
+_NEWEST_FORMATS = {"replay": 2}
 
 
 class DamagedFileError(InputError):
@@ -24,9 +26,11 @@ class DamagedFileError(InputError):
         super().__init__(f"{path} is damaged, or is not Repertory's: {str(cause)[:300]}")
 
 
-def write_archive(path: Path, kind: str, header: dict[str, Any], arrays: Arrays) -> None:
+def write_archive(
+    path: Path, kind: str, header: dict[str, Any], arrays: Arrays, version: int = FORMAT
+) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    envelope = {"kind": kind, "format": FORMAT, "header": header}
+    envelope = {"kind": kind, "format": version, "header": header}
     text = json.dumps(envelope | {"sha256": _digest(envelope, arrays)})
     write_atomically(path, safetensors.numpy.save(arrays, {"repertory": text}))
 
@@ -38,7 +42,8 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         digest = envelope.pop("sha256")
         intact = digest == _digest(envelope, arrays)
-        found, version, header = envelope["kind"], int(envelope["format"]), dict(envelope["header"])
+        found, version = str(envelope["kind"]), int(envelope["format"])
+        header = dict(envelope["header"])
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except (
@@ -52,7 +57,7 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
         raise DamagedFileError(path, repr(error)) from None
     if not intact:
         raise DamagedFileError(path, "its checksum does not match")
-    if version > FORMAT:
+    if version > _NEWEST_FORMATS.get(found, FORMAT):
         raise InputError(f"{path} has format {version}: it needs a newer Repertory than this")
     if found != kind:
         raise InputError(f"{path} holds a {found}, not a {kind}")

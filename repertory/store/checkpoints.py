@@ -1,6 +1,7 @@
 """Checkpoints of the learner and the run's counters: `checkpoints/NUMBER.safetensors`."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from protos.data import Arrays
 from protos.errors import InputError
 from protos.spec import EnvSpec
 from repertory.store.archive import DamagedFileError, read_archive, write_archive
+from repertory.store.contents import CHECKPOINT, checkpoint_header
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class Checkpoint:
 def _files(folder: Path) -> list[Path]:
     """Oldest first."""
     numbered = (path for path in folder.glob("*.safetensors") if path.stem.isdecimal())
-    return sorted(numbered, key=lambda path: int(path.stem))
+    return sorted(filter(Path.is_file, numbered), key=lambda path: int(path.stem))
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
@@ -47,12 +49,21 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
     earlier = _files(folder)
     number = int(earlier[-1].stem) + 1 if earlier else 1
     header = {
+        "number": number,
         "spec": checkpoint.spec.model_dump(mode="json"),
         "totals": checkpoint.totals.model_dump(),
     }
     write_archive(folder / f"{number:08}.safetensors", "checkpoint", header, checkpoint.learner)
-    for path in earlier[: 1 - keep]:
+    for path in [path for path in earlier if _is_ours(path)][: 1 - keep]:
         path.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    """A user's file may have a number for a name too, such as a date."""
+    if not re.fullmatch(CHECKPOINT, f"checkpoints/{path.name}"):
+        return False
+    with path.open("rb") as file:
+        return checkpoint_header(file, int(path.stem)) is not None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

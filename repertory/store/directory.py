@@ -1,19 +1,29 @@
 """The layout of a run directory, its lock, and atomic writes into it."""
 
 import fcntl
+import hashlib
 import json
 import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from protos.errors import InputError
+from repertory.store import summary
+from repertory.store.contents import (
+    CHANGES,
+    CONFIG,
+    IDENTITY,
+    JOURNAL,
+    PARTIAL_SUFFIX,
+    SUMMARY,
+    Contents,
+)
 
 BASE_VARIABLE = "REPERTORY_RUNS_IN"
-PARTIAL_SUFFIX = ".partial"
 _LOCK_WAIT_S = 2.0
 
 
@@ -28,9 +38,16 @@ def fresh_name(env_id: str) -> str:
     return f"runs/{task}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = True, mode: int = 0o666) -> None:
+def write_atomically(
+    path: Path,
+    data: bytes,
+    *,
+    durable: bool = True,
+    mode: int = 0o666,
+    suffix: str = PARTIAL_SUFFIX,
+) -> None:
     """Readers see the old content or the new. `durable` makes that hold across a power cut."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    partial = path.with_name(path.name + suffix)
     try:
         partial.unlink(missing_ok=True)
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -55,17 +72,23 @@ def write_output(path: Path, data: bytes) -> None:
     """A file that the user asked for, at a path of their choosing."""
     try:
         path.expanduser().parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path.expanduser(), data, durable=False)
+        # Outside a run directory, a name that ends in .partial may be the user's.
+        suffix = f".{os.urandom(4).hex()}{PARTIAL_SUFFIX}"
+        write_atomically(path.expanduser(), data, durable=False, suffix=suffix)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 class RunDirectory:
+    """The paths of one run's files, and whether a live run holds them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config = path / "config.yaml"
-        self.summary = path / "summary.json"
-        self.journal = path / "metrics.jsonl"
+        self.identity = path / IDENTITY
+        self.config = path / CONFIG
+        self.summary = path / SUMMARY
+        self.journal = path / JOURNAL
+        self.changes = path / CHANGES
         self.policy = path / "policy.safetensors"
         self.best = path / "best.safetensors"
         self.checkpoints = path / "checkpoints"
@@ -74,53 +97,113 @@ class RunDirectory:
         self.certificate = path / "certificate.pem"
         self.lock = path / "lock"
 
+    def earlier_best(self, env_steps: int) -> Path:
+        """Where the best policy so far goes, when the environment changes at `env_steps`."""
+        return self.path / f"best-{env_steps:012}.safetensors"
+
+    def contents(self) -> Contents:
+        return Contents.of(self.path)
+
     def holds_a_run(self) -> bool:
-        return self.config.is_file() and any(
-            path.exists() for path in (self.summary, self.checkpoints)
-        )
+        return self.config.is_file() and self.contents().is_ours()
+
+    def record(self, **facts: Any) -> None:
+        """Sets entries of the identity file: `id` and `certificate_sha256`."""
+        known = self._facts()
+        if (wanted := {"format": 1} | known | facts) != known:
+            write_atomically(self.identity, json.dumps(wanted).encode() + b"\n")
+
+    def write_credentials(self, token: str, certificate: bytes | None) -> None:
+        """Leaves what commands need to reach the live run."""
+        write_atomically(self.token, token.encode(), durable=False, mode=0o600)
+        if self.owns_certificate():
+            self.certificate.unlink()
+        if certificate:
+            self.claim_certificate(certificate)
+            write_atomically(self.certificate, certificate)
+
+    def claim_certificate(self, certificate: bytes) -> None:
+        """Records it as our copy, which tells it from a user's file of the same name."""
+        self.record(certificate_sha256=hashlib.sha256(certificate).hexdigest())
+
+    def owns_certificate(self) -> bool:
+        if not self.certificate.is_file():
+            return False
+        found = hashlib.sha256(self.certificate.read_bytes()).hexdigest()
+        return found == self._facts().get("certificate_sha256")
+
+    def _facts(self) -> dict[str, Any]:
+        return self.contents().read_json(IDENTITY)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The kernel holds the lock, so it ends with the process, however that ends."""
+        # `status` holds the lock for an instant, and a run that is ending for a little longer.
+        deadline = time.monotonic() + _LOCK_WAIT_S
+        while True:
+            with self._open_lock() as file:
+                # A refused command removes the file that it made, perhaps after we opened it.
+                if _try_lock(file, fcntl.LOCK_EX) and os.fstat(file.fileno()).st_nlink:
+                    with self.outdating_summary():
+                        yield
+                    return
+            if time.monotonic() > deadline:
+                raise InputError(f"{self.path} is in use by a live run")
+            time.sleep(0.05)
+
+    def _open_lock(self) -> BinaryIO:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = self.lock.open("ab")
+            return self.lock.open("ab")
         except OSError as error:
             raise InputError(
                 f"cannot use {self.path} as the run directory: {error.strerror}"
             ) from None
-        with file:
-            # `status` holds the lock for an instant, and a run that is ending for a little longer.
-            deadline = time.monotonic() + _LOCK_WAIT_S
-            while not _try_lock(file, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise InputError(f"{self.path} is in use by a live run")
-                time.sleep(0.05)
+
+    @contextmanager
+    def outdating_summary(self) -> Iterator[None]:
+        """Marks the present summary as an earlier invocation's, by a lock on it.
+
+        That changes nothing on disk, and the next summary is a new file, without the mark.
+        """
+        with ExitStack() as stack:
+            with suppress(OSError):
+                file = stack.enter_context(self.summary.open("r+b"))
+                for _ in range(20):  # A reader holds it for an instant.
+                    if _try_lock(file, fcntl.LOCK_EX):
+                        break
+                    time.sleep(0.005)
             yield
 
     def is_live(self) -> bool:
         try:
             with self.lock.open("rb") as file:
                 return not _try_lock(file, fcntl.LOCK_SH)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
 
     def read_summary(self) -> dict[str, Any]:
-        """A summary that says the run is going, when its driver is gone, comes back as `lost`."""
-        live = self.is_live()
+        """The run's state now, which the file alone does not give at the start or after the end."""
+        was_live = self.is_live()
         try:
-            summary = json.loads(self.summary.read_bytes())
-            if summary["status"] in ("starting", "running") and not live:
-                lost = {"status": "lost", "reason": "the driver died", "workers": [], "actors": 0}
-                summary |= lost
+            with self.summary.open("rb") as file:
+                text, is_outdated = file.read(), not _try_lock(file, fcntl.LOCK_SH)
+            if is_outdated:
+                return summary.starting(self.contents().read_json(SUMMARY))
+            found = json.loads(text)
+            goes_on = found["status"] in summary.LIVE_STATUSES and (was_live or self.is_live())
+            return found if goes_on else summary.ended(found)
         except (FileNotFoundError, NotADirectoryError):
+            if was_live or self.is_live():
+                return summary.starting({})
+            if self.identity.exists():
+                return summary.ended(summary.starting({}))
             raise InputError(f"{self.path} holds no run: it has no summary.json") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"cannot read {self.summary}: {error!r}") from None
-        return summary
 
 
-def _try_lock(file: Any, kind: int) -> bool:
+def _try_lock(file: BinaryIO, kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,98 +1,225 @@
 """A copy of the run directory elsewhere, for when the driver's disk is lost."""
 
 import logging
-from contextlib import suppress
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import fsspec
+from typing import NamedTuple
 
 from protos.errors import InputError
-from repertory.store.directory import PARTIAL_SUFFIX, RunDirectory
-from repertory.store.saved_replay import MANIFEST
+from repertory.store.contents import (
+    CHECKPOINT,
+    CHUNK,
+    CONFIG,
+    EVENTS,
+    FOLDERS,
+    IDENTITY,
+    MIRRORED,
+    OURS,
+    VIDEO,
+)
+from repertory.store.directory import RunDirectory
+from repertory.store.fetching import Staging
+from repertory.store.mirror_index import PARTS, Index, Remote, read_blocks
 
 logger = logging.getLogger(__name__)
 
 
+class MirrorError(RuntimeError):
+    """An upload failed. The mirror still holds a whole state of its run."""
+
+
+class Comparison(NamedTuple):
+    """How a mirror stands to the run directory."""
+
+    run_id: str | None
+    holds_a_run: bool
+    is_another_run: bool
+    is_newer: bool
+
+
 class Mirror:
+    """The mirror at a path or fsspec URI. Its methods block: call one at a time."""
+
     def __init__(self, uri: str, directory: RunDirectory) -> None:
-        self._uri = uri
+        import fsspec  # It is slow to import, and most runs have no mirror.
+
+        self.uri = uri
         self._directory = directory
-        self._sent: dict[str, tuple[int, int]] = {}
+        # The upload that this process made, or found and accepted at the start.
+        self._known_revision: str | None = None
         try:
             self._fs, root = fsspec.core.url_to_fs(uri)
         except (ValueError, ImportError, OSError) as error:
             raise InputError(f"checkpoint.mirror {uri}: {error}") from None
         self._root = root.rstrip("/")
+        self._is_local = "file" in self._fs.protocol
         here = directory.path.resolve()
-        if "file" in self._fs.protocol and (
+        if self._is_local and (
             Path(root).resolve().is_relative_to(here) or here.is_relative_to(Path(root).resolve())
         ):
             raise InputError("checkpoint.mirror and the run directory must not contain each other")
 
-    def holds_a_run(self) -> bool:
-        try:
-            return bool(self._fs.exists(f"{self._root}/{self._directory.config.name}"))
-        except Exception as error:  # Each kind of storage raises errors of its own.
-            raise InputError(f"cannot reach checkpoint.mirror {self._uri}: {error!r}") from None
+    def newer_config(self, max_bytes: int) -> bytes | None:
+        """The mirror's config.yaml, if a resume would fetch the run. This only reads."""
+        with self._refusing("read"):
+            remote = Remote(self._fs, self._root)
+            found = self._compare(remote)
+            if found.is_another_run or not (found.holds_a_run and found.is_newer):
+                return None
+            with remote.contents().open(CONFIG) as file:
+                return file.read(max_bytes)
 
-    def download(self) -> None:
-        if not self.holds_a_run():
-            return
-        logger.info("Fetching the run from %s", self._uri)
-        # The config comes last: with it, the directory counts as holding a run.
-        names = sorted(self._remote_names(), key=lambda name: name == self._directory.config.name)
-        with self._directory.locked():
-            for name in names:
-                target = self._directory.path / name
-                partial = target.with_name(target.name + PARTIAL_SUFFIX)
-                try:
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    self._fs.get_file(f"{self._root}/{name}", str(partial))
-                except Exception as error:
-                    raise InputError(f"cannot fetch {name} from {self._uri}: {error!r}") from None
-                partial.replace(target)
+    def check(self, resume: bool) -> Comparison:
+        """Refuses a mirror that this run cannot write, or must not. It is left as it was."""
+        with self._refusing("read"):
+            remote = Remote(self._fs, self._root)
+            found = self._compare(remote)
+        if name := _first_clash(remote):
+            raise InputError(
+                f"checkpoint.mirror {self.uri} has a {name} that no run wrote. Move it, or choose "
+                "another mirror"
+            )
+        if found.is_another_run:
+            raise InputError(
+                f"checkpoint.mirror {self.uri} holds another run than {self._directory.path}. "
+                "Choose another mirror, or an empty --run-dir to continue the mirror's run"
+            )
+        if found.holds_a_run and not resume:
+            raise InputError(f"checkpoint.mirror {self.uri} holds a run: add --resume")
+        with self._refusing("write to"):
+            self._probe(remote)
+        self._known_revision = remote.index.revision
+        return found
+
+    def fetch(self, staging: Staging) -> None:
+        """Stages and commits what would make the run directory equal to the mirror."""
+        logger.info("Fetching the run from %s", self.uri)
+        with self._refusing("fetch the run from"):
+            self._stage(Remote(self._fs, self._root), staging)
 
     def upload(self) -> None:
-        """Sends what has changed, then removes the checkpoints that have been pruned here.
-
-        A failure is only a warning, since the next call makes up for it.
-        """
+        """Sends what has changed. If it fails, the next call makes up for it."""
         try:
-            names = self._local_names()
-            if all([self._send(name) for name in names]):  # noqa: C419
-                checkpoints = f"{self._directory.checkpoints.name}/"
-                for name in set(self._remote_names()) - set(names):
-                    if name.startswith(checkpoints):
-                        self._fs.rm_file(f"{self._root}/{name}")
-                        self._sent.pop(name, None)
-        except Exception as error:
-            logger.warning("The mirror %s is behind: %r", self._uri, error)
+            self._upload(Remote(self._fs, self._root))
+        except MirrorError:
+            raise
+        except Exception as error:  # Each kind of storage raises errors of its own.
+            raise MirrorError(f"cannot write to the mirror {self.uri}: {_cause(error)}") from error
 
-    def _send(self, name: str) -> bool:
-        """Returns False if the file was pruned meanwhile, so that its successor is not there."""
-        source, target = self._directory.path / name, f"{self._root}/{name}"
-        with suppress(FileNotFoundError):
-            stat = source.stat()
-            if self._sent.get(name) != (version := (stat.st_mtime_ns, stat.st_size)):
-                self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
-                self._fs.put_file(str(source), target + PARTIAL_SUFFIX)
-                self._fs.mv(target + PARTIAL_SUFFIX, target)
-                self._sent[name] = version
-            return True
-        return False
+    def _upload(self, remote: Remote) -> None:
+        from repertory.store.mirror_upload import Upload  # It needs NumPy, which a start does not.
 
-    def _local_names(self) -> list[str]:
-        """Checkpoints before replay, and a replay's manifest after its chunks."""
-        directory = self._directory
-        files = [directory.config, *sorted(directory.checkpoints.glob("*.safetensors"))]
-        files += [directory.policy, directory.best, directory.summary, directory.journal]
-        files += directory.path.glob("events.out.tfevents.*")
-        files += directory.videos.glob("*.mp4")
-        for manifest in directory.checkpoints.glob(f"*/{MANIFEST}"):
-            files += [*sorted(manifest.parent.glob("*.safetensors")), manifest]
-        return [path.relative_to(directory.path).as_posix() for path in files if path.exists()]
+        run_id = self._directory.contents().identity()
+        if remote.index.revision is None or remote.index.revision != self._known_revision:
+            self._require_ours(remote)
+        if remote.index.revision is None:
+            # From here on, the files of an upload that is cut short are known as ours.
+            remote.commit(Index(run_id=remote.index.run_id or run_id, files=remote.index.files))
+        self._known_revision = remote.index.revision
+        remote.settle()
+        files = Upload(self._directory, remote, self._is_local).send()
+        if remote.read_index().revision != remote.index.revision:
+            raise MirrorError(f"the mirror {self.uri} was changed by others during this upload")
+        obsolete = sorted(remote.index.files.keys() - files.keys())
+        remote.commit(Index(run_id=run_id, files=files, obsolete=obsolete))
+        self._known_revision = remote.index.revision
+        remote.settle()
+        needed = files.keys() | {part for entry in files.values() for part, _ in entry.parts}
+        leftover = rf"{CHUNK}|{PARTS}/[0-9a-f]{{24}}"
+        remote.remove(name for name in remote.sizes.keys() - needed if re.fullmatch(leftover, name))
 
-    def _remote_names(self) -> list[str]:
-        self._fs.invalidate_cache()
-        names = (path.removeprefix(f"{self._root}/") for path in self._fs.find(self._root))
-        return [n for n in names if not n.endswith(PARTIAL_SUFFIX) and ".." not in n.split("/")]
+    def _require_ours(self, remote: Remote) -> None:
+        found, run_id = self._compare(remote), self._directory.contents().identity()
+        if remote.contents().has_results() and found.run_id not in (None, run_id):
+            problem = "now holds another run"
+        elif found.is_newer:
+            problem = "now holds a newer state of this run, from elsewhere"
+        elif name := _first_clash(remote):
+            problem = f"has a {name} that no run wrote"
+        else:
+            return
+        raise MirrorError(f"the mirror {self.uri} {problem}, so it is left as it is")
+
+    def _compare(self, remote: Remote) -> Comparison:
+        there, here = remote.contents(), self._directory.contents()
+        theirs, ours, run_id = there.progress(), here.progress(), remote.index.run_id
+        holds_a_run = CONFIG in there.names
+        # A run without results has nothing to lose, so it gives way to any other.
+        differs = run_id not in (None, here.identity() or run_id)
+        differs = differs and there.has_results() and here.has_results()
+        is_newer = theirs > ours or (holds_a_run and not ours and CONFIG not in here.names)
+        return Comparison(run_id, holds_a_run, differs, is_newer)
+
+    def _probe(self, remote: Remote) -> None:
+        missing, folder = [], self._root
+        while folder and not self._fs.exists(folder):
+            missing.append(folder)
+            folder = folder.rpartition("/")[0]
+        name = f"repertory-probe-{os.urandom(8).hex()}"
+        try:
+            remote.write(name, [b"probe"])
+            self._fs.rm_file(remote.path(name))
+        finally:
+            for folder in missing:
+                with suppress(Exception):  # Object stores have no folders.
+                    self._fs.rmdir(folder)
+
+    def _stage(self, remote: Remote, staging: Staging) -> None:
+        here, there = self._directory.contents(), remote.contents()
+        for name in sorted(remote.index.files.keys() - set(there.names)):
+            logger.warning("%s is missing from the mirror %s", name, self.uri)
+        foreign = set(here.matching(CHECKPOINT)) - set(here.checkpoints())
+        added = []
+        for name in sorted(set(there.names) - {IDENTITY}):
+            if name in here.names:
+                with here.open(name) as file:
+                    size_bytes = file.seek(0, os.SEEK_END)
+                    if name in foreign and size_bytes:
+                        raise InputError(
+                            f"{self._directory.path / name} is not this run's, and the mirror has "
+                            "a file of that name. Move it"
+                        )
+                    same_size = size_bytes == remote.index.files[name].size_bytes
+                    if same_size and (re.fullmatch(CHUNK, name) or remote.matches(name, file)):
+                        continue
+            staging.add(name, _download(remote, name))
+            added.append(name)
+        if remote.read_index().revision != remote.index.revision:
+            raise InputError(f"checkpoint.mirror {self.uri} is being written by a live run")
+        kept = {IDENTITY, *foreign, *there.names, *here.matching(f"{EVENTS}|{VIDEO}")}
+        staging.commit(added, sorted(set(here.matching(MIRRORED)) - kept))
+        self._known_revision = remote.index.revision
+
+    @contextmanager
+    def _refusing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Each kind of storage raises errors of its own.
+            message = f"cannot {action} checkpoint.mirror {self.uri}: {_cause(error)}"
+            raise InputError(message) from None
+
+
+def _download(remote: Remote, name: str) -> Iterator[bytes]:
+    for piece, size_bytes in remote.pieces(name):
+        with remote.open(piece) as file:
+            yield from read_blocks(file, 0, size_bytes)
+
+
+def _first_clash(remote: Remote) -> str | None:
+    """A user's file that has one of our names, or lies in a folder that we would fill."""
+    index = remote.index
+    if index.revision or index.files:
+        # Users may add to our folders. An upload names any such file that is in its way.
+        names = (n for n in remote.sizes if "/" not in n and re.fullmatch(MIRRORED, n))
+        return min(set(names) - index.files.keys() - set(index.obsolete), default=None)
+    clashes = (n for n in remote.sizes if re.fullmatch(OURS, n) or n.split("/")[0] in FOLDERS)
+    return min((name for name in clashes if not name.endswith("/")), default=None)
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:500]

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from repertory.config.sections import CheckpointSection
+from repertory.config.schema import Config
 from repertory.store.checkpoints import Checkpoint, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
-from repertory.store.mirror import Mirror
+from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
-from repertory.store.saved_replay import save_replay
-from replay_server.client.links import Link, ShardUnavailableError
+from repertory.store.saved_replay import SavedReplay
+from replay_server.client.links import Link
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,9 @@ class Lane:
 class Saver:
     """Checkpoints, replay and the mirror have a lane each, so a long job delays no checkpoint."""
 
-    def __init__(self, directory: RunDirectory, settings: CheckpointSection) -> None:
+    def __init__(self, directory: RunDirectory, config: Config) -> None:
+        settings = config.checkpoint
+        self._saved = SavedReplay(directory.checkpoints, config.replay.shards, settings.keep)
         self._directory = directory
         self._keep = settings.keep
         self.mirror = Mirror(settings.mirror, directory) if settings.mirror else None
@@ -92,18 +94,20 @@ class Saver:
 
         self.files.submit("video", job)
 
-    def save_replay(self, links: Mapping[int, Link]) -> None:
+    def restore_replay(self, shard: int, link: Link, cancelled: Callable[[], bool]) -> None:
+        rows, age_s = self._saved.restore(shard, link, cancelled)
+        if rows:
+            logger.info(f"Shard {shard} restored {rows:,} rows, saved {age_s:,.0f} s ago")
+
+    def save_replay(self, links: Mapping[int, Link], paced: Callable[[], bool]) -> None:
         """Cancels a save that is still going."""
         self.cancel_replay()
         number = self._replay_saves
 
         def job() -> None:
-            try:
-                save_replay(
-                    self._directory.checkpoints, links, lambda: self._replay_saves != number
-                )
-            except (ShardUnavailableError, TimeoutError) as error:
-                logger.warning("Replay was not saved, and the last save stays: %s", error)
+            saved = self._saved.save(links, lambda: self._replay_saves != number, paced)
+            for shard, cause in saved.left_out.items() if self._replay_saves == number else ():
+                logger.warning("Shard %d keeps its part of the last replay save: %s", shard, cause)
             self.upload()
 
         self.replay.submit("replay", job)
@@ -112,8 +116,14 @@ class Saver:
         self._replay_saves += 1
 
     def upload(self) -> None:
+        def job(mirror: Mirror) -> None:
+            try:
+                mirror.upload()
+            except MirrorError as error:
+                logger.warning("The mirror is behind: %s", error)
+
         if self.mirror:
-            self.uploads.submit("upload", self.mirror.upload)
+            self.uploads.submit("upload", partial(job, self.mirror))
 
     def check(self) -> None:
         self.files.check()

@@ -72,6 +72,9 @@ class LocalLink:
     def export(self, start: int, max_rows: int) -> Future[Chunk]:
         return self._call(self._shard.export, start, max_rows)
 
+    def priorities(self, start: int, max_rows: int) -> Future[Chunk]:
+        return self._call(self._shard.priorities, start, max_rows)
+
     def follow(self, incarnation: int, start: int, max_rows: int) -> Future[Page]:
         return self._call(self._shard.follow, incarnation, start, max_rows)
 
@@ -140,6 +143,10 @@ class RemoteLink:
 
     def export(self, start: int, max_rows: int) -> Future[Chunk]:
         return self._call("Export", pb.ExportRequest(start=start, max_rows=max_rows), _read_chunk)
+
+    def priorities(self, start: int, max_rows: int) -> Future[Chunk]:
+        request = pb.ExportRequest(start=start, max_rows=max_rows)
+        return self._call("Priorities", request, _read_chunk)
 
     def follow(self, incarnation: int, start: int, max_rows: int) -> Future[Page]:
         request = pb.FollowRequest(incarnation=incarnation, start=start, max_rows=max_rows)

@@ -34,7 +34,7 @@ def test_a_damaged_file_is_a_clean_error_or_reads_the_same(tmp_path, pattern, re
     assert refused > 950
 
 
-def test_other_files_are_told_apart(tmp_path, monkeypatch):
+def test_other_files_are_told_apart(tmp_path):
     path = tmp_path / "file"
     safetensors.numpy.save_file({"weight": np.zeros(1)}, path)
     with pytest.raises(InputError, match="not Repertory's"):
@@ -44,9 +44,7 @@ def test_other_files_are_told_apart(tmp_path, monkeypatch):
     archive.write_archive(path, "policy", {"env": 3}, {"weight": np.zeros(1)})
     with pytest.raises(InputError, match="damaged"):
         load_policy(path)
-    with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT", 2)
-        archive.write_archive(path, "policy", {}, {"weight": np.zeros(1)})
+    archive.write_archive(path, "policy", {}, {"weight": np.zeros(1)}, version=2)
     with pytest.raises(InputError, match="format 2: it needs a newer Repertory"):
         load_policy(path)
 

@@ -10,8 +10,8 @@ import pytest
 import repertory
 from benchmarks.runs import COMMAND, LiveRun
 from protos.data import concatenate
-from repertory.store.archive import read_archive
-from repertory.store.saved_replay import latest_save
+from repertory.store.replay_chunks import read_batches
+from repertory.store.replay_manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
 # So that `tests.envs` can be imported from any directory.
@@ -45,8 +45,15 @@ def train_inline(run_dir, on_evaluation=None, **sections):
 
 
 def saved_rows(run_dir):
-    files = sorted(latest_save(run_dir / "checkpoints").glob("*.safetensors"))
-    return concatenate([read_archive(file, "replay")[1] for file in files])
+    """Those of the last save, shard by shard, with a column `priority` if they have any."""
+    folder = run_dir / "checkpoints"
+    segments = [segment for part in read_manifest(folder).parts for segment in part.segments]
+    return concatenate(
+        [
+            batch.rows | ({} if batch.priorities is None else {"priority": batch.priorities})
+            for batch in read_batches(folder, segments)
+        ]
+    )
 
 
 def assert_counters_are_whole(rows, length=5):

@@ -1,0 +1,187 @@
+"""Copies a shard's new rows, and the priorities of all its rows, into new files."""
+
+import errno
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from protos.data import FIRST_PRIORITY, Arrays, count_bytes, count_rows
+from protos.replay_pb2 import ShardStats
+from protos.rows import Schema
+from repertory.store.archive import write_archive
+from repertory.store.replay_chunks import KIND, PRIORITY, ChunkBuilder
+from repertory.store.replay_manifest import Segment, newest
+from replay_server.client.links import CALL_TIMEOUT_S, Link, ShardUnavailableError
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 32 * 2**20
+PRIORITIES_PER_FILE = 2**20
+# A shard serves nobody else while it reads these.
+PAGE_ROWS, PAGE_PRIORITIES = 2**14, 2**17
+# This many small chunks in a row are written again as one.
+MERGE_CHUNKS = 32
+# A paced save rests this many times as long as it works, once it has worked for `_STINT_S`.
+REST_PER_WORK = 6
+_STINT_S = 0.02
+_FRAME_ATTEMPTS = 5
+_MARGIN_BYTES = 256 * 2**20
+WAIT_S = 2 * CALL_TIMEOUT_S
+
+
+class SaveCancelledError(Exception):
+    """The caller no longer wants the save."""
+
+
+class Exporter:
+    """The reading and writing of one save. Its files count only once a manifest lists them."""
+
+    def __init__(
+        self,
+        folder: Path,
+        checkpoints_kept: int,
+        cancelled: Callable[[], bool],
+        paced: Callable[[], bool],
+    ) -> None:
+        self._folder = folder
+        self._cancelled = cancelled
+        self._paced = paced
+        self._rested_at = time.perf_counter()
+        sizes = [0]
+        for checkpoint in folder.glob("[0-9]*.safetensors"):
+            with suppress(FileNotFoundError):  # It has just been pruned.
+                sizes.append(checkpoint.stat().st_size)
+        margin_bytes = min(_MARGIN_BYTES, shutil.disk_usage(folder).total // 20)
+        self._reserve_bytes = (checkpoints_kept + 1) * max(sizes) + margin_bytes
+        self.written_bytes = 0
+
+    def call(self, future: Future[T]) -> T:
+        """Waits for a shard's answer. This is also where a save rests, and is cancelled."""
+        result = future.result(WAIT_S)
+        now = time.perf_counter()
+        if (worked_s := now - self._rested_at) >= _STINT_S:
+            until = now + REST_PER_WORK * worked_s
+            while time.perf_counter() < until and self._paced() and not self._cancelled():
+                time.sleep(_STINT_S)
+            self._rested_at = time.perf_counter()
+        if self._cancelled():
+            raise SaveCancelledError
+        return result
+
+    def export(self, link: Link, stats: ShardStats, saved: list[Segment]) -> list[Segment]:
+        """The segments of the whole shard, given those that are `saved` already."""
+        row_bytes = stats.size_bytes / max(1, stats.size)
+        oldest = stats.inserted - stats.size
+        segments = saved[: _first_to_merge(saved, row_bytes)]
+        start = max(oldest, segments[-1].number + segments[-1].rows if segments else 0)
+        if start < stats.inserted:
+            self._require_room(math.ceil((stats.inserted - start) * row_bytes))
+            for chunk in self._read_chunks(link, stats, start):
+                name = self._write("rows", *chunk.build())
+                segments.append(Segment(name, 0, chunk.rows, number=chunk.number))
+        segments = newest(segments, stats.capacity)
+        if not (stats.prioritized and stats.alpha):
+            return [segment._replace(priorities_file=None) for segment in segments]
+        segments = [s for group in _groups(segments) for s in self._save_priorities(link, group)]
+        _require_same_shard(self.call(link.stats()), stats)
+        return segments
+
+    def _read_chunks(self, link: Link, stats: ShardStats, start: int) -> Iterator[ChunkBuilder]:
+        # Follow gives digests in place of images, so their shapes come from one whole row.
+        schema = Schema.of(self.call(link.export(start, 1)).rows)
+        chunk, attempts = ChunkBuilder(schema, start), 0
+        # The end is fixed, or a shard that fills faster than it is read would never end.
+        while start < stats.inserted:
+            page = self.call(link.follow(stats.incarnation, start, PAGE_ROWS))
+            _require_same_shard(page.stats, stats)
+            # The ring may have overtaken us, and a chunk has no gaps.
+            if page.first != start or chunk.size_bytes >= CHUNK_BYTES:
+                full, chunk, start = chunk, ChunkBuilder(schema, page.first), page.first
+            else:
+                full = None
+            wanted = chunk.missing_frames(page.rows)
+            frames = self.call(link.frames(wanted)) if wanted else {}
+            if wanted <= frames.keys():
+                chunk.add(page.rows, frames)
+                start, attempts = start + count_rows(page.rows), 0
+            elif (attempts := attempts + 1) >= _FRAME_ATTEMPTS:
+                raise ShardUnavailableError("it let go of frames before they were read")
+            if full and full.rows:
+                yield full
+        if chunk.rows:
+            yield chunk
+
+    def _save_priorities(self, link: Link, segments: list[Segment]) -> list[Segment]:
+        first = start = segments[0].number
+        end = segments[-1].number + segments[-1].rows
+        values = np.full(end - first, np.nan)
+        while start < end:
+            _, found, after = self.call(link.priorities(start, min(PAGE_PRIORITIES, end - start)))
+            if found is None or not len(found):
+                raise ShardUnavailableError("it was replaced during the save")
+            target = values[after - len(found) - first :][: len(found)]
+            target[:], start = found[: len(target)], after
+        # Rows that were overwritten during the save count as new ones do.
+        values[np.isnan(values)] = np.nanmax(values, initial=FIRST_PRIORITY)
+        name = self._write("priorities", {}, {PRIORITY: values})
+        return [
+            each._replace(priorities_file=name, priorities_start=each.number - first)
+            for each in segments
+        ]
+
+    def _write(self, prefix: str, header: dict[str, Any], arrays: Arrays) -> str:
+        self._require_room(count_bytes(arrays))
+        name = f"replay/{prefix}-{os.urandom(8).hex()}.safetensors"
+        version = 2 if header or PRIORITY in arrays else 1
+        write_archive(self._folder / name, KIND, header, arrays, version)
+        self.written_bytes += (self._folder / name).stat().st_size
+        return name
+
+    def _require_room(self, size_bytes: int) -> None:
+        free_bytes = shutil.disk_usage(self._folder).free
+        if size_bytes + self._reserve_bytes > free_bytes:
+            raise OSError(
+                errno.ENOSPC,
+                f"{os.strerror(errno.ENOSPC)} for replay. It needs {size_bytes / 1e6:,.1f} MB "
+                f"more, and {self._reserve_bytes / 1e6:,.1f} MB of the {free_bytes / 1e6:,.1f} MB "
+                "that are free stay for checkpoints. Make room, or set replay.save=false",
+                str(self._folder / "replay"),
+            )
+
+
+def _require_same_shard(now: ShardStats, before: ShardStats) -> None:
+    if now.incarnation != before.incarnation:
+        raise ShardUnavailableError("it was replaced during the save")
+
+
+def _first_to_merge(segments: list[Segment], row_bytes: float) -> int:
+    """The index from which the last segments are small enough to be written again as one.
+
+    A merge is at least four times its largest member, so a row is rewritten only a few times.
+    """
+    first, rows, largest = len(segments), 0, 0
+    for index in reversed(range(len(segments))):
+        rows, largest = rows + segments[index].rows, max(largest, segments[index].rows)
+        if rows * row_bytes > CHUNK_BYTES:
+            break
+        if len(segments) - index >= MERGE_CHUNKS and rows >= 4 * largest:
+            first = index
+    return first
+
+
+def _groups(segments: list[Segment]) -> list[list[Segment]]:
+    """Neighbours whose priorities share a file."""
+    groups: list[list[Segment]] = []
+    for segment in segments:
+        if not groups or segment.number + segment.rows - groups[-1][0].number > PRIORITIES_PER_FILE:
+            groups.append([])
+        groups[-1].append(segment)
+    return groups
