@@ -13,6 +13,8 @@ from protos.settings import (
     Rate,
     Reference,
     Section,
+    ShapesNetworks,
+    ShapesRows,
 )
 
 
@@ -27,13 +29,13 @@ class Wrapper(Section):
 
 
 class EnvSettings(Section):
-    id: Annotated[str, Field(min_length=1)]
+    id: Annotated[str, Field(min_length=1), ShapesRows]
     """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to the environment or factory."""
     wrappers: Annotated[tuple[Wrapper, ...], AsList] = ()
     """Applied in order: each is `module:Class`, or a mapping with `id` and `kwargs`."""
-    frame_stack: Annotated[Count, Field(le=64)] = 1
+    frame_stack: Annotated[Count, Field(le=64), ShapesNetworks] = 1
     """Consecutive observations that the networks see together."""
     max_episode_steps: Count | None = None
     """Truncate episodes at this length, in place of a registered limit."""

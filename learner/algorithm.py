@@ -68,6 +68,9 @@ class Algorithm(ABC):
         """One update. It is recorded and replayed, so it changes only tensors, in place, and
         never reads a tensor's value in Python."""
 
+    def reapply_settings(self) -> None:  # noqa: B027
+        """Once stored tensors are loaded, resets those that a setting decides, in place."""
+
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:  # noqa: B027
         """Sees unscaled warm-up data [N] once, before the first update. That has been recorded
         by then, so this too changes only tensors, in place."""

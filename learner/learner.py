@@ -177,8 +177,8 @@ class Learner:
 
     def restore(self, state: Arrays) -> None:
         """Continues from `state`. Random state carries over only within a kind of device."""
-        tensors = {name: a for name, a in state.items() if not name.startswith(("rng.", "updates"))}
-        load_tensors(self.tensors, tensors)
+        # New `optimizer_kwargs` may add a moment, which then starts at zero, or drop one.
+        self._load(state, left_out=set(filter(_is_moment, self.tensors.keys() ^ state.keys())))
         if (random_state := state.get(f"rng.{self.device.type}")) is not None:
             self.generator.set_state(torch.tensor(random_state))
         self.updates = int(state["updates"])
@@ -186,13 +186,16 @@ class Learner:
 
     def adopt_networks(self, state: Arrays) -> None:
         """Starts from another run's networks and statistics, with fresh optimisers."""
-
-        def is_network(name: str) -> bool:
-            return ".optimizer." not in name and not name.startswith(("rng.", "updates"))
-
-        tensors = {name: tensor for name, tensor in self.tensors.items() if is_network(name)}
-        load_tensors(tensors, {name: a for name, a in state.items() if is_network(name)})
+        self._load(state, left_out=set(filter(_is_moment, self.tensors.keys() | state.keys())))
         self._is_calibrated = int(state["updates"]) > 0
+
+    def _load(self, state: Arrays, left_out: set[str]) -> None:
+        left_out = left_out | {name for name in state if name.startswith(("rng.", "updates"))}
+        load_tensors(
+            {name: tensor for name, tensor in self.tensors.items() if name not in left_out},
+            {name: array for name, array in state.items() if name not in left_out},
+        )
+        self.algorithm.reapply_settings()
 
     def _download(self, tensors: dict[str, Tensor]) -> Arrays:
         arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
@@ -200,3 +203,7 @@ class Learner:
             if not np.isfinite(array).all():
                 raise DivergedError(f"{name} after update {self.updates}")
         return arrays
+
+
+def _is_moment(name: str) -> bool:
+    return ".optimizer." in name

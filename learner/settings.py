@@ -8,6 +8,7 @@ from protos.settings import (
     AsKeyword,
     AsList,
     Count,
+    Fixed,
     Natural,
     NonNegative,
     Positive,
@@ -16,6 +17,7 @@ from protos.settings import (
     Reference,
     ReturnSettings,
     Section,
+    ShapesNetworks,
     Share,
 )
 
@@ -26,23 +28,37 @@ Activation = Literal["relu", "elu", "gelu", "silu", "tanh", "leaky_relu"]
 Initializer = Literal["fan_in", "xavier", "he", "orthogonal"]
 Optimizer = Literal["adam", "adamw", "adamax", "radam", "rmsprop", "adadelta", "sgd"]
 
+NamesFactory = Fixed(ShapesNetworks.reason, "set in both")
+StartsWeights = Fixed(
+    "it only sets the first weights, which the stored ones replace", "same if given"
+)
+PlacesAtoms = Fixed("the stored networks put their atoms by it", "same if given")
+StartsTemperature = Fixed(
+    "a learned temperature goes on from the stored one. To hold it at a new value, also set "
+    "algo.learn_temperature to false",
+    "same if given",
+    only_with="learn_temperature",
+)
+
 
 class AlgorithmSettings(ReturnSettings):
-    name: str = "auto"
+    name: Annotated[str, Fixed(ShapesNetworks.reason)] = "auto"
     """The algorithm. Unset: `sac` for continuous actions, `rainbow` for discrete ones."""
     batch_size: Annotated[Count, Field(le=65_536)] = 256
     """Rows in one update."""
-    hidden: Widths = (128, 128)
+    hidden: Annotated[Widths, ShapesNetworks] = (128, 128)
     """Widths of the hidden layers."""
-    activation: Annotated[Activation, AsKeyword] = "relu"
+    activation: Annotated[Activation, AsKeyword, ShapesNetworks] = "relu"
     """Of the hidden layers."""
-    initializer: Annotated[Initializer, AsKeyword] = "fan_in"
+    initializer: Annotated[Initializer, AsKeyword, StartsWeights] = "fan_in"
     """Of dense weights. `fan_in` is torch's own."""
-    layer_norm: bool = False
+    layer_norm: Annotated[bool, ShapesNetworks] = False
     """LayerNorm on the hidden layers of the policy."""
-    policy: Reference | None = None
+    policy: Annotated[Reference | None, NamesFactory] = None
     """`module:factory` of your own policy network."""
-    optimizer: Annotated[Optimizer, AsKeyword] = "adam"
+    optimizer: Annotated[
+        Optimizer, AsKeyword, Fixed("the stored optimiser state is of that kind")
+    ] = "adam"
     """From `torch.optim`."""
     optimizer_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to it, such as `eps` or `momentum`."""
@@ -59,9 +75,9 @@ class AlgorithmSettings(ReturnSettings):
     average_rate: Rate = 0.05
     """How far the published Polyak average moves at each policy update. 1 publishes the online
     weights."""
-    normalize_obs: bool = True
+    normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
-    scale_rewards: bool = True
+    scale_rewards: Annotated[bool, ShapesNetworks] = True
     """Divide rewards by their running size, so that other settings suit any reward scale."""
     beta: Share = 0.4
     """With prioritised replay, the first exponent on importance weights."""
@@ -76,13 +92,15 @@ class AlgorithmSettings(ReturnSettings):
 class CriticSettings(AlgorithmSettings):
     """For algorithms with a critic beside the policy."""
 
-    critic_hidden: Widths | None = None
+    critic_hidden: Annotated[
+        Widths | None, Fixed(ShapesNetworks.reason, "same", unset_means="hidden")
+    ] = None
     """The critic's widths. Unset: `hidden`."""
-    critic_layer_norm: bool = False
+    critic_layer_norm: Annotated[bool, ShapesNetworks] = False
     """LayerNorm on the hidden layers of the critic."""
     critic_lr: Positive | None = None
     """The critic's learning rate. Unset: `lr`."""
-    critic: Reference | None = None
+    critic: Annotated[Reference | None, NamesFactory] = None
     """`module:factory` of your own critic network."""
 
 
@@ -96,11 +114,11 @@ class DeterministicSettings(CriticSettings):
 class CategoricalSettings(Section):
     """For algorithms whose values may be distributions."""
 
-    atoms: Annotated[Natural, Field(le=1001)] = 0
+    atoms: Annotated[Natural, Field(le=1001), ShapesNetworks] = 0
     """Atoms of a categorical value distribution. 0 learns the mean alone."""
-    v_min: Real | None = None
+    v_min: Annotated[Real | None, PlacesAtoms] = None
     """Lowest atom, in the environment's units. Unset: found from the data, and widened."""
-    v_max: Real | None = None
+    v_max: Annotated[Real | None, PlacesAtoms] = None
     """Highest atom, likewise."""
 
     @model_validator(mode="after")
@@ -124,7 +142,7 @@ class TD3Settings(DeterministicSettings):
 
 
 class SACSettings(CriticSettings):
-    temperature: Positive = 0.05
+    temperature: Annotated[Positive, StartsTemperature] = 0.05
     """The entropy's weight against scaled rewards: its first value, or its only one."""
     learn_temperature: bool = True
     """Adjust it to hold the policy at `target_entropy`."""
@@ -132,7 +150,7 @@ class SACSettings(CriticSettings):
     """Its learning rate. Unset: `lr`."""
     target_entropy: Real | None = None
     """Unset: minus the number of action elements."""
-    target_policy: bool = False
+    target_policy: Annotated[bool, ShapesNetworks] = False
     """Draw next actions from a target policy."""
     policy_through_target: bool = False
     """Take the policy loss through the target critics."""
@@ -148,11 +166,11 @@ class DDPGSettings(CategoricalSettings, DeterministicSettings):
 class DQNSettings(CategoricalSettings, AlgorithmSettings):
     double: bool = False
     """Choose the next action with the online network, and value it with the target."""
-    dueling: bool = False
+    dueling: Annotated[bool, ShapesNetworks] = False
     """Learn a state value and advantages."""
-    noisy: bool = False
+    noisy: Annotated[bool, ShapesNetworks] = False
     """Explore with noisy layers, in place of ε-greedy."""
-    noisy_sigma: Positive = 0.5
+    noisy_sigma: Annotated[Positive, StartsWeights] = 0.5
     """Their first deviation, before it is divided by the root of the layer's inputs."""
 
     def companion_defaults(self) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """The base of every config section, and value types that read numbers as people type them."""
 
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
@@ -46,6 +47,23 @@ Natural = Annotated[int, Field(ge=0, lt=2**63), AsNumber]
 Reference = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")]
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """Marks a setting that cannot change on resume: `Annotated[int, Fixed("why not")]`."""
+
+    reason: str
+    # How it must compare with the source run's, with `--init-from`.
+    warm_start: Literal["free", "same", "same if given", "set in both"] = "free"
+    # A switch in the same section. While that is off, the setting may change.
+    only_with: str | None = None
+    # The setting in the same section whose value it takes when it is unset.
+    unset_means: str | None = None
+
+
+ShapesRows = Fixed("the stored rows were made with it")
+ShapesNetworks = Fixed("the stored networks were trained with it", "same")
+
+
 class Section(BaseModel):
     """One section of the config. A field's docstring is its entry in the reference."""
 
@@ -62,12 +80,12 @@ class Section(BaseModel):
 class ReturnSettings(Section):
     """The algorithm's settings that actors apply, since they form the transitions."""
 
-    gamma: Share = 0.99
+    gamma: Annotated[Share, ShapesRows] = 0.99
     """Discount per env step."""
-    n_step: Annotated[Count, Field(le=1000)] = 3
+    n_step: Annotated[Count, Field(le=1000), ShapesRows] = 3
     """Rewards summed in one transition."""
-    segments: bool = False
+    segments: Annotated[bool, ShapesRows] = False
     """Cut experience every `n_step` steps, and bootstrap each step from its segment's end."""
-    standardize_rewards: bool = False
+    standardize_rewards: Annotated[bool, ShapesRows] = False
     """Standardise each reward by a running mean and deviation. Subtracting the mean changes the
     best policy wherever episodes can end early."""

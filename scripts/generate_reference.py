@@ -9,6 +9,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from learner.algorithms import ALGORITHMS
+from protos.settings import Fixed
 from repertory import Config
 from repertory.config.schema import section_types
 from repertory.monitor import exporter
@@ -33,7 +34,15 @@ def meaning(field: FieldInfo) -> str:
     is_choice = typing.get_origin(field.annotation) is typing.Literal
     choices = ", ".join(f"`{each}`" for each in typing.get_args(field.annotation))
     assert field.description, f"{field} has no docstring"
-    return field.description + (f" One of {choices}." if is_choice else "")
+    notes = [f"One of {choices}."] if is_choice else []
+    notes += [fixed(each) for each in field.metadata if isinstance(each, Fixed)]
+    return " ".join([field.description, *notes])
+
+
+def fixed(mark: Fixed) -> str:
+    warm_start = "" if mark.warm_start in ("free", "set in both") else " and with `--init-from`"
+    condition = f", while `{mark.only_with}` is true" if mark.only_with else ""
+    return f"Fixed on resume{warm_start}{condition}."
 
 
 def default(field: FieldInfo) -> str:

@@ -63,6 +63,10 @@ class SAC(Algorithm):
         given = settings.target_entropy
         self.target_entropy = -spec.actions.size if given is None else given
 
+    def reapply_settings(self) -> None:
+        if not self.settings.learn_temperature:
+            self.log_temperature.flat.fill_(math.log(self.settings.temperature))
+
     def update(self, batch: Batch, due: Due) -> Outcome:
         settings = self.settings
         with torch.no_grad():

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from protos.errors import InputError
+from protos.settings import ShapesNetworks
 from repertory.config import yaml_text
+from repertory.config.changes import cannot_change, check_resume, fixed_settings
 from repertory.config.presets import preset_files
 from repertory.config.schema import Config, Layer, as_layer, merge
 from repertory.store.directory import RunDirectory, anchor
@@ -23,16 +25,6 @@ _NOT_INHERITED = {
     "run": ("time_limit_s", "resume", "init_from", "dir"),
     "cluster": ("address",),
     "metrics": ("port",),
-}
-# Stored networks, optimiser state or rows would mean something else if these changed.
-_FIXED_ON_RESUME = {
-    "env": ("id", "frame_stack"),
-    "algo": (
-        *("name", "hidden", "critic_hidden", "activation", "layer_norm", "critic_layer_norm"),
-        *("policy", "critic", "target_policy", "dueling", "noisy", "atoms", "v_min", "v_max"),
-        *("optimizer", "normalize_obs", "scale_rewards"),
-        *("gamma", "n_step", "segments", "standardize_rewards"),
-    ),
 }
 
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -50,19 +42,15 @@ def load_config(source: Source | None = None, **changes: Any) -> Config:
         return Config(**layer)
     before = Config(**saved)
     if isinstance(source, str) and source.lower() in preset_files():
-        layer = merge(_without_fixed_tuning(_read_source(source)), as_layer(changes))
+        layer = merge(_without_fixed_tuning(_read_source(source), before), as_layer(changes))
     if str(layer.get("algo", {}).get("name")).lower() == "auto":
         del layer["algo"]["name"]
     if (
         name := str(layer.get("algo", {}).get("name", before.algo.name)).lower()
     ) != before.algo.name:
-        raise _cannot_change("algo.name", before.algo.name, name)
+        raise cannot_change("algo.name", before.algo.name, name, ShapesNetworks)
     config = Config(**merge(saved, layer))
-    for section, keys in _FIXED_ON_RESUME.items():
-        for key in keys:
-            old, new = (getattr(getattr(each, section), key, None) for each in (before, config))
-            if old != new:
-                raise _cannot_change(f"{section}.{key}", old, new)
+    check_resume(before, config)
     return config
 
 
@@ -139,14 +127,7 @@ def _saved_layer(layer: Layer) -> Layer | None:
     }
 
 
-def _without_fixed_tuning(preset: Layer) -> Layer:
+def _without_fixed_tuning(preset: Layer, saved: Config) -> Layer:
     """A preset may have been retuned since a run began with it, and must still resume that run."""
-    tuning = set(_FIXED_ON_RESUME["algo"]) - {"name"}
+    tuning = set(fixed_settings(type(saved.algo))) - {"name"}
     return preset | {"algo": {k: v for k, v in preset.get("algo", {}).items() if k not in tuning}}
-
-
-def _cannot_change(key: str, old: Any, new: Any) -> InputError:
-    return InputError(
-        f"{key} cannot change on resume: the run has {old}, not {new}. Start a new run, with "
-        "--init-from if the networks still fit"
-    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from protos.data import Arrays
 from protos.errors import InputError
 from protos.spec import EnvSpec
+from repertory.config.changes import check_warm_start
 from repertory.config.schema import Config
 from repertory.runtime.plan import require_same_spaces
 from repertory.store.archive import DamagedFileError
@@ -49,6 +50,12 @@ def started(config: Config) -> Inheritance:
     source = RunDirectory(anchor(config.run.init_from))
     if (checkpoint := latest_checkpoint(source.checkpoints)) is None:
         raise InputError(f"--init-from: {source.path} holds no checkpoint")
+    try:
+        stored = read_policy(source.policy)
+    except InputError as error:
+        logger.warning("--init-from: only the networks' shapes can be checked: %s", error)
+    else:
+        check_warm_start(config, stored.env, stored.algo, stored.spec)
     return Inheritance(donor=checkpoint.learner)
 
 
