@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from learner.recording.compiler import program
 from learner.recording.compiler.fusion import Kernel
 from learner.recording.compiler.jit import Jit
 from learner.recording.compiler.program import NativeRun, generate, plan_kernels
@@ -61,7 +62,7 @@ def check(function, inputs, target=HOST, compiled=True, **tolerances):
 def count_kernels(function):
     with Tape() as tape:
         result = function()
-    plan, _ = plan_kernels(tape.operations, tensors(result))
+    plan = plan_kernels(tape.operations, tensors(result))
     assert all(isinstance(step, Kernel) for step in plan)
     return len(plan)
 
@@ -332,6 +333,38 @@ def test_random_numbers_are_torchs_own_and_are_drawn_before_the_kernels(is_fill)
     ]
 
 
+def test_a_tape_is_compiled_once_for_any_memory_and_each_replay_keeps_its_own(monkeypatch):
+    def layer(x, w):
+        return ((x @ w).softmax(1).cos() @ w.T).sum(0)
+
+    inputs = [draw((9, 20), (20, 30), seed=seed) for seed in range(2)]
+    first = record(partial(layer, *inputs[0]), HOST)
+    monkeypatch.setattr(program, "plan_kernels", None)
+    second = record(partial(layer, *inputs[1]), HOST)
+    for x, _ in inputs:
+        x.neg_()
+    torch.testing.assert_close([first(), second()], [layer(*each) for each in inputs])
+
+
+def test_tapes_that_differ_in_any_detail_get_code_of_their_own():
+    variants = [
+        lambda x, y: x[:4] * 0.0 * y[:4],
+        lambda x, y: x[:4] * -0.0 * y[:4],
+        lambda x, y: x[:4] * 2.0 * y[:4],
+        lambda x, y: x[:4] * 2.0 * x[:4],
+        lambda x, y: x[:4] * 2.0 * y[1:5],
+        lambda x, y: x[:4] * 2.0 * y[::2],
+        lambda x, y: x[:4] * 2.0 * y[:1],
+        lambda x, y: x[:4] * 2.0 * y[:4].view(torch.int32),
+        lambda x, y: x[:4] * 2.0 + y[:4],
+        lambda x, y: torch.add(x[:4] * 2.0, y[:4], alpha=3),
+        lambda x, y: [twice := x[:4] * 2.0, twice + y[:4]][0],
+    ]
+    inputs = draw((8,), (8,))
+    for variant in variants:
+        assert torch.equal(check(variant, inputs).signbit(), variant(*inputs).signbit())
+
+
 def test_epilogues_and_chains_are_fused_and_unused_results_dropped():
     x, weight, bias = draw((9, 20), (30, 20), (30,))
     assert count_kernels(lambda: F.linear(x, weight, bias).relu()) == 1
@@ -345,7 +378,7 @@ def test_code_is_generated_for_each_instruction_set_with_its_own_vectors(target)
     inputs = draw((9, 20), (37, 20))
     with Tape() as tape:
         result = layer(*inputs)
-    plan, _ = plan_kernels(tape.operations, tensors(result))
+    plan = plan_kernels(tape.operations, tensors(result))
     jit = Jit(target)
     sources = [generate(kernel, target).text() for kernel in plan]
     assert all(jit.compile(source).startswith(b"\x7fELF") for source in sources)

@@ -9,8 +9,8 @@ from learner.recording.compiler.views import Buffer
 _LINE_BYTES = 64
 
 
-def place_scratch(uses: Sequence[Sequence[Buffer]]) -> np.ndarray:
-    """Gives an address to each buffer that some kernel uses, and returns the memory.
+def place_scratch(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """Where each buffer that some kernel uses starts in the block, and the block's size, in bytes.
 
     `uses` has each kernel's scratch buffers, in running order. A buffer takes the lowest gap that
     fits, and frees it after its last kernel.
@@ -27,11 +27,14 @@ def place_scratch(uses: Sequence[Sequence[Buffer]]) -> np.ndarray:
                 start = _lowest_gap(sorted(spans[each] for each in live), size)
                 spans[buffer] = start, start + size
                 live.append(buffer)
-    memory = np.zeros(max((stop for _, stop in spans.values()), default=0) + _LINE_BYTES, np.uint8)
-    base = memory.ctypes.data + -memory.ctypes.data % _LINE_BYTES
-    for buffer, (start, _) in spans.items():
-        buffer.address = base + start
-    return memory
+    starts = {buffer: start for buffer, (start, _) in spans.items()}
+    return starts, max((stop for _, stop in spans.values()), default=0)
+
+
+def aligned_zeros(size_bytes: int) -> np.ndarray:
+    """A block that starts on a cache line."""
+    memory = np.zeros(size_bytes + _LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _LINE_BYTES :]
 
 
 def _lowest_gap(taken: list[tuple[int, int]], size: int) -> int:

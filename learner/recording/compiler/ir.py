@@ -90,15 +90,20 @@ def literals(values: Sequence[float], dtype: torch.dtype) -> Vector:
     return Vector(f"<{', '.join(_literal(value, dtype) for value in values)}>", dtype, len(values))
 
 
-@lru_cache(4096, typed=True)
 def _literal(value: float, dtype: torch.dtype) -> str:
-    if dtype == torch.bool:
-        return f"i1 {int(bool(value))}"
     if not dtype.is_floating_point:
-        bits = 8 * dtype.itemsize
-        return f"i{bits} {(int(value) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)}"
+        return _whole_literal(value, dtype)
+    # Not cached, since a cache would take -0.0 for 0.0.
     rounded = ctypes.c_float(value).value if dtype == torch.float32 else value
     return f"{TYPES[dtype]} 0x{struct.pack('>d', rounded).hex()}"
+
+
+@lru_cache(4096)
+def _whole_literal(value: float, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return f"i1 {int(bool(value))}"
+    bits = 8 * dtype.itemsize
+    return f"i{bits} {(int(value) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)}"
 
 
 class Function:

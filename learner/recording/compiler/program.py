@@ -3,12 +3,12 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from learner.recording.compiler.arena import place_scratch
+from learner.recording.compiler.arena import aligned_zeros, place_scratch
 from learner.recording.compiler.expressions import UnsupportedError
 from learner.recording.compiler.fusion import Kernel, TorchStep, fuse
 from learner.recording.compiler.ir import Function
@@ -16,8 +16,10 @@ from learner.recording.compiler.jit import Jit, jit_for
 from learner.recording.compiler.loops import generate_loops
 from learner.recording.compiler.lowering import Lowering
 from learner.recording.compiler.products import generate_product
+from learner.recording.compiler.signature import signature
 from learner.recording.compiler.statements import Statement
 from learner.recording.compiler.targets import Target
+from learner.recording.compiler.views import View
 from learner.recording.operations import Operation, address, addresses, tensors
 from learner.recording.torch_calls import in_sequence, repeat_in_torch
 
@@ -43,16 +45,38 @@ done:
   ret i1 %faulted
 }
 """
+MAX_REMEMBERED_PROGRAMS = 256
+
+
+class KernelCall(NamedTuple):
+    """A kernel's machine code, and each argument's storage number and offset in bytes."""
+
+    code_address: int
+    arguments: list[tuple[int, int]]
+
+
+class Program(NamedTuple):
+    """A compiled tape that suits any memory. A step that is a number is the place on the tape of
+    an operation that torch runs. Scratch is one more storage, after those of the tape."""
+
+    steps: list[KernelCall | int]
+    scratch_bytes: int
+
+
+# Actors in one process, and runs one after another, record the same tapes on other memory.
+_programs: dict[tuple[bytes, Target], Program] = {}
 
 
 class NativeRun:
     """Kernels that run one after another in a single call, without the GIL."""
 
-    def __init__(self, functions: Sequence[Function], jit: Jit, memory: object) -> None:
+    def __init__(
+        self, kernels: Sequence[KernelCall], storages: Sequence[int], jit: Jit, memory: object
+    ) -> None:
         words = []
-        for function in functions:
-            addresses = [view.address for view in function.arguments]
-            words += [jit.load(function.text()), len(addresses), *addresses]
+        for code_address, arguments in kernels:
+            table = [storages[number] + offset for number, offset in arguments]
+            words += [code_address, len(table), *table]
         self._calls = np.array([*words, 0], np.uint64)
         self._first = ctypes.c_void_p(self._calls.ctypes.data)
         self._run = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(jit.load(_RUNNER))
@@ -68,20 +92,51 @@ def compile_steps(
 ) -> list[Callable[[], Any]]:
     """What to call, in order, to repeat the operations. Of the tensors that they made, only
     `results` are then sure to be refreshed."""
-    plan, memory = plan_kernels(operations, results)
-    steps = [generate(step, target) if isinstance(step, Kernel) else step for step in plan]
-    arguments = [step.arguments for step in steps if isinstance(step, Function)]
-    arena = place_scratch(
-        [[v.buffer for v in views if v.buffer and v.buffer.is_scratch] for views in arguments]
-    )
+    digest, storages = signature(operations, results)
+    if (program := _programs.get((digest, target))) is None:
+        if len(_programs) >= MAX_REMEMBERED_PROGRAMS:
+            _programs.clear()
+        program = _programs[digest, target] = _compile(operations, results, storages, target)
+    scratch = aligned_zeros(program.scratch_bytes)
+    storages.append(scratch.ctypes.data)
+    kernels = [step for step in program.steps if isinstance(step, KernelCall)]
+    used = {storages[number] for kernel in kernels for number, _ in kernel.arguments}
+    on_tape = tensors([operations, results])
+    memory = scratch, [tensor for tensor in on_tape if address(tensor) in used]
     calls: list[Callable[[], Any]] = []
-    for is_native, run in groupby(steps, lambda step: isinstance(step, Function)):
+    for is_native, run in groupby(program.steps, lambda step: isinstance(step, KernelCall)):
         same: list[Any] = list(run)
         if is_native:
-            calls.append(NativeRun(same, jit_for(target), (memory, arena)))
+            calls.append(NativeRun(same, storages, jit_for(target), memory))
         else:
-            calls.append(in_sequence([repeat_in_torch(step.operation) for step in same]))
+            calls.append(in_sequence([repeat_in_torch(operations[place]) for place in same]))
     return calls
+
+
+def _compile(
+    operations: Sequence[Operation], results: Sequence[Tensor], storages: list[int], target: Target
+) -> Program:
+    plan = plan_kernels(operations, results)
+    steps = [generate(step, target) if isinstance(step, Kernel) else step for step in plan]
+    arguments = [step.arguments for step in steps if isinstance(step, Function)]
+    scratch_starts, scratch_bytes = place_scratch(
+        [[v.buffer for v in views if v.buffer and v.buffer.is_scratch] for views in arguments]
+    )
+    numbers = {start: number for number, start in enumerate(storages)}
+    places = {id(operation): place for place, operation in enumerate(operations)}
+
+    def locate(view: View) -> tuple[int, int]:
+        assert view.buffer
+        offset = view.offset * view.dtype.itemsize
+        if view.buffer.is_scratch:
+            return len(storages), scratch_starts[view.buffer] + offset
+        return numbers[view.buffer.address], offset
+
+    def load(function: Function) -> KernelCall:
+        return KernelCall(jit_for(target).load(function.text()), [*map(locate, function.arguments)])
+
+    loaded = [load(s) if isinstance(s, Function) else places[id(s.operation)] for s in steps]
+    return Program(loaded, scratch_bytes)
 
 
 def generate(kernel: Kernel, target: Target) -> Function:
@@ -90,8 +145,8 @@ def generate(kernel: Kernel, target: Target) -> Function:
 
 def plan_kernels(
     operations: Sequence[Operation], results: Sequence[Tensor]
-) -> tuple[list[Kernel | TorchStep], list[Tensor]]:
-    """The fused kernels and torch's steps in running order, and the tensors that they use."""
+) -> list[Kernel | TorchStep]:
+    """The fused kernels and torch's steps, in running order."""
     lowering = Lowering()
     steps: list[Statement | TorchStep] = []
     made: set[int] = set()
@@ -110,4 +165,4 @@ def plan_kernels(
             steps.append(TorchStep(operation, reads, writes))
     for tensor in visible:
         lowering.buffer(tensor).is_scratch = False
-    return fuse(steps), visible
+    return fuse(steps)

@@ -42,11 +42,6 @@ class View(NamedTuple):
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return View(Buffer(prod(shape) * dtype.itemsize), dtype, 0, shape, strides)
 
-    @property
-    def address(self) -> int:
-        assert self.buffer
-        return self.buffer.address + self.offset * self.dtype.itemsize
-
     def pick(self, axes: Sequence[int | None]) -> "View":
         """These axes in this order, with a new one of length 1 for each None."""
         lookup = self.lookup and self.lookup._replace(indices=self.lookup.indices.pick(axes))
