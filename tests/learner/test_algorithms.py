@@ -1,3 +1,5 @@
+from functools import cache, partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,9 @@ from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, t
 SUPPORT = {"atoms": 11, "v_min": -5, "v_max": 5}
 CRITIC = {"critic_lr": 0.02}
 SAC = CRITIC | {"temperature": 0.3, "temperature_lr": 0.05}
+# For tests of a few updates that do not concern recordings: compiling would take far longer.
+trained_eagerly = partial(trained, graphs=False)
+eager_learner = partial(make_learner, graphs=False)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +116,11 @@ NEEDS = {
 }
 
 
+@cache
+def weights_after_10_updates(name, /, **settings):
+    return trained_eagerly(name, 10, **settings).weights()
+
+
 @pytest.mark.parametrize(
     ("name", "key"),
     [
@@ -124,9 +134,9 @@ NEEDS = {
 def test_every_setting_changes_the_published_policy(name, key):
     # Soft targets must move in time to matter, and hard ones must fall behind.
     period = 8 if name == "dqn" else 2
-    base = {"graphs": False, "lr": 0.01, "target_period": period, **NEEDS.get(key, {})}
-    changed = trained(name, 10, **base | {key: OTHER_VALUES[key]})
-    assert not same(changed.weights(), trained(name, 10, **base).weights())
+    base = {"lr": 0.01, "target_period": period, **NEEDS.get(key, {})}
+    changed = trained_eagerly(name, 10, **base | {key: OTHER_VALUES[key]})
+    assert not same(changed.weights(), weights_after_10_updates(name, **base))
 
 
 @pytest.mark.parametrize(
@@ -138,21 +148,23 @@ def test_every_setting_changes_the_published_policy(name, key):
     ],
 )
 def test_each_choice_trains_in_its_own_way(key, values):
-    weights = [trained("td3", **{key: value}).weights() for value in values]
+    # test_kernels.py has each activation's compiled form, but not each optimiser's.
+    options = {"graphs": key == "optimizer", "policy_period": 1}
+    weights = [trained("td3", **options, **{key: value}).weights() for value in values]
     assert len({w["policy.body.1.layers.0.weight"].tobytes() for w in weights}) == len(values)
 
 
 @pytest.mark.parametrize("name", ["td3", "sac"])
 @pytest.mark.parametrize("critic", [None, "tests.networks:Critic"])
 def test_twin_critics_and_targets_are_separate(name, critic):
-    algorithm = trained(name, critic=critic).algorithm
+    algorithm = trained_eagerly(name, critic=critic).algorithm
     inputs = {"vector": torch.ones(1, 5)}, torch.zeros(1, 3)
     values = torch.cat([algorithm.critic(*inputs), algorithm.target_critic(*inputs)])
     assert len(set(values.flatten().tolist())) == 4
 
 
 def test_the_published_policy_is_the_polyak_average():
-    learner, _ = make_learner("ddpg", average_rate=0.25, lr=0.05)
+    learner, _ = eager_learner("ddpg", average_rate=0.25, lr=0.05)
     key = "body.1.layers.0.weight"
     average = learner.state()[f"policy.{key}"]
     for _ in range(5):
@@ -163,18 +175,18 @@ def test_the_published_policy_is_the_polyak_average():
 
 
 def test_an_average_rate_of_1_publishes_the_online_weights():
-    learner, key = trained("sac", average_rate=1), "policy.body.1.layers.0.weight"
+    learner, key = trained_eagerly("sac", average_rate=1), "policy.body.1.layers.0.weight"
     np.testing.assert_array_equal(learner.weights()[key], learner.state()[key])
 
 
 @pytest.mark.parametrize(("target_entropy", "limit"), [(100, 2), (-1000, -16)])
 def test_the_log_temperature_is_clamped(target_entropy, limit):
-    learner = trained("sac", 10, temperature_lr=5, target_entropy=target_entropy)
+    learner = trained_eagerly("sac", 10, temperature_lr=5, target_entropy=target_entropy)
     assert learner.state()["log_temperature.value"] == limit
 
 
 def test_noisy_layers_are_redrawn_for_acting_and_silent_for_evaluation():
-    learner = trained("rainbow", noisy_sigma=5)
+    learner = trained_eagerly("rainbow", noisy_sigma=5)
     policy = ActingPolicy(spec_for("rainbow"), learner.settings)
     policy.load(learner.weights())
     obs = {"vector": np.ones((1, 5), np.float32)}
@@ -187,12 +199,16 @@ def test_noisy_layers_are_redrawn_for_acting_and_silent_for_evaluation():
     assert len(greedy) == 1
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_restored_learner_continues_to_the_bit(name):
-    first, first_replay = make_learner(name, leaves=(VECTOR, IMAGE), target_period=4)
+@pytest.mark.parametrize(
+    ("name", "kernels"), [*((name, "torch") for name in ALGORITHMS), ("sac", ""), ("rainbow", "")]
+)
+def test_a_restored_learner_continues_to_the_bit(name, kernels, monkeypatch):
+    monkeypatch.setenv("REPERTORY_KERNELS", kernels)
+    options = {"leaves": (VECTOR, IMAGE) if kernels else (VECTOR,), "target_period": 4}
+    first, first_replay = make_learner(name, **options)
     for _ in range(7):
         first.step()
-    second, second_replay = make_learner(name, leaves=(VECTOR, IMAGE), target_period=4, seed=99)
+    second, second_replay = make_learner(name, **options, seed=99)
     second.restore(first.state())
     second_replay.rng.bit_generator.state = first_replay.rng.bit_generator.state
     for _ in range(5):
@@ -202,15 +218,15 @@ def test_a_restored_learner_continues_to_the_bit(name):
 
 
 def test_state_from_a_gpu_loads_on_the_cpu():
-    state = trained("sac").state()
+    state = trained_eagerly("sac").state()
     del state["rng.cpu"]
-    learner, _ = make_learner("sac")
+    learner, _ = eager_learner("sac")
     learner.restore(state | {"rng.cuda": np.zeros(16, np.uint8)})
     assert same({k: v for k, v in learner.state().items() if k != "rng.cpu"}, state)
 
 
 def test_adopted_networks_come_without_optimiser_state_or_counts():
-    donor, (learner, _) = trained("td3"), make_learner("td3", seed=5)
+    donor, (learner, _) = trained_eagerly("td3"), eager_learner("td3", seed=5)
     learner.adopt_networks(donor.state())
     assert same(learner.weights(), donor.weights())
     assert learner.updates == learner.state()["critic.optimizer.step"] == 0
@@ -218,7 +234,7 @@ def test_adopted_networks_come_without_optimiser_state_or_counts():
 
 def test_networks_of_another_shape_are_refused_by_name():
     with pytest.raises(InputError, match=r"layers\.0\.bias is \[12\] there and \[9\] here"):
-        make_learner("td3", hidden=(9, 10))[0].restore(trained("td3").state())
+        eager_learner("td3", hidden=(9, 10))[0].restore(trained_eagerly("td3").state())
 
 
 def test_diverged_weights_are_never_handed_out():

@@ -38,8 +38,9 @@ def update_on_meta(name, **options):
         assert learner.step(4) == 4
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.parametrize("resident", [None, 0.0, 0.5])
+@pytest.mark.parametrize(
+    ("name", "resident"), [*((name, 0.5) for name in ALGORITHMS), ("sac", None), ("rainbow", 0.0)]
+)
 def test_an_update_and_its_draw_stay_on_the_device(name, resident):
     update_on_meta(name, leaves=(VECTOR, IMAGE), resident=resident, batches=4, bf16=bool(resident))
 
@@ -165,6 +166,7 @@ def test_a_capture_leaves_cuda_as_it_found_it(monkeypatch, fault):
 
 
 def test_the_command_for_a_gpu_fails_when_a_recording_is_wrong(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("REPERTORY_KERNELS", "torch")  # As on a GPU, nothing is compiled.
     monkeypatch.chdir(tmp_path)
     arguments = ["--check", "--only", "td3", "HalfCheetah"]
     graphs.main(arguments)

@@ -1,8 +1,5 @@
 """Recorded updates, on the CPU and on a GPU."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -92,17 +89,6 @@ def test_an_update_that_cannot_be_replayed_warns_and_runs_eagerly(module, reside
     learner = trained("ddpg", **options)
     assert "Updates run eagerly" in caplog.text
     assert same(learner.state(), trained("ddpg", graphs=False, **options).state())
-
-
-@pytest.mark.slow
-def test_the_learner_and_its_benchmark_need_no_ray_grpc_or_gymnasium():
-    script = (
-        "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'gymnasium', 'google']));"
-        "import benchmarks.graphs, tests.conftest;"
-        "import tests.learner.test_graphs as tests;"
-        "print(tests.trained('sac').updates)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "6\n"
 
 
 @pytest.mark.cuda

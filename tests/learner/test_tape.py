@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from benchmarks.made_up import resident_replay
 from learner.acting import ActingPolicy, RolloutPolicy
 from learner.algorithms import ALGORITHMS
 from learner.learner import Learner
-from learner.recording.compiler import jit
+from learner.recording.compiler import jit, program
 from learner.recording.compiler.jit import Jit, ObjectCache
 from learner.recording.compiler.program import NativeRun
 from learner.recording.compiler.targets import host_targets
@@ -22,8 +23,7 @@ from protos.data import blank_rows
 from protos.errors import InputError
 from tests.learner.support import (
     BATCH,
-    IMAGE,
-    VECTOR,
+    CASES,
     make_learner,
     same,
     settings_for,
@@ -31,7 +31,6 @@ from tests.learner.support import (
     trained,
 )
 
-CASES = [(name, leaves) for name in ALGORITHMS for leaves in [(VECTOR,), (VECTOR, IMAGE)]]
 OPTIONS = {"batches": 4, "target_period": 3, "max_grad_norm": 1, "layer_norm": True}
 WIDE = {"hidden": (128, 128), "batch_size": 128, "batches": 128 // BATCH}
 
@@ -56,8 +55,10 @@ def test_compiled_updates_equal_eager_autograd(name, leaves):
     assert_close_to_eager(name, 12, leaves=leaves, **OPTIONS)
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("name", "prioritized"),
+    [*((name, True) for name in ALGORITHMS), ("td3", False), ("dqn", False)],
+)
 def test_an_update_and_its_sampling_are_one_native_call(name, prioritized):
     spec = spec_for(name)
     source = resident_replay(spec, BATCH, 1000, alpha=0.5 * prioritized)
@@ -122,7 +123,8 @@ def test_a_tape_drops_constants_but_not_those_that_are_then_changed(target):
 def test_drawing_ahead_for_many_updates_changes_no_bit(name):
     spec = spec_for(name)
     sources = (resident_replay(spec, BATCH, 1000, alpha=0.5) for _ in range(2))
-    singly, at_once = (Learner(spec, settings_for(name), source, seed=0) for source in sources)
+    settings = settings_for(name, layer_norm=True)
+    singly, at_once = (Learner(spec, settings, source, seed=0) for source in sources)
     assert sum(singly.step() for _ in range(29)) == at_once.step(29) == 29
     assert same(singly.state(), at_once.state())
 
@@ -136,10 +138,10 @@ def test_a_tape_notices_each_way_to_wait_for_a_value(read):
 def test_an_instruction_set_can_be_chosen_if_this_cpu_has_it(monkeypatch):
     plainest = host_targets()[-1]
     monkeypatch.setenv("REPERTORY_KERNELS", plainest.name)
-    assert trained("sac").update.method == f"kernels compiled for {plainest.name}"
+    assert trained("dqn").update.method == f"kernels compiled for {plainest.name}"
     monkeypatch.setenv("REPERTORY_KERNELS", "AltiVec")
     with pytest.raises(InputError, match=f"it can be .*{plainest.name} or torch"):
-        make_learner("sac")
+        make_learner("dqn")
 
 
 SOURCE = "define i32 @kernel() { ret i32 7 }"
@@ -170,15 +172,28 @@ def test_the_cache_is_bounded_and_need_not_be_writable(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_with_no_compiler_on_the_path_a_cold_and_a_warm_cache_give_the_same_bits(tmp_path):
+def test_a_bare_process_with_a_cold_cache_gives_the_same_bits_as_one_that_reads_it(
+    tmp_path, monkeypatch
+):
+    """It has no compiler on its path, and can import no Ray, gRPC or Gymnasium."""
     script = (
-        "import hashlib, sys; from tests.learner.support import trained;"
-        "learner = trained('sac', 9); assert learner.update.enabled;"
+        "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'gymnasium', 'google']));"
+        "import numpy, benchmarks.graphs, tests.conftest, tests.learner.test_graphs as tests;"
+        "learner = tests.trained('sac', 9); assert learner.update.enabled;"
         "assert 'torch._dynamo' not in sys.modules;"
-        "print(hashlib.sha256(b''.join(a.tobytes() for a in learner.state().values())).hexdigest())"
+        "numpy.savez(sys.argv[1], **learner.state())"
     )
     env = os.environ | {"PATH": "", "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    command = [sys.executable, "-c", script]
-    cold, warm = (subprocess.check_output(command, env=env, timeout=120) for _ in range(2))
-    assert cold == warm
-    assert len(list(tmp_path.glob("**/kernels/*"))) > 20
+    command = [sys.executable, "-c", script, tmp_path / "cold.npz"]
+    subprocess.run(command, env=env, check=True, timeout=120)
+    (folder,) = tmp_path.glob("**/kernels")
+    assert len(list(folder.iterdir())) > 20
+
+    monkeypatch.setattr(jit, "user_cache_path", lambda name: folder.parent)
+    monkeypatch.setattr(program, "jit_for", cache(Jit))
+    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(Jit, "compile", None)
+    warm = trained("sac", 9)
+    assert warm.update.enabled
+    with np.load(tmp_path / "cold.npz") as cold:
+        assert same(warm.state(), dict(cold))

@@ -14,7 +14,7 @@ from learner.algorithms import ALGORITHMS
 from learner.learner import Learner
 from protos.data import Weights
 from repertory.store.policy_file import StoredPolicy, write_policy
-from tests.learner.support import RandomReplay, settings_for, streamed
+from tests.learner.support import RandomReplay, settings_for, spec_for, streamed
 
 IMAGE = spaces.Box(0, 255, (8, 9, 3), np.uint8)
 OBSERVATIONS = {
@@ -76,9 +76,19 @@ def assert_same_actions(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
 
 
+# An export takes seconds, so each kind of network and each kind of observation comes once or twice.
+EXPORTED = {"td3": "vector", "sac": "dict", "dqn": "image", "rainbow": "vector"}
+
+
+def test_each_algorithms_policy_network_is_one_of_those_exported_here():
+    def network(name):
+        return repr(ALGORITHMS[name].algorithm.Policy(spec_for(name), settings_for(name)))
+
+    assert set(map(network, ALGORITHMS)) == set(map(network, EXPORTED))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", OBSERVATIONS)
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(("name", "kind"), EXPORTED.items())
 def test_onnx_actions_equal_the_policys_at_any_batch_size(tmp_path, name, kind):
     space = OBSERVATIONS[kind]
     space.seed(0)
