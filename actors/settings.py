@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from protos.settings import (
     AsKeyword,
     AsList,
     Count,
+    Kwargs,
     NonNegative,
     Positive,
     Rate,
@@ -20,7 +21,7 @@ from protos.settings import (
 
 class Wrapper(Section):
     id: Reference
-    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    kwargs: Kwargs = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -31,7 +32,7 @@ class Wrapper(Section):
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1), ShapesRows]
     """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`."""
-    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    kwargs: Kwargs = Field(default_factory=dict)
     """Passed to the environment or factory."""
     wrappers: Annotated[tuple[Wrapper, ...], AsList] = ()
     """Applied in order: each is `module:Class`, or a mapping with `id` and `kwargs`."""

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, model_validator
 
 from protos.settings import (
     AsKeyword,
     AsList,
     Count,
     Fixed,
+    Kwargs,
     Natural,
     NonNegative,
     Positive,
@@ -60,7 +61,7 @@ class AlgorithmSettings(ReturnSettings):
         Optimizer, AsKeyword, Fixed("the stored optimiser state is of that kind")
     ] = "adam"
     """From `torch.optim`."""
-    optimizer_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    optimizer_kwargs: Kwargs = Field(default_factory=dict)
     """Passed to it, such as `eps` or `momentum`."""
     lr: Positive = 1e-3
     """Learning rate."""

@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    TypeAdapter,
+    WrapValidator,
+)
 
 
 def _number(value: Any) -> Any:
@@ -45,6 +54,13 @@ Rate = Annotated[float, Field(gt=0, le=1), AsNumber]
 Count = Annotated[int, Field(ge=1, le=10**15), AsNumber]
 Natural = Annotated[int, Field(ge=0, lt=2**63), AsNumber]
 Reference = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")]
+# Validated apart from their section, which would strip white space from the user's strings.
+_KWARGS = TypeAdapter(
+    dict[str, JsonValue], config=ConfigDict(allow_inf_nan=False, defer_build=True)
+)
+Kwargs = Annotated[
+    dict[str, JsonValue], WrapValidator(lambda given, _: _KWARGS.validate_python(given))
+]
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def parse_assignments(assignments: Iterable[str]) -> Layer:
         section, *keys = path.strip().split(".", 2)
         if not equals or not keys:
             raise InputError(f"--set takes section.key=value, not {assignment!r}")
-        value = yaml_text.parse(text, f"--set {path}")
+        value = yaml_text.parse_argument(text, f"--set {path}")
         if len(keys) == 2:
             value = {keys[1]: value}
         layer = merge(layer, as_layer({section: {keys[0]: value}}))

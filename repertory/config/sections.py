@@ -187,7 +187,7 @@ class ClusterSection(Section):
     def _as_first_and_last(cls, value: Any) -> Any:
         if value is None:
             return None
-        ends = re.split(r"[-,]", value.strip("[]() ")) if isinstance(value, str) else value
+        ends = re.split(r"[-\u2013,]", value.strip("[]() ")) if isinstance(value, str) else value
         ends = ends if isinstance(ends, list | tuple) else [ends]
         if len(ends) not in (1, 2) or not all(re.fullmatch(r"[\d_ ]+", str(end)) for end in ends):
             raise ValueError("expected one port, or the first and last as in 20000-20099")

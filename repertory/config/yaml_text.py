@@ -1,12 +1,14 @@
-"""Reads YAML as people type and save it, safely and within limits."""
+"""Reads and writes the YAML of configs: safely, within limits, and without altering text."""
 
-import codecs
 import re
+import unicodedata
 from collections.abc import Hashable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
 
 from protos.errors import InputError
 
@@ -17,10 +19,9 @@ MAX_EXPANDED_NODES = 20_000
 
 _TAG = "tag:yaml.org,2002:"
 # Word processors and web pages put these in place of what was typed.
-_LOOKALIKES = str.maketrans(
-    {"\u00a0": " ", "\u200b": "", "\ufeff": "", "\u2212": "-", "\u2013": "-", "\x1a": ""}
-    | {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"}
-)
+_ODD_SPACE = re.compile(r"[\u00a0\u2000-\u200b\u202f\u2060\ufeff]|^\s|(?<=:)\s|\s$")
+_CURLY_QUOTE = re.compile(r"^(?:[\u2018\u201a\u201c-\u201e]|\u2019(?=.*\u2019$))")
+_DASH = re.compile(r"[\u2010-\u2015\u2212\uff0d]")
 # YAML 1.1 reads 1e-4 as text, 010 as 8, 1:30 as 90 and 2024-01-01 as a date. These do not.
 _SCALARS = {
     "int": r"[-+]?\d+(_\d+)*",
@@ -32,9 +33,34 @@ _SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that refuses duplicate keys, and pasted characters that pass for syntax."""
+
     yaml_implicit_resolvers = {  # noqa: RUF012
         None: [(_TAG + name, re.compile(f"(?:{form})$")) for name, form in _SCALARS.items()]
     }
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        token = super().scan_plain()
+        if lookalike := _find_lookalike(token.value):
+            character, remedy = lookalike
+            raise _problem(
+                f"{token.value[:40]!r} has U+{ord(character):04X} "
+                f"({unicodedata.name(character, 'a control character').lower()}). {remedy}, or put "
+                "the text in straight quotes to keep it",
+                token.start_mark,
+            )
+        return token
+
+    def scan_to_next_token(self) -> None:
+        """Skips tabs too, except as indentation. YAML allows that, but PyYAML does not."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            width = next(i for i in count() if self.peek(i) not in " \t")
+            is_indentation = self.allow_simple_key and not self.flow_level
+            if is_indentation and self.peek(width) not in "#\r\n\0":
+                raise _problem("a tab is used for indentation. Use spaces", self.get_mark())
+            self.forward(width)
+            super().scan_to_next_token()
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -65,7 +91,7 @@ _Dumper.add_representer(
 
 
 def dump(data: Any) -> str:
-    # Escapes keep the lookalike characters from being replaced when the text is read back.
+    # With escapes it is ASCII, which survives any terminal or editor on its way back here.
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=False, width=100)
 
 
@@ -81,44 +107,59 @@ def read_file(path: Path) -> Any:
 def read_bytes(data: bytes, path: str) -> Any:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than a config may be ({MAX_BYTES // 1024} KiB)")
-    return parse(_decode(data), path)
+    return parse(data, path)
 
 
-def parse(text: str, source: str) -> Any:
-    text = text.translate(_LOOKALIKES)
-    # A tab is harmless after a value or between it and its key, and ambiguous as indentation.
-    text = re.sub(r"(?<=:)\t+|[ \t]+(?=\r?$)|\t+(?=#)", " ", text, flags=re.MULTILINE)
+def parse(text: str | bytes, source: str) -> Any:
+    """`source` names the text in errors. Bytes are UTF-8, or UTF-16 with a byte order mark."""
     try:
         _check_limits(text)
         return yaml.load(text, _Loader)
+    except ReaderError as error:
+        remedy = ". Save the file as UTF-8" if isinstance(text, bytes) else ""
+        raise InputError(
+            f"{source} is not YAML text: it has the code {error.character:#04x} at position "
+            f"{error.position}{remedy}"
+        ) from None
     except yaml.MarkedYAMLError as error:
         cause = error.problem or error.context or ""
-        if "'\\t'" in cause:
-            cause = "a tab is used for indentation. Use spaces"
         mark = error.problem_mark or error.context_mark
         raise InputError(f"{source}, line {mark.line + 1 if mark else 1}: {cause}") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError, TypeError, IndexError) as error:
         raise InputError(f"{source} is not YAML text: {str(error).splitlines()[0]}") from None
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+def parse_argument(text: str, source: str) -> Any:
+    """A value from the command line, where a `#` is never meant to start a comment."""
+    value = parse(text, source)
+    node = yaml.compose(text, _Loader)
+    if "#" in text[node.end_mark.index if node else 0 :]:
+        raise InputError(
+            f"{source}: YAML would drop everything from the #. Put the value in quotes that the "
+            "shell passes on, as in '\"a #1\"'"
+        )
+    return value
+
+
+def _find_lookalike(unquoted: str) -> tuple[str, str] | None:
+    """A character that seems to be a space, quote or minus but would be read as text, and what to
+    do about it. Dashes and apostrophes inside words are text either way, and pass."""
+    if found := _ODD_SPACE.search(unquoted):
+        return found[0], "Remove it or type a plain space"
+    if found := _CURLY_QUOTE.search(unquoted):
+        return found[0], "Type \" or ' in its place"
+    if found := _DASH.search(unquoted):
+        retyped = _DASH.sub("-", unquoted)
+        if retyped.startswith("- ") or re.fullmatch(f"---|{_SCALARS['float']}", retyped):
+            return found[0], "Type - in its place"
+    return None
 
 
 def _problem(message: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=message, problem_mark=mark)
 
 
-def _check_limits(text: str) -> None:
+def _check_limits(text: str | bytes) -> None:
     """Works on the parser's events, so nothing has been built or expanded yet."""
     opened: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}

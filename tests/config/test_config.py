@@ -42,16 +42,14 @@ def read(tmp_path):
         CLEAN.replace("td3", "TD3").replace("true", "Yes"),
         CLEAN.replace("algo:", "Algo:").replace("layer_norm", "Layer-Norm"),
         CLEAN.replace("[64, 32]", "64, 32"),
-        CLEAN.replace("td3", "\u201ctd3\u201d").replace("  ", "\u00a0\u00a0"),
+        "\t# \u201ca\u00a0note\u201d\n\t\n"
+        + CLEAN.replace("64, ", "64,\t").replace("td3", "td3\t# b"),
         CLEAN.replace("lr: ", "lr:\t").replace("\n", " \t\n"),
         "---\n# a note\n" + CLEAN + "eval:\n",
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        ("# é\n" + CLEAN).encode("cp1252"),
-        *(
-            CLEAN.encode(name)
-            for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-        ),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16")),
     ],
 )
 def test_a_loosely_typed_file_reads_as_the_clean_one(read, variant):
@@ -134,9 +132,7 @@ def test_set_reads_lists_mappings_and_text():
 )
 def test_users_text_stays_text_in_a_saved_config(text):
     config = Config(env={"id": "X", "kwargs": {"value": text}}, algo="sac")
-    assert (
-        yaml_text.parse(to_yaml(config), "")["env"]["kwargs"]["value"] == config.env.kwargs["value"]
-    )
+    assert yaml_text.parse(to_yaml(config), "")["env"]["kwargs"]["value"] == text
 
 
 def test_defaults_follow_the_algorithm_and_yield_to_the_user():
