@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,13 @@ Axis = Literal["steps", "time"]
 SIZE_INCHES = (11, 4.2)
 REDRAW_EVERY_S = 2.0
 _BAND_POINTS = 200
+_BAND_NOTE = "Thick line: mean of the seeds. Band: from the lowest seed to the highest."
+# A long curve is cut into about this many, which is more than a panel has pixels.
+_STRETCHES = 2000
 _MAX_LABEL_SETTINGS = 3
-# These say where and for how long a run goes on, and not how it learns.
+_ALWAYS_NAMED = ("env.id", "algo.name")
+_NOTES = {"run.init_from": "warm start from {}"}
+# These mostly say where and for how long a run goes on, and not how it learns.
 _INCIDENTAL = {"format", "run", "cluster", "metrics", "checkpoint", "eval"}
 
 
@@ -52,11 +57,11 @@ def plot(
     figure.set_layout_engine("constrained")
     training, evaluation = figure.subplots(1, 2, sharex=True, sharey=True)
     lines = []
-    for index, runs in enumerate(groups.values()):
-        episodes, evaluations = zip(*map(load_curves, runs), strict=True)
+    for index, (_, runs) in enumerate(groups):
+        episodes, evaluations = zip(*(_read_traces(run, x, window) for run in runs), strict=True)
         style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
-        lines.append(_draw(training, episodes, x, window, style))
-        _draw(evaluation, evaluations, x, 1, style | {"marker": "." if len(runs) == 1 else ""})
+        lines.append(_draw(training, episodes, style))
+        _draw(evaluation, evaluations, style | {"marker": "." if len(runs) == 1 else ""})
     training.set(title="Training episodes, moving average", ylabel="return")
     evaluation.set(title="Evaluation, without noise")
     for axes in training, evaluation:
@@ -65,7 +70,12 @@ def plot(
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     legend = figure.legend(
-        lines, list(groups), loc="outside lower center", ncols=min(3, len(groups)), frameon=False
+        lines,
+        [label for label, _ in groups],
+        title=_BAND_NOTE if training.collections or evaluation.collections else None,
+        loc="outside lower center",
+        ncols=min(3, len(groups)),
+        frameon=False,
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -96,10 +106,11 @@ def show(run_dirs: Paths, x: Axis, window: int | None, out: Path | None, follow:
     from matplotlib import pyplot
 
     figure = None if out else pyplot.figure("Repertory", SIZE_INCHES)
+    directories = [RunDirectory(Path(each).expanduser()) for each in run_dirs]
     while True:
-        goes_on = follow and any(RunDirectory(Path(each)).is_live() for each in run_dirs)
+        goes_on = follow and any(each.is_live() for each in directories)
         # A run that is starting has no config yet.
-        ready = [each for each in run_dirs if not goes_on or RunDirectory(Path(each)).holds_a_run()]
+        ready = [each.path for each in directories if not goes_on or each.holds_a_run()]
         if ready:
             figure = plot(*ready, x=x, window=window, figure=figure)
             if out:
@@ -116,65 +127,132 @@ def show(run_dirs: Paths, x: Axis, window: int | None, out: Path | None, follow:
         pyplot.show()
 
 
-def _group(run_dirs: Paths) -> dict[str, list[Path]]:
-    """The runs of each config, under a label that tells it from the others."""
-    configs: list[dict[str, Any]] = []
-    members: list[list[Path]] = []
-    for path in dict.fromkeys(Path(each).expanduser() for each in run_dirs):
-        if (config := _read_config(path)) not in configs:
-            configs.append(config)
-            members.append([])
-        members[configs.index(config)].append(path)
-    groups = {}
-    for config, paths in zip(configs, members, strict=True):
-        kin = [c for c in configs if all(c[k] == config[k] for k in ("env.id", "algo.name"))]
-        own = [f"{k}={v}" for k, v in config.items() if any(c.get(k) != v for c in kin)]
-        details = own if len(own) <= _MAX_LABEL_SETTINGS else [str(paths[0])]
-        seeds = [f"{len(paths)} seeds"] if len(paths) > 1 else []
-        groups[", ".join([config["env.id"], config["algo.name"], *details, *seeds])] = paths
-    return groups
+class _Run(NamedTuple):
+    path: Path
+    seed: int
+    # Whatever shapes its curves, apart from the seed.
+    settings: dict[str, Any]
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _group(run_dirs: Paths) -> list[tuple[str, list[Path]]]:
+    """The seeds of each config, under a label that tells them from the others."""
+    paths = (Path(each).expanduser() for each in run_dirs)
+    groups: list[list[_Run]] = []
+    for run in map(_read_run, {os.path.realpath(path): path for path in paths}.values()):
+        for group in groups:
+            # A seed that comes again is a repeat, and would count twice in the mean.
+            if group[0].settings == run.settings and all(run.seed != each.seed for each in group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    names = [_name(group[0], [other[0].settings for other in groups]) for group in groups]
+    labelled = []
+    for name, group in zip(names, groups, strict=True):
+        place = [str(group[0].path)] if names.count(name) > 1 else []
+        seeds = [f"{len(group)} seeds"] if len(group) > 1 else []
+        labelled.append((", ".join(name + place + seeds), [run.path for run in group]))
+    return labelled
+
+
+def _name(run: _Run, everyone: list[dict[str, Any]]) -> list[str]:
+    """Its task and algorithm, and how it differs from the others that share them."""
+    settings = run.settings
+    kin = [each for each in everyone if all(each[k] == settings[k] for k in _ALWAYS_NAMED)]
+    own = [
+        f"{key}={value}"
+        for key, value in settings.items()
+        if key not in _NOTES and any(each.get(key, value) != value for each in kin)
+    ]
+    return [
+        *(settings[key] for key in _ALWAYS_NAMED),
+        *(note.format(settings[key]) for key, note in _NOTES.items() if settings[key]),
+        *(own if len(own) <= _MAX_LABEL_SETTINGS else [str(run.path)]),
+    ]
+
+
+def _read_run(path: Path) -> _Run:
     directory = RunDirectory(path)
     if not directory.holds_a_run():
         raise InputError(f"{path} holds no run")
     try:
         sections = yaml_text.read_file(directory.config)
-        return {"env.id": sections["env"]["id"], "algo.name": sections["algo"]["name"]} | {
+        run = sections["run"]
+        settings = {
+            "env.id": sections["env"]["id"],
+            "algo.name": sections["algo"]["name"],
+            "run.inline": run.get("inline", False),
+            "run.init_from": run.get("init_from") and os.path.normpath(run["init_from"]),
+            "eval.max_episode_steps": sections.get("eval", {}).get("max_episode_steps"),
+        } | {
             f"{name}.{key}": value
             for name, values in sections.items()
             if name not in _INCIDENTAL
             for key, value in values.items()
         }
+        return _Run(path, run.get("seed", 0), settings)
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{directory.config} is not the config of a run") from None
 
 
-def _draw(
-    axes: "Axes", curves: Sequence[Curve], x: Axis, window: int | None, style: dict[str, Any]
-) -> Any:
-    curves = [curve for curve in curves if len(curve.returns)]
-    xs = [curve.env_steps if x == "steps" else curve.wall_s for curve in curves]
-    ys = [moving_average(c.returns, window or max(1, len(c.returns) // 20)) for c in curves]
-    if len(curves) == 1:
-        axes.plot(xs[0], curves[0].returns, color=style["color"], alpha=0.2, linewidth=0.6)
-        return axes.plot(xs[0], ys[0], **style)[0]
-    for own_x, own_y in zip(xs, ys, strict=True):
-        axes.plot(own_x, own_y, color=style["color"], alpha=0.45, linewidth=0.8)
+class _Trace(NamedTuple):
+    """The points of a curve that are drawn, in the order of x."""
+
+    x: np.ndarray
+    returns: np.ndarray
+    average: np.ndarray
+
+
+def _read_traces(run_dir: Path, x: Axis, window: int | None) -> tuple[_Trace, _Trace]:
+    episodes, evaluations = load_curves(run_dir)
+    return _trace(episodes, x, window), _trace(evaluations, x, 1)
+
+
+def _trace(curve: Curve, x: Axis, window: int | None) -> _Trace:
+    xs, returns = curve.env_steps if x == "steps" else curve.wall_s, curve.returns
+    # An evaluation is logged at the step of its weights, which need not be the newest.
+    order = np.argsort(xs, kind="stable")
+    order = order[np.isfinite(returns)[order]]
+    returns = returns[order]
+    shown = _outline(returns)
+    average = moving_average(returns, window or max(1, len(returns) // 20), shown)
+    return _Trace(xs[order[shown]], returns[shown], average)
+
+
+def _outline(values: np.ndarray) -> np.ndarray:
+    """Indices of the ends, and of each stretch's lowest and highest: all that pixels can show."""
+    width = max(1, len(values) // _STRETCHES)
+    kept = {0, len(values) - 1} if len(values) else set()
+    for start in range(0, len(values), width):
+        stretch = values[start : start + width]
+        kept |= {start + int(stretch.argmin()), start + int(stretch.argmax())}
+    return np.array(sorted(kept), int)
+
+
+def _draw(axes: "Axes", traces: Sequence[_Trace], style: dict[str, Any]) -> Any:
+    traces = [trace for trace in traces if len(trace.x)]
+    if len(traces) == 1:
+        axes.plot(traces[0].x, traces[0].returns, color=style["color"], alpha=0.2, linewidth=0.6)
+        return axes.plot(traces[0].x, traces[0].average, **style)[0]
+    for trace in traces:
+        axes.plot(trace.x, trace.average, color=style["color"], alpha=0.45, linewidth=0.8)
     # Only where every run has got to, or a seed that ends early would pull the mean about.
-    start, end = max((own[0] for own in xs), default=1), min((own[-1] for own in xs), default=0)
+    start = max((trace.x[0] for trace in traces), default=1)
+    end = min((trace.x[-1] for trace in traces), default=0)
     if start > end:
         return axes.plot([], [], **style)[0]
     grid = np.linspace(start, end, _BAND_POINTS)
-    table = np.array([np.interp(grid, *pair) for pair in zip(xs, ys, strict=True)])
+    table = np.array([np.interp(grid, trace.x, trace.average) for trace in traces])
     axes.fill_between(grid, table.min(0), table.max(0), color=style["color"], alpha=0.18, lw=0)
     return axes.plot(grid, table.mean(0), linewidth=2, **style)[0]
 
 
-def moving_average(values: np.ndarray, window: int) -> np.ndarray:
-    """Centred, and narrower near the ends, so that it neither lags nor hides the last points."""
-    index = np.arange(len(values))
-    reach = np.minimum(window // 2, np.minimum(index, index[::-1]))
+def moving_average(values: np.ndarray, window: int, at: np.ndarray | None = None) -> np.ndarray:
+    """Centred, and narrower near the ends, so that it neither lags nor hides the last points.
+
+    `at` holds the indices to give it for. Unset: all.
+    """
+    index = np.arange(len(values)) if at is None else at
+    reach = np.minimum(min(window // 2, len(values)), np.minimum(index, len(values) - 1 - index))
     sums = np.concatenate([[0], np.cumsum(values)])
     return (sums[index + reach + 1] - sums[index - reach]) / (2 * reach + 1)

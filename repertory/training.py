@@ -14,7 +14,7 @@ from repertory.config.schema import Config
 from repertory.errors import RunFailedError
 from repertory.monitor.display import Display
 from repertory.monitor.progress import Progress
-from repertory.result import Result, load_curves
+from repertory.result import Result
 from repertory.runtime.cluster import connect, joins_a_cluster
 from repertory.runtime.inheritance import resumed, started
 from repertory.runtime.launch import cancel_launch
@@ -82,7 +82,7 @@ def train(
         first = signals.received[0]
         raise KeyboardInterrupt if first == signal.SIGINT else SystemExit(128 + first)
     progress, totals = session.progress, session.totals
-    return Result(
+    return Result.of_run(
         directory.path,
         progress.status,
         progress.reason or "",
@@ -90,7 +90,6 @@ def train(
         totals.updates,
         totals.wall_s,
         totals.eval_return,
-        load_curves(directory.path),
     )
 
 

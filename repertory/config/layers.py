@@ -22,7 +22,7 @@ FORMAT = 1
 
 # These belong to one invocation.
 _NOT_INHERITED = {
-    "run": ("time_limit_s", "resume", "init_from", "dir"),
+    "run": ("time_limit_s", "resume", "dir"),
     "cluster": ("address",),
     "metrics": ("port",),
 }
