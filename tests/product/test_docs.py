@@ -14,6 +14,7 @@ import typer
 
 import repertory
 from benchmarks.runs import fresh_return, summary
+from learner.algorithms import ALGORITHMS
 from repertory.cli.app import app
 from repertory.config import yaml_text
 from repertory.config.layers import parse_assignments
@@ -26,6 +27,21 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def unknown_settings(text):
+    """Those in backticks or after --set. An `algo` key may belong to any algorithm."""
+    keys = {name: set(kind.model_fields) for name, kind in section_types().items()}
+    keys["algo"] = {key for entry in ALGORITHMS.values() for key in entry.Settings.model_fields}
+    named = re.findall(rf"(?:`|--set )({'|'.join(keys)})\.(?!jsonl?\b)(\w+)", text)
+    return [f"{section}.{key}" for section, key in named if key not in keys[section]]
+
+
+def test_a_setting_that_does_not_exist_is_found_in_every_section():
+    assert not unknown_settings("`algo.lr`, `algo.dueling`, --set algo.temperature=1, `run.seed`")
+    for section in section_types():
+        assert unknown_settings(f"`{section}.gama`") == [f"{section}.gama"]
+        assert unknown_settings(f"--set {section}.gama=1") == [f"{section}.gama"]
 
 
 def test_the_config_and_metrics_references_equal_the_code():
@@ -51,9 +67,7 @@ def test_links_settings_and_commands_in_the_manual_exist(page):
         assert linked.exists()
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-    sections = {name: kind for name, kind in section_types().items() if name != "algo"}
-    for section, key in re.findall(rf"`({'|'.join(sections)})\.(?!jsonl)(\w+)", text):
-        assert key in sections[section].model_fields
+    assert not unknown_settings(text)
     for block in blocks(page, "yaml"):
         repertory.load_config(yaml_text.parse(block, page.name))
     commands = typer.main.get_command(app).commands
