@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14protos/control.proto\x12\x0crepertory.v1\"\x0f\n\rStatusRequest\"A\n\x0cScaleRequest\x12\x13\n\x06\x61\x63tors\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tautomatic\x18\x02 \x01(\x08\x42\t\n\x07_actors\",\n\x0cNoiseRequest\x12\x12\n\x05scale\x18\x01 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_scale\"\r\n\x0bStopRequest\"\x1b\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\x89\x02\n\x07\x43ontrol\x12@\n\x06Status\x12\x1b.repertory.v1.StatusRequest\x1a\x19.repertory.v1.StatusReply\x12>\n\x05Scale\x12\x1a.repertory.v1.ScaleRequest\x1a\x19.repertory.v1.StatusReply\x12>\n\x05Noise\x12\x1a.repertory.v1.NoiseRequest\x1a\x19.repertory.v1.StatusReply\x12<\n\x04Stop\x12\x19.repertory.v1.StopRequest\x1a\x19.repertory.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14protos/control.proto\x12\x0crepertory.v1\"\x0f\n\rStatusRequest\"A\n\x0cScaleRequest\x12\x13\n\x06\x61\x63tors\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tautomatic\x18\x02 \x01(\x08\x42\t\n\x07_actors\",\n\x0cNoiseRequest\x12\x12\n\x05scale\x18\x01 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_scale\"\x1b\n\x0bStopRequest\x12\x0c\n\x04wait\x18\x01 \x01(\x08\"*\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\r\n\x05\x65nded\x18\x02 \x01(\x08\x32\x89\x02\n\x07\x43ontrol\x12@\n\x06Status\x12\x1b.repertory.v1.StatusRequest\x1a\x19.repertory.v1.StatusReply\x12>\n\x05Scale\x12\x1a.repertory.v1.ScaleRequest\x1a\x19.repertory.v1.StatusReply\x12>\n\x05Noise\x12\x1a.repertory.v1.NoiseRequest\x1a\x19.repertory.v1.StatusReply\x12<\n\x04Stop\x12\x19.repertory.v1.StopRequest\x1a\x19.repertory.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,9 +28,9 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_NOISEREQUEST']._serialized_start=122
   _globals['_NOISEREQUEST']._serialized_end=166
   _globals['_STOPREQUEST']._serialized_start=168
-  _globals['_STOPREQUEST']._serialized_end=181
-  _globals['_STATUSREPLY']._serialized_start=183
-  _globals['_STATUSREPLY']._serialized_end=210
-  _globals['_CONTROL']._serialized_start=213
-  _globals['_CONTROL']._serialized_end=478
+  _globals['_STOPREQUEST']._serialized_end=195
+  _globals['_STATUSREPLY']._serialized_start=197
+  _globals['_STATUSREPLY']._serialized_end=239
+  _globals['_CONTROL']._serialized_start=242
+  _globals['_CONTROL']._serialized_end=507
 # @@protoc_insertion_point(module_scope)

@@ -23,11 +23,15 @@ class NoiseRequest(_message.Message):
     def __init__(self, scale: _Optional[float] = ...) -> None: ...
 
 class StopRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("wait",)
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    wait: bool
+    def __init__(self, wait: bool = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("json",)
+    __slots__ = ("json", "ended")
     JSON_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     json: str
-    def __init__(self, json: _Optional[str] = ...) -> None: ...
+    ended: bool
+    def __init__(self, json: _Optional[str] = ..., ended: bool = ...) -> None: ...

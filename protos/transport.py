@@ -17,6 +17,7 @@ from protos.heap import keep_freed_memory
 
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_CONCURRENT_CALLS = 8192
+SERVER_THREADS = 4
 TLS_SERVER_NAME = "repertory"
 KEEPALIVE_EVERY_MS = 10_000
 KEEPALIVE_TIMEOUT_MS = 10_000
@@ -59,7 +60,11 @@ def join_address(host: str, port: int) -> str:
 
 
 def open_server(
-    host: str, port: int | range, access: Access, max_message_bytes: int = MAX_MESSAGE_BYTES
+    host: str,
+    port: int | range,
+    access: Access,
+    max_message_bytes: int = MAX_MESSAGE_BYTES,
+    threads: int = SERVER_THREADS,
 ) -> tuple[grpc.Server, str]:
     """Returns a bound server that has not started, and its address.
 
@@ -67,7 +72,7 @@ def open_server(
     """
     keep_freed_memory()
     server = grpc.server(
-        ThreadPoolExecutor(max_workers=4),
+        ThreadPoolExecutor(max_workers=threads),
         interceptors=[_TokenGuard(access)],
         maximum_concurrent_rpcs=MAX_CONCURRENT_CALLS,
         options=[

@@ -1,5 +1,7 @@
 """The list of commands."""
 
+from typing import Annotated
+
 import typer
 
 from repertory.cli import control, plot, policies, replay, train
@@ -12,6 +14,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"repertory {version('repertory')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    """Declares the options that come before any command."""
+
+
 # So that a negative number reaches its range check, and is not taken for an option.
 _NUMBERS = {"ignore_unknown_options": True}
 

@@ -1,4 +1,4 @@
-"""`status`, `scale`, `noise` and `stop`."""
+"""The commands that watch and steer a run: `status`, `scale`, `noise` and `stop`."""
 
 import json
 from collections import Counter
@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from repertory.control.limits import MAX_ACTORS
+from repertory.control.limits import ENDED_STATUSES, MAX_ACTORS
+from repertory.errors import RunFailedError
 
 if TYPE_CHECKING:
     from repertory.control.client import RunClient
+
+# Enough for a last save and for the mirror to catch up.
+STOP_TIMEOUT_S = 900
+MAX_STOP_TIMEOUT_S = 1_000_000
 
 Run = Annotated[str, Argument(metavar="RUN", help="A run directory, or HOST:PORT of a live run.")]
 Certificate = Annotated[
@@ -40,19 +45,32 @@ def status(
 
 
 def _describe(summary: dict[str, Any]) -> dict[str, str]:
+    """Rates, workers and addresses are shown only while they are current."""
     s = summary
-    hosts = Counter(worker["host"] for worker in s["workers"])
-    device = f" on {s['device']}" if s["device"] else ""
-    return {
-        "status": s["status"] + (f": {s['reason']}" if s["reason"] else ""),
-        "env steps": f"{s['env_steps']:,} ({s['env_steps_per_s']:,.0f}/s)",
-        "updates": f"{s['updates']:,} ({s['updates_per_s']:,.0f}/s), {s['algo']}{device}",
+    lines = {"status": s["status"] + (f": {s['reason']}" if s["reason"] else "")}
+    has_ended = s["status"] in ENDED_STATUSES
+    if s.get("waiting_for") and not has_ended:
+        lines["waiting for"] = s["waiting_for"]
+    is_running = not has_ended and s["status"] != "starting"
+
+    def counter(key: str) -> str:
+        return f"{s[key]:,}" + (f" ({s[f'{key}_per_s']:,.0f}/s)" if is_running else "")
+
+    lines |= {
+        "env steps": counter("env_steps"),
+        "updates": counter("updates") + (f", {s['algo']} on {s['device']}" if s["device"] else ""),
         "eval return": "-" if s["eval_return"] is None else f"{s['eval_return']:,.2f}",
+    }
+    restarts = ", ".join(f"{role} {count}" for role, count in s["restarts"].items())
+    if not is_running:
+        return lines | {"restarts": restarts}
+    hosts = Counter(worker["host"] for worker in s["workers"])
+    return lines | {
         "bottleneck": s["bottleneck"],
         "actors": f"{s['actors']} ({s['pending_actors']} pending)",
         "replay": f"{s['replay_size']:,} rows",
         "workers": ", ".join(f"{count} on {host}" for host, count in hosts.items()) or "-",
-        "restarts": ", ".join(f"{role} {count}" for role, count in s["restarts"].items()),
+        "restarts": restarts,
         "metrics": s["metrics_url"] or "-",
         "control": s["control_address"] or "-",
     }
@@ -86,7 +104,32 @@ def noise(
     print(f"Exploration noise is now {factor:g} times the configured one")
 
 
-def stop(run: Run, certificate: Certificate = None) -> None:
+def stop(
+    run: Run,
+    wait: Annotated[
+        bool, Option("--wait", help="Return when it has ended and everything is saved.")
+    ] = False,
+    timeout_s: Annotated[
+        float | None,
+        Option(
+            "--timeout", metavar="SECONDS", help=f"How long to --wait. Unset: {STOP_TIMEOUT_S:g}."
+        ),
+    ] = None,
+    certificate: Certificate = None,
+) -> None:
     """Ask a live run to save a checkpoint and end."""
-    _client(run, certificate).stop()
-    print("Stopping")
+    if timeout_s is not None and not (wait and 0 < timeout_s <= MAX_STOP_TIMEOUT_S):
+        raise BadParameter(
+            f"it needs --wait, and is above 0 and at most {MAX_STOP_TIMEOUT_S:,}",
+            param_hint="--timeout",
+        )
+    client = _client(run, certificate)
+    if not wait:
+        client.stop()
+        print("Stopping")
+        return
+    s = client.stop_and_wait(timeout_s or STOP_TIMEOUT_S)
+    ending = f"at {s['env_steps']:,} env steps and {s['updates']:,} updates: {s['reason']}"
+    if s["status"] not in ("stopped", "finished"):
+        raise RunFailedError(f"the run ended as {s['status']} {ending}")
+    print(f"{s['status'].capitalize()} {ending}")

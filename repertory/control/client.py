@@ -1,7 +1,10 @@
-"""Reaches a run by its directory or address. It imports neither torch nor Ray."""
+"""The client of a run's control service. It imports neither torch nor Ray."""
 
 import json
+import logging
+import math
 import re
+import time
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,38 +13,50 @@ import grpc
 from protos import control_pb2 as pb
 from protos import control_pb2_grpc
 from protos.errors import InputError
-from protos.transport import Access, open_channel
+from protos.transport import Access, explain_failure, open_channel
 from repertory.control.access import given_token, read_pem, required_token
+from repertory.control.limits import ENDED_STATUSES
 from repertory.errors import RunFailedError
 from repertory.store.directory import RunDirectory
 
+logger = logging.getLogger(__name__)
+
 TIMEOUT_S = 5.0
-_LIVE = ("starting", "running")
+START_WAIT_S = 30.0
+_POLL_S = 0.05
+
+Summary = dict[str, Any]
+
+
+class NoAnswerError(RunFailedError):
+    """The control service could not be reached, or did not answer in time."""
 
 
 class RunClient:
-    """`run` is a run directory, or the HOST:PORT of a live run."""
+    """Sends commands to `run`, which is a run directory or the HOST:PORT of a live run."""
 
     def __init__(self, run: str, certificate: Path | None = None) -> None:
-        self._summary: dict[str, Any] | None = None
         self._run, self._certificate = run, certificate
-        self._directory = RunDirectory(Path(run).expanduser())
-        if self._directory.path.exists() or not re.fullmatch(r"[^/]+:\d+", run):
-            self._summary = self._directory.read_summary()
+        path = Path(run).expanduser()
+        is_address = re.fullmatch(r"[^/]+:\d+", run) and not path.exists()
+        self._directory = None if is_address else RunDirectory(path)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Summary:
         try:
-            return self._call("Status", pb.StatusRequest())
-        except (InputError, RunFailedError):  # It has ended, or is not ours to call.
-            if self._summary is None:
+            return json.loads(self._call("Status", pb.StatusRequest(), start_wait_s=0).json)
+        except (InputError, NoAnswerError) as error:  # It is starting, over, or not ours to call.
+            if self._directory is None:
                 raise
-            return self._directory.read_summary()
+            summary = self._directory.read_summary()
+            if isinstance(error, NoAnswerError) and summary["status"] == "running":
+                logger.warning("warning: %s. Its last summary may be out of date", error)
+            return summary
 
     def scale(self, actors: int | Literal["auto"]) -> None:
-        request = (
-            pb.ScaleRequest(automatic=True) if actors == "auto" else pb.ScaleRequest(actors=actors)
-        )
-        self._call("Scale", request)
+        if actors == "auto":
+            self._call("Scale", pb.ScaleRequest(automatic=True))
+        else:
+            self._call("Scale", pb.ScaleRequest(actors=actors))
 
     def noise(self, scale: float) -> None:
         self._call("Noise", pb.NoiseRequest(scale=scale))
@@ -49,30 +64,97 @@ class RunClient:
     def stop(self) -> None:
         self._call("Stop", pb.StopRequest())
 
-    def _locate(self) -> tuple[str, Access]:
-        certificate = self._certificate
-        if self._summary is None:
-            address, token = self._run, required_token("reaching a run by its address")
-        elif self._summary["status"] not in _LIVE:
-            raise InputError(f"the run in {self._run} is not live: it is {self._summary['status']}")
-        elif self._summary["control_address"] is None:
-            raise InputError(f"the run in {self._run} is starting, and takes no commands yet")
+    def stop_and_wait(self, timeout_s: float) -> Summary:
+        """Returns the last summary, once the run has ended and has saved everything."""
+        deadline = time.monotonic() + timeout_s
+        if self._directory is None:
+            summary = self._stop_by_address(deadline)
         else:
-            address = self._summary["control_address"]
-            token = given_token() or read_pem(self._directory.token).decode().strip()
-            if certificate is None and self._directory.certificate.exists():
-                certificate = self._directory.certificate
+            summary = self._stop_by_directory(self._directory, deadline)
+        if summary is None:
+            waiting_for = self.status().get("waiting_for")
+            raise RunFailedError(
+                f"the run is still stopping after {timeout_s:g} s"
+                + (f" (waiting for: {waiting_for})" if waiting_for else "")
+                + ". Raise --timeout to wait longer"
+            )
+        return summary
+
+    def _stop_by_directory(self, directory: RunDirectory, deadline: float) -> Summary | None:
+        try:
+            self._call("Stop", pb.StopRequest(), start_wait_s=deadline - time.monotonic())
+        except (InputError, NoAnswerError):
+            if directory.read_summary()["status"] not in ENDED_STATUSES:
+                raise
+        # The summary names the ending before the mirror is complete. The lock lasts until then.
+        while directory.is_live():
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(_POLL_S)
+        return directory.read_summary()
+
+    def _stop_by_address(self, deadline: float) -> Summary | None:
+        timeout_s = deadline - time.monotonic()
+        self.status()  # So that a failure below means that the run was there, and went.
+        try:
+            reply = self._call("Stop", pb.StopRequest(wait=True), timeout_s=timeout_s)
+        except NoAnswerError as error:
+            if time.monotonic() >= deadline:
+                return None
+            raise RunFailedError(f"the run did not say how it ended: {error}") from None
+        if not reply.ended:
+            raise RunFailedError(
+                f"the run at {self._run} is stopping, but its Repertory is too old to say when it "
+                "has ended. Give its directory to wait for it"
+            )
+        return json.loads(reply.json)
+
+    def _locate(self, start_wait_s: float) -> tuple[str, Access]:
+        directory, certificate = self._directory, self._certificate
+        if directory is None:
+            address, token = self._run, required_token("reaching a run by its address")
+        else:
+            address, token = self._await_address(directory, start_wait_s), _token_of(directory)
+            if certificate is None and directory.certificate.exists():
+                certificate = directory.certificate
         return address, Access(token, read_pem(certificate) if certificate else None)
 
-    def _call(self, method: str, request: Any) -> dict[str, Any]:
-        address, access = self._locate()
+    def _await_address(self, directory: RunDirectory, wait_s: float) -> str:
+        deadline = time.monotonic() + min(wait_s, START_WAIT_S)
+        while (summary := directory.read_summary())["status"] not in ENDED_STATUSES:
+            if address := summary.get("control_address"):
+                return address
+            if time.monotonic() >= deadline:
+                raise NoAnswerError(
+                    f"the run in {self._run} is still starting, and takes no commands yet"
+                )
+            time.sleep(_POLL_S)
+        raise InputError(f"the run in {self._run} is not live: it is {summary['status']}")
+
+    def _call(
+        self,
+        method: str,
+        request: Any,
+        timeout_s: float = TIMEOUT_S,
+        start_wait_s: float = math.inf,
+    ) -> pb.StatusReply:
+        address, access = self._locate(start_wait_s)
         with open_channel(address, access) as channel:
             rpc = getattr(control_pb2_grpc.ControlStub(channel), method)
             try:
-                return json.loads(rpc(request, timeout=TIMEOUT_S, metadata=access.metadata).json)
+                return rpc(request, timeout=timeout_s, metadata=access.metadata)
             except grpc.RpcError as error:
-                if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                    raise RunFailedError(
-                        f"no run answers at {address}: {error.details()}"
-                    ) from None
+                if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
+                    cause = explain_failure(error, timeout_s)
+                    raise NoAnswerError(f"no run answers at {address}: {cause}") from None
                 raise InputError(f"the run at {address} refused: {error.details()}") from None
+
+
+def _token_of(directory: RunDirectory) -> str:
+    """The run's own comes first, since an exported token may be meant for another run."""
+    try:
+        return read_pem(directory.token).decode().strip()
+    except InputError:  # Only the run's owner can read it.
+        if token := given_token():
+            return token
+        raise

@@ -11,9 +11,10 @@ import grpc
 from protos import control_pb2 as pb
 from protos import control_pb2_grpc
 from protos.errors import InputError
-from protos.transport import Access, open_server
+from protos.transport import SERVER_THREADS, Access, open_server
 from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
 
+MAX_WAITERS = 16
 _MAX_MESSAGE_BYTES = 4096
 
 
@@ -46,13 +47,17 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         self._summary = summary
         self._check_scale = check_scale
         self._lock = threading.Lock()
-        self._server, address = open_server(host, port, access, _MAX_MESSAGE_BYTES)
+        self._ended = threading.Event()
+        # Each caller that waits holds a thread.
+        self._waiters = threading.Semaphore(MAX_WAITERS)
+        threads = SERVER_THREADS + MAX_WAITERS
+        self._server, address = open_server(host, port, access, _MAX_MESSAGE_BYTES, threads)
         self.port = int(address.rpartition(":")[2])
         control_pb2_grpc.add_ControlServicer_to_server(self, self._server)
         self._server.start()
 
     def Status(self, request: Any, context: grpc.ServicerContext) -> pb.StatusReply:
-        return pb.StatusReply(json=json.dumps(self._summary()))
+        return pb.StatusReply(ended=self._ended.is_set(), json=json.dumps(self._summary()))
 
     def Scale(self, request: pb.ScaleRequest, context: grpc.ServicerContext) -> pb.StatusReply:
         if request.HasField("actors") == request.automatic or request.actors > MAX_ACTORS:
@@ -76,9 +81,19 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         return self.Status(request, context)
 
     def Stop(self, request: pb.StopRequest, context: grpc.ServicerContext) -> pb.StatusReply:
+        if request.wait and not self._waiters.acquire(blocking=False):
+            context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_WAITERS} callers already wait for it"
+            )
         with self._lock:
             self._commands.stops += 1
+        if request.wait:
+            while not self._ended.wait(0.2) and context.is_active():
+                pass
+            self._waiters.release()
         return self.Status(request, context)
 
     def close(self) -> None:
+        """Tells those who wait that the run has ended, so call it after the last save."""
+        self._ended.set()
         self._server.stop(grace=0.5).wait(2)

@@ -88,6 +88,7 @@ def test_train_eval_and_status(command):
     assert json.loads(command("status run --json")[1])["status"] == "finished"
     assert "finished: reached 600" in command("status run")[1]
     assert "is not live: it is finished" in command("scale run 3")[2]
+    assert command("stop run --wait")[1].startswith("Finished at 6")
 
 
 @pytest.mark.parametrize("file", ["learner.py", "protos/__init__.py"])
@@ -99,7 +100,7 @@ def test_a_file_that_shadows_one_of_our_packages_is_named(tmp_path, file):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--help", "presets", "status .", "scale . 2", "noise . 2", "stop ."]
+    "arguments", ["--help", "--version", "presets", "status .", "scale . 2", "noise . 2", "stop ."]
 )
 def test_quick_commands_import_nothing_heavy(tmp_path, arguments):
     command = [sys.executable, "-X", "importtime", "-m", "repertory", *arguments.split()]
