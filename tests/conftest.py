@@ -1,5 +1,6 @@
 """Imports nothing beyond torch, so that the learner's tests run where little else is installed."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -13,6 +14,12 @@ _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    # By default the collector walks through all that the libraries have made, again and again.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

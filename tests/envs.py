@@ -111,7 +111,7 @@ class Target(gym.Env):
 def _picture(shape, dtype, bright):
     def show(cue):
         image = np.zeros(shape, dtype)
-        image.flat[: image.size * (cue + 1) // 3] = bright
+        image.reshape(-1)[: image.size * (cue + 1) // 3] = bright
         return image
 
     return spaces.Box(0, bright, shape, dtype), show

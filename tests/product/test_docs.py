@@ -15,12 +15,13 @@ import typer
 import repertory
 from benchmarks.runs import fresh_return, summary
 from learner.algorithms import ALGORITHMS
+from repertory.cli import main
 from repertory.cli.app import app
 from repertory.config import yaml_text
 from repertory.config.layers import parse_assignments
 from repertory.config.schema import section_types
 from repertory.settings import DQN, TD3, Env, Run
-from tests.system.support import ROOT, cli, train_inline
+from tests.system.support import ROOT, train_inline
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -117,15 +118,19 @@ def run_example(name, folder):
 
 
 @pytest.mark.slow
-def test_the_docking_example_learns(tmp_path):
-    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    result = cli("train", "docking.yaml", "--inline", cwd=examples)
-    assert "the evaluation return reached" in result.stdout, result.stderr
+def test_the_docking_example_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["train", "docking.yaml", "--inline"])
+    assert "the evaluation return reached" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_the_api_example_stops_plots_and_exports(tmp_path):
-    assert "stopped, with a best evaluation" in run_example("python_api.py", tmp_path)
+def test_the_api_example_stops_plots_and_exports(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples/python_api.py"), run_name="__main__")
+    assert "stopped, with a best evaluation" in capsys.readouterr().out
     assert {"returns.png", "policy.onnx"} < {path.name for path in tmp_path.glob("runs/*/*")}
 
 

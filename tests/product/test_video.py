@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from unittest.mock import Mock
 
 import av
@@ -10,7 +12,7 @@ from actors.environments import Environments
 from actors.factory import make_env
 from actors.settings import EnvSettings
 from actors.video import Camera
-from tests.system.support import cli, require, train_inline
+from tests.system.support import ROOT, require, train_inline
 
 
 def frames(path):
@@ -28,23 +30,45 @@ def no_display(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
 
 
+def untrained_run(run_dir, env_id, episode_steps):
+    env = {"id": env_id, "max_episode_steps": episode_steps}
+    train_inline(run_dir, env=env, run={"env_steps": 8}, learner={"graphs": False})
+    return run_dir
+
+
 @pytest.mark.parametrize("suffix", ["mp4", "webm", "gif"])
 def test_an_episode_is_filmed_frame_by_frame(tmp_path, suffix):
-    train_inline(tmp_path, env={"id": "Pendulum-v1", "max_episode_steps": 8}, run={"env_steps": 8})
-    repertory.record_video(repertory.load_policy(tmp_path), path := tmp_path / f"new/film.{suffix}")
+    policy = repertory.load_policy(untrained_run(tmp_path, "Pendulum-v1", 8))
+    repertory.record_video(policy, path := tmp_path / f"new/film.{suffix}")
     assert frames(path).shape == (8, 500, 500, 3)
     assert_moves(frames(path))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("env", ["Hopper-v5", "dm_control/pendulum-swingup", "MinAtar/Breakout-v1"])
-def test_simulators_are_filmed_with_no_display(tmp_path, env, monkeypatch):
-    require(library="OSMesa")
-    train_inline(tmp_path, env={"id": env, "max_episode_steps": 10}, run={"env_steps": 8})
-    monkeypatch.delenv("MUJOCO_GL", raising=False)
-    result = cli("eval", tmp_path, "--episodes", 1, "--video", tmp_path / "film.mp4")
-    assert result.returncode == 0, result.stderr
+def test_minatar_is_filmed_with_no_display(tmp_path):
+    policy = repertory.load_policy(untrained_run(tmp_path, "MinAtar/Breakout-v1", 10))
+    repertory.record_video(policy, tmp_path / "film.mp4")
     assert_moves(frames(tmp_path / "film.mp4"))
+
+
+@pytest.mark.slow
+def test_mujoco_is_filmed_with_no_display(tmp_path, monkeypatch):
+    """In a new process, since MuJoCo chooses how to draw when it is imported."""
+    require(library="OSMesa")
+    envs = "dm_control/pendulum-swingup", "Hopper-v5"
+    runs = [untrained_run(tmp_path / str(number), env, 4) for number, env in enumerate(envs)]
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    script = """
+import sys
+from repertory.cli import main
+for run in sys.argv[1:]:
+    try:
+        main(["eval", run, "--episodes", "1", "--video", f"{run}/film.mp4"])
+    except SystemExit as stop:
+        assert stop.code == 0
+"""
+    subprocess.run([sys.executable, "-c", script, *runs], cwd=ROOT, check=True, timeout=200)
+    for run in runs:
+        assert_moves(frames(run / "film.mp4"))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +93,8 @@ def test_the_camera_follows_a_mujoco_robot():
 
 def test_the_evaluator_films_the_observation_of_an_env_that_does_not_draw(tmp_path):
     env = {"id": "tests.envs:Film", "kwargs": {"side": 17, "length": 6}}
-    result = train_inline(tmp_path, env=env, eval={"video_every_s": 1e-6, "video_steps": 4})
+    filming = {"video_every_s": 1e-6, "video_steps": 4}
+    result = train_inline(tmp_path, env=env, eval=filming, learner={"graphs": False})
     films = sorted((tmp_path / "videos").iterdir())
     assert [int(film.stem) for film in films] == result.curves.evaluations.env_steps.tolist()
     assert frames(films[0]).shape == (4, 272, 272, 3)

@@ -45,6 +45,16 @@ def drawn(source, count=2000, seed=0):
     return {name: column.numpy() for name, column in source.copy.gather(slots).items()}
 
 
+def drawn_once_each(source, count, seed=0):
+    """The rows in the distinct slots of a draw."""
+    slots = source.copy.draw(count, torch.Generator().manual_seed(seed)).unique()
+    return {name: column.numpy() for name, column in source.copy.gather(slots).items()}
+
+
+def assert_rows_are(rows, table, numbers):
+    assert not [name for name in table if not np.array_equal(rows[name], table[name][numbers])]
+
+
 def holds(source, numbers):
     """Polls, and then says whether exactly these rows can be drawn."""
     source.poll()
@@ -91,11 +101,10 @@ def test_the_copy_equals_plain_lists_through_inserts_deaths_and_priorities(seed,
         assert len(source.copy._pools[0]) == len(frames)
         if not held:
             continue
-        rows = drawn(source, 5000)
+        rows = drawn_once_each(source, 5000)
         numbers = rows["reward"].astype(int)
-        assert set(numbers) == set(held)
-        for name, column in filmed(0, total, period).items():
-            np.testing.assert_array_equal(rows[name], column[numbers])
+        assert sorted(numbers) == sorted(held)
+        assert_rows_are(rows, filmed(0, total, period), numbers)
         if alpha:
             rows, chances = source.draw(generator)
             numbers = rows["reward"].int().tolist()
@@ -203,12 +212,10 @@ def test_no_row_is_wrong_or_doubled_while_real_shards_die_and_come_back(serve, m
             port = int(links[shard].address.rpartition(":")[2])
             servers[shard] = serve(shard=shards[shard], port=port)
         eventually(lambda: source.ready(1))
-        slots = source.copy.draw(500, torch.Generator().manual_seed(turn)).unique()
-        rows = {name: column.numpy() for name, column in source.copy.gather(slots).items()}
+        rows = drawn_once_each(source, 500, seed=turn)
         numbers = rows["reward"].astype(int)
-        assert len(set(numbers)) == len(slots)
-        for name, column in expected.items():
-            np.testing.assert_array_equal(rows[name], column[numbers])
+        assert len(set(numbers)) == len(numbers)
+        assert_rows_are(rows, expected, numbers)
     held = {int(n) for shard in shards.values() for n in shard.export(0, 999).rows["reward"]}
     eventually(lambda: source.ready(1) and set(drawn(source, 20_000)["reward"]) == held)
     assert len(source.copy) == len(held)

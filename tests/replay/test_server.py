@@ -112,12 +112,23 @@ def test_a_second_shard_on_a_port_fails_and_names_it(serve):
         serve(port=port)
 
 
-def test_a_process_that_serves_calls_can_fork_helpers_as_ray_does(serve):
-    link = RemoteLink(serve().address, Access("secret"))
-    for _ in range(100):
-        calls = [link.stats() for _ in range(10)]
-        assert subprocess.run("true", preexec_fn=int, timeout=10).returncode == 0
-        assert all(call.result().capacity for call in calls)
+def test_a_process_that_serves_calls_can_fork_helpers_as_ray_does():
+    """A new process, since forking this one, with all that it has loaded, is slow."""
+    script = """
+import subprocess, numpy
+from protos.transport import Access
+from replay_server.client.links import RemoteLink
+from replay_server.server import ShardServer
+from replay_server.shard import Shard
+server = ShardServer(Shard(7, None, numpy.random.default_rng(0)), Access("secret"), "127.0.0.1")
+link = RemoteLink(server.address, Access("secret"))
+for _ in range(100):
+    calls = [link.stats() for _ in range(10)]
+    assert subprocess.run("true", preexec_fn=int, timeout=10).returncode == 0
+    assert all(call.result().capacity for call in calls)
+server.close(0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 def test_channels_ignore_proxy_settings(serve):

@@ -29,7 +29,9 @@ def test_a_run_says_where_its_batches_come_from_and_saves_priorities(
 
 def test_bf16_reaches_the_learner_and_a_card_without_it_is_refused(tmp_path, monkeypatch):
     for bf16 in True, False:
-        train_inline(tmp_path / str(bf16), algo={"hidden": (64, 64)}, learner={"bf16": bf16})
+        # Few eager updates show it. test_devices.py has recorded ones.
+        sections = {"run": {"env_steps": 256}, "learner": {"bf16": bf16, "graphs": False}}
+        train_inline(tmp_path / str(bf16), algo={"hidden": (64, 64)}, **sections)
     assert not same(*(latest_checkpoint(each).learner for each in tmp_path.glob("*/checkpoints")))
     monkeypatch.setattr(learner, "has_usable_gpu", lambda required: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
