@@ -88,7 +88,7 @@ class Contents:
     def is_ours(self) -> bool:
         """Whether a run wrote here. The first release left no identity, so its files must tell."""
         return (
-            IDENTITY in self.names
+            "id" in self.read_json(IDENTITY)
             or self.read_json(SUMMARY).keys() >= _SUMMARY_KEYS
             or bool(self.checkpoints())
         )

@@ -117,6 +117,8 @@ class RunDirectory:
         """Leaves what commands need to reach the live run."""
         write_atomically(self.token, token.encode(), durable=False, mode=0o600)
         if self.owns_certificate():
+            if self.certificate.read_bytes() == certificate:
+                return
             self.certificate.unlink()
         if certificate:
             self.claim_certificate(certificate)

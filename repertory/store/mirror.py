@@ -67,7 +67,7 @@ class Mirror:
         with self._refusing("read"):
             remote = Remote(self._fs, self._root)
             found = self._compare(remote)
-            if found.is_another_run or not (found.holds_a_run and found.is_newer):
+            if found.is_another_run or not found.is_newer or not remote.pieces(CONFIG):
                 return None
             with remote.contents().open(CONFIG) as file:
                 return file.read(max_bytes)
@@ -146,11 +146,13 @@ class Mirror:
     def _compare(self, remote: Remote) -> Comparison:
         there, here = remote.contents(), self._directory.contents()
         theirs, ours, run_id = there.progress(), here.progress(), remote.index.run_id
-        holds_a_run = CONFIG in there.names
+        holds_a_run = CONFIG in there.names or there.has_results()
         # A run without results has nothing to lose, so it gives way to any other.
         differs = run_id not in (None, here.identity() or run_id)
         differs = differs and there.has_results() and here.has_results()
-        is_newer = theirs > ours or (holds_a_run and not ours and CONFIG not in here.names)
+        is_newer = theirs > ours or (
+            holds_a_run and not here.has_results() and CONFIG not in here.names
+        )
         return Comparison(run_id, holds_a_run, differs, is_newer)
 
     def _probe(self, remote: Remote) -> None:
@@ -189,7 +191,7 @@ class Mirror:
             added.append(name)
         if remote.read_index().revision != remote.index.revision:
             raise InputError(f"checkpoint.mirror {self.uri} is being written by a live run")
-        kept = {IDENTITY, *foreign, *there.names, *here.matching(f"{EVENTS}|{VIDEO}")}
+        kept = {IDENTITY, CONFIG, *foreign, *there.names, *here.matching(f"{EVENTS}|{VIDEO}")}
         staging.commit(added, sorted(set(here.matching(MIRRORED)) - kept))
         self._known_revision = remote.index.revision
 

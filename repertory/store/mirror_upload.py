@@ -12,8 +12,8 @@ from repertory.store.directory import RunDirectory
 from repertory.store.mirror_index import Entry, Remote, fingerprint, new_part_name, read_blocks
 from repertory.store.replay_manifest import find_manifest, parse_manifest
 
-# A log's last part is sent again with the new bytes if it is the smaller of the two, or under the
-# first of these sizes, and never if it is over the second. That keeps the parts few.
+# A log's last part is sent again with the new bytes unless it is twice their size, which keeps
+# the parts few. One below the minimum always is, and one above the maximum never.
 MIN_PART_BYTES, MAX_PART_BYTES = 2**16, 2**24
 _ATTEMPTS = 5
 
@@ -110,7 +110,7 @@ class Upload:
         start, parts = earlier.size_bytes, list(earlier.parts)
 
         def is_resent(part_bytes: int) -> bool:
-            return part_bytes < min(MAX_PART_BYTES, max(MIN_PART_BYTES, size - start))
+            return part_bytes < min(MAX_PART_BYTES, max(MIN_PART_BYTES, 2 * (size - start)))
 
         while parts and is_resent(parts[-1][1]):
             start -= parts.pop()[1]

@@ -68,8 +68,9 @@ def open_run(directory: RunDirectory, mirror: "Mirror | None", resume: bool) -> 
             stack.enter_context(directory.locked())
             Staging(directory).finish()
             opened = OpenedRun(directory, new_folders, is_lock_new)
-        except PermissionError as error:
-            raise InputError(f"cannot use {error.filename}: {error.strerror}") from None
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}"
+            raise InputError(f"cannot use {directory.path} as the run directory: {cause}") from None
         held_a_run = directory.holds_a_run() or directory.contents().has_results()
         try:
             has_fetched = _take_over(directory, mirror, resume, held_a_run)

@@ -31,7 +31,9 @@ PAGE_ROWS, PAGE_PRIORITIES = 2**14, 2**17
 MERGE_CHUNKS = 32
 # A paced save rests this many times as long as it works, once it has worked for `_STINT_S`.
 REST_PER_WORK = 6
-_STINT_S = 0.02
+# In all. Where rows come faster than a paced save reads them, saves would fall ever further behind.
+MAX_REST_S = 120.0
+_STINT_S, _MAX_STINT_S = 0.02, 1.0
 _FRAME_ATTEMPTS = 5
 _MARGIN_BYTES = 256 * 2**20
 WAIT_S = 2 * CALL_TIMEOUT_S
@@ -54,7 +56,7 @@ class Exporter:
         self._folder = folder
         self._cancelled = cancelled
         self._paced = paced
-        self._rested_at = time.perf_counter()
+        self._rested_at, self._rest_left_s = time.perf_counter(), MAX_REST_S
         sizes = [0]
         for checkpoint in folder.glob("[0-9]*.safetensors"):
             with suppress(FileNotFoundError):  # It has just been pruned.
@@ -64,17 +66,20 @@ class Exporter:
         self.written_bytes = 0
 
     def call(self, future: Future[T]) -> T:
-        """Waits for a shard's answer. This is also where a save rests, and is cancelled."""
-        result = future.result(WAIT_S)
+        """Waits for a shard's answer, unless the save is cancelled."""
+        if self._cancelled():
+            raise SaveCancelledError
+        return future.result(WAIT_S)
+
+    def _rest(self) -> None:
         now = time.perf_counter()
         if (worked_s := now - self._rested_at) >= _STINT_S:
-            until = now + REST_PER_WORK * worked_s
+            # A longer stint was a wait for a shard or the disk, which cost training nothing.
+            until = now + min(REST_PER_WORK * min(worked_s, _MAX_STINT_S), self._rest_left_s)
             while time.perf_counter() < until and self._paced() and not self._cancelled():
                 time.sleep(_STINT_S)
             self._rested_at = time.perf_counter()
-        if self._cancelled():
-            raise SaveCancelledError
-        return result
+            self._rest_left_s -= self._rested_at - now
 
     def export(self, link: Link, stats: ShardStats, saved: list[Segment]) -> list[Segment]:
         """The segments of the whole shard, given those that are `saved` already."""
@@ -100,6 +105,7 @@ class Exporter:
         chunk, attempts = ChunkBuilder(schema, start), 0
         # The end is fixed, or a shard that fills faster than it is read would never end.
         while start < stats.inserted:
+            self._rest()  # Not between the next two calls: a shard soon forgets a page's frames.
             page = self.call(link.follow(stats.incarnation, start, PAGE_ROWS))
             _require_same_shard(page.stats, stats)
             # The ring may have overtaken us, and a chunk has no gaps.
@@ -124,6 +130,7 @@ class Exporter:
         end = segments[-1].number + segments[-1].rows
         values = np.full(end - first, np.nan)
         while start < end:
+            self._rest()
             _, found, after = self.call(link.priorities(start, min(PAGE_PRIORITIES, end - start)))
             if found is None or not len(found):
                 raise ShardUnavailableError("it was replaced during the save")

@@ -49,7 +49,6 @@ class _OnDisk(NamedTuple):
 
     incarnation: int
     segments: list[Segment]
-    is_restoring: bool = False
 
 
 class SavedReplay:
@@ -62,7 +61,9 @@ class SavedReplay:
         self._checkpoints_kept = checkpoints_kept
         self._manifest: Manifest | None = None
         self._on_disk: dict[int, _OnDisk] = {}
-        # `_lock` guards the two above, and is never held during a call to a shard.
+        # Restores that have not reached their end. Their files must outlive a save that does.
+        self._restoring: dict[int, _OnDisk] = {}
+        # `_lock` guards the three above, and is never held during a call to a shard.
         self._lock, self._save_lock = threading.Lock(), threading.Lock()
 
     def exists(self) -> bool:
@@ -74,8 +75,7 @@ class SavedReplay:
         with self._lock:
             part = self._last_save().parts[shard]
             wanted = newest(part.segments, stats.capacity)
-            # This also keeps the files from a save that ends meanwhile.
-            claim = self._on_disk[shard] = _OnDisk(stats.incarnation, wanted, is_restoring=True)
+            claim = self._restoring[shard] = _OnDisk(stats.incarnation, wanted)
         writer, restored, rows = os.urandom(8).hex(), list[Segment](), 0
         for sequence, batch in enumerate(read_batches(self._folder, wanted)):
             if cancelled():
@@ -87,7 +87,8 @@ class SavedReplay:
             # If others have inserted too, the numbers are unknown, and the next save starts over.
             known = restored if stats.inserted == rows else []
             with self._lock:
-                if self._on_disk[shard] is claim:
+                if self._restoring.get(shard) is claim:
+                    del self._restoring[shard]
                     self._on_disk[shard] = _OnDisk(claim.incarnation, known)
         return Restored(rows, max(0.0, time.time() - part.saved_at_unix_s) if rows else 0.0)
 
@@ -115,26 +116,27 @@ class SavedReplay:
 
     def _save(self, links: Mapping[int, Link], exporter: Exporter) -> Saved:
         with self._lock:
-            last, before = self._last_save(), dict(self._on_disk)
-        parts, after, left_out, new_rows = list(last.parts), {}, {}, 0
+            last = self._last_save()
+        parts, before, after, left_out, new_rows = list(last.parts), {}, {}, {}, 0
         for shard in range(self._shards):
             try:
                 if shard not in links:
                     raise ShardUnavailableError("it is not in service")
                 stats, started_at = exporter.call(links[shard].stats()), time.time()
-                known = before.get(shard)
-                if known is None or known.incarnation != stats.incarnation:
-                    is_blank = not stats.size and bool(parts[shard].segments)
-                    known = _OnDisk(stats.incarnation, [], is_restoring=is_blank)
-                if known.is_restoring:
+                with self._lock:
+                    known = before[shard] = self._on_disk.get(shard)
+                    restore = self._restoring.get(shard)
+                is_blank = not stats.size and parts[shard].segments
+                if is_blank or (restore and restore.incarnation == stats.incarnation):
                     raise ShardUnavailableError("its rows have not been restored")
-                segments = exporter.export(links[shard], stats, known.segments)
+                saved = known.segments if known and known.incarnation == stats.incarnation else []
+                segments = exporter.export(links[shard], stats, saved)
             except (ShardUnavailableError, ShardRefusedError, TimeoutError) as error:
                 if getattr(error, "errno", None):  # A network disk can time out too.
                     raise
                 left_out[shard] = str(error) or "it did not answer in time"
                 continue
-            saved_until = max((each.number + each.rows for each in known.segments), default=0)
+            saved_until = max((each.number + each.rows for each in saved), default=0)
             new_rows += sum(min(s.rows, max(0, s.number + s.rows - saved_until)) for s in segments)
             parts[shard] = Part.model_construct(saved_at_unix_s=started_at, segments=segments)
             after[shard] = _OnDisk(stats.incarnation, segments)
@@ -142,10 +144,8 @@ class SavedReplay:
             return Saved(0, 0, left_out)
         manifest_bytes = self._commit(Manifest(number=last.number + 1, parts=parts))
         with self._lock:
-            # A shard whose restore has begun meanwhile is no longer the one that was read.
-            self._on_disk |= {
-                s: v for s, v in after.items() if self._on_disk.get(s) is before.get(s)
-            }
+            # A shard that has been restored meanwhile is no longer the one that was read.
+            self._on_disk |= {s: v for s, v in after.items() if self._on_disk.get(s) is before[s]}
         return Saved(new_rows, exporter.written_bytes + manifest_bytes, left_out)
 
     def _commit(self, manifest: Manifest) -> int:
@@ -167,7 +167,8 @@ class SavedReplay:
         """Removes the files of ours that neither the manifest nor a live shard needs."""
         with self._lock:
             needed = self._last_save().files()
-            needed |= files_of(s for each in self._on_disk.values() for s in each.segments)
+            for shard in *self._on_disk.values(), *self._restoring.values():
+                needed |= files_of(shard.segments)
         manifest = find_manifest(self._folder)
         for save in filter(Path.is_dir, self._folder.glob("replay*")):
             removed = False

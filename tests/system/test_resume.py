@@ -8,6 +8,7 @@ import repertory
 from benchmarks.runs import COMMAND
 from repertory import InputError
 from repertory.store.checkpoints import latest_checkpoint
+from tests.store.support import snapshot
 from tests.system.support import (
     COUNTER,
     ROOT,
@@ -142,7 +143,33 @@ def test_a_run_resumes_from_its_mirror_when_its_disk_is_gone(tmp_path, scheme):
     assert sum(assert_counters_are_whole(saved_rows(tmp_path / "run")).values()) == 2048
     if scheme == "file":
         assert len(list(tmp_path.glob("mirror/checkpoints/*.safetensors"))) == 3
-        assert not any(token in path.read_bytes() for path in tmp_path.glob("mirror/*.*"))
+        tokens = token, (tmp_path / "run" / "token").read_bytes()
+        mirrored = b"".join(filter(None, snapshot(tmp_path / "mirror").values()))
+        assert not any(token in mirrored for token in tokens)
+
+
+def test_one_command_on_two_nodes_in_turn_always_continues_the_newest_state(tmp_path):
+    def command(node, env_steps):
+        run = {"resume": True, "env_steps": env_steps}
+        return train_inline(tmp_path / node, run=run, checkpoint={"mirror": str(tmp_path / "m")})
+
+    command("a", 512)
+    command("b", 1024)
+    assert command("a", 1).env_steps == 1024
+    assert sum(assert_counters_are_whole(saved_rows(tmp_path / "a")).values()) == 1024
+
+
+def test_a_resume_that_is_refused_late_leaves_every_file_as_it_was(tmp_path):
+    train_inline(tmp_path / "run", checkpoint={"mirror": str(tmp_path / "mirror")})
+    before = snapshot(tmp_path)
+    for run_dir in tmp_path / "run", tmp_path / "new" / "node":
+        with pytest.raises(InputError, match="spaces differ"):
+            resume(
+                run_dir,
+                env={"wrappers": "gymnasium.wrappers:TimeAwareObservation", "max_episode_steps": 9},
+                checkpoint={"mirror": str(tmp_path / "mirror")},
+            )
+        assert snapshot(tmp_path) == before
 
 
 @pytest.mark.slow
