@@ -1,4 +1,4 @@
-"""gRPC servers and channels as every service here wants them: guarded, bounded and direct."""
+"""Opens gRPC servers and channels, with a token check, size limits, keepalive and no proxy."""
 
 import errno
 import hmac
@@ -26,7 +26,7 @@ _HEALTH_SERVICE = "/grpc.health.v1.Health/"
 
 @dataclass(frozen=True)
 class Access:
-    """What a caller or server needs. With a certificate (PEM), traffic goes over TLS."""
+    """The credentials of a caller or server. With a certificate (PEM), traffic goes over TLS."""
 
     token: str = field(repr=False)
     certificate: bytes | None = None
@@ -38,6 +38,8 @@ class Access:
 
 
 class _TokenGuard(grpc.ServerInterceptor):
+    """Refuses every call that lacks the token, except health checks."""
+
     def __init__(self, access: Access) -> None:
         self._expected = access.metadata[0][1].encode()
         # A streaming handler answers before the request's body has been read.

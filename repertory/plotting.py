@@ -30,7 +30,7 @@ _BAND_NOTE = "Thick line: mean of the seeds. Band: from the lowest seed to the h
 _STRETCHES = 2000
 _MAX_LABEL_SETTINGS = 3
 _ALWAYS_NAMED = ("env.id", "algo.name")
-_NOTES = {"run.init_from": "warm start from {}"}
+_NOTES = {"run.init_from": "warm start from {}", "changed": "changed on resume"}
 # These mostly say where and for how long a run goes on, and not how it learns.
 _INCIDENTAL = {"format", "run", "cluster", "metrics", "checkpoint", "eval"}
 
@@ -128,6 +128,8 @@ def show(run_dirs: Paths, x: Axis, window: int | None, out: Path | None, follow:
 
 
 class _Run(NamedTuple):
+    """A run directory, and what decides which line it belongs to."""
+
     path: Path
     seed: int
     # Whatever shapes its curves, apart from the seed.
@@ -183,6 +185,8 @@ def _read_run(path: Path) -> _Run:
             "algo.name": sections["algo"]["name"],
             "run.inline": run.get("inline", False),
             "run.init_from": run.get("init_from") and os.path.normpath(run["init_from"]),
+            # config.yaml has only the settings that the run ended with.
+            "changed": directory.changes.exists(),
             "eval.max_episode_steps": sections.get("eval", {}).get("max_episode_steps"),
         } | {
             f"{name}.{key}": value

@@ -15,6 +15,8 @@ from repertory.store.journal import JournalSnapshot, parse_records
 
 @dataclass(frozen=True)
 class EvaluationReport:
+    """The result of one evaluation, as `on_evaluation` receives it."""
+
     env_steps: int
     updates: int
     wall_s: float
@@ -23,7 +25,7 @@ class EvaluationReport:
 
 
 class Curve(NamedTuple):
-    """Three arrays of one length."""
+    """Returns against env steps and time, as three arrays of one length."""
 
     env_steps: np.ndarray
     wall_s: np.ndarray
@@ -31,6 +33,8 @@ class Curve(NamedTuple):
 
 
 class Curves(NamedTuple):
+    """The returns of a run's training episodes and of its evaluations."""
+
     # Each point is the mean of the training episodes that ended since the one before.
     episodes: Curve
     evaluations: Curve

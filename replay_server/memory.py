@@ -1,4 +1,4 @@
-"""Refuses a replay that would not fit, before it has filled."""
+"""Checks at the start that a full replay would fit in memory."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -5,6 +5,7 @@ them apart by origin. protos/replay.proto gives the format.
 """
 
 import json
+from functools import lru_cache
 from typing import NamedTuple
 
 from protos.codec import MalformedError
@@ -15,7 +16,10 @@ DIGEST_PREFIX = "sha256:"
 
 
 class Origin(NamedTuple):
-    """`settings` is None for a shard that holds rows from before and after a run changed them."""
+    """The id of a run, and the settings under which it made its rows.
+
+    `settings` is None for a shard that holds rows from before and after the run changed them.
+    """
 
     run: str
     settings: dict[str, str] | None
@@ -53,6 +57,7 @@ def conflict(held: str, offered: str) -> str | None:
     return f"holds rows made with other settings: {'; '.join(differences)}" if differences else None
 
 
+@lru_cache(maxsize=16)  # It is called for every insert.
 def after_insert(held: str, offered: str) -> str:
     """A shard's origin once it has stored rows of `offered`. Raises if it must not store them."""
     if not offered or held == offered:

@@ -1,4 +1,4 @@
-"""Ways to choose the slots of one shard."""
+"""Samplers, which choose the slots that a shard returns: uniformly or by priority."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ from replay_server.sum_tree import SumTree
 
 
 class UniformSampler:
+    """Draws every filled slot with the same chance."""
+
     def mass(self, size: int) -> float:
         return float(size)
 
@@ -22,7 +24,7 @@ class UniformSampler:
 
 
 class PrioritizedSampler:
-    """Draws in proportion to priority^alpha."""
+    """Draws slots in proportion to priority^alpha."""
 
     def __init__(self, capacity: int, alpha: float) -> None:
         self._tree = SumTree(capacity)

@@ -36,6 +36,8 @@ def _export_reply(chunk: Chunk) -> pb.ExportReply:
 
 
 class _Servicer(replay_pb2_grpc.ReplayServicer):
+    """Translates each call of protos/replay.proto to and from a shard's method."""
+
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
 
@@ -90,7 +92,7 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
 
 
 class ShardServer:
-    """Listens from construction until `close`, with the standard health service."""
+    """A gRPC server for a shard, with the standard health service. It listens until `close`."""
 
     def __init__(self, shard: Shard, access: Access, host: str, port: int | range = 0) -> None:
         self._server, self.address = open_server(host, port, access)

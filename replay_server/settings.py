@@ -10,6 +10,8 @@ Address = Annotated[str, StringConstraints(pattern=r"^[\w.:\[\]-]+:\d{1,5}$")]
 
 
 class ReplaySettings(Section):
+    """The size of replay, its shards, and how it is sampled and saved."""
+
     shards: Annotated[Count, Field(le=256)] = 1
     """Shard processes to start."""
     addresses: Annotated[tuple[Address, ...], AsList] = ()

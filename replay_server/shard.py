@@ -28,6 +28,8 @@ _KEY_BYTES = 16
 
 
 class Draw(NamedTuple):
+    """Sampled rows, with the insert number [N] and the probability [N] of each."""
+
     rows: Rows
     numbers: np.ndarray
     probabilities: np.ndarray
@@ -35,12 +37,16 @@ class Draw(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """Consecutive rows to be saved, and the insert number at which the next chunk starts."""
+
     rows: Rows
     priorities: np.ndarray | None
     next_start: int
 
 
 class Page(NamedTuple):
+    """Consecutive rows from insert number `first` on, with digests in place of frames."""
+
     rows: Rows
     priorities: np.ndarray | None
     first: int
@@ -48,9 +54,9 @@ class Page(NamedTuple):
 
 
 class Shard:
-    """Thread-safe. protos/replay.proto specifies each method.
+    """A thread-safe ring buffer of transitions. protos/replay.proto specifies each method.
 
-    The row with insert number n lives in slot n % capacity.
+    Rows are numbered as they are inserted, and row n lives in slot n % capacity.
     """
 
     def __init__(self, capacity: int, alpha: float | None, rng: np.random.Generator) -> None:

@@ -1,4 +1,4 @@
-"""Preallocated room for transitions."""
+"""The preallocated arrays in which a shard keeps its transitions."""
 
 import sys
 from hashlib import sha256
@@ -15,7 +15,7 @@ _SUM_TREE_BYTES = 32
 
 
 def digest(frame: bytes) -> int:
-    """Names a frame by its content. Among a million frames, a new one clashes once in 10^13."""
+    """A 64-bit hash of a frame. Among a million frames, a new one collides once in 10^13."""
     return int.from_bytes(sha256(frame).digest()[:8], "little", signed=True)
 
 
@@ -26,7 +26,7 @@ def _cells(column: np.ndarray) -> np.ndarray:
 
 
 def stored_row_bytes(rows: Rows, frame_stack: int = 1, prioritized: bool = False) -> int:
-    """What one such row should cost, allowing for each frame to be held twice."""
+    """Estimates the memory of one such row, allowing for each frame to be held twice."""
     return _SUM_TREE_BYTES * prioritized + sum(
         column.row_bytes // frame_stack + column.shape[0] * _POINTER_BYTES
         if column.is_image
@@ -36,7 +36,7 @@ def stored_row_bytes(rows: Rows, frame_stack: int = 1, prioritized: bool = False
 
 
 class Storage:
-    """Rows by slot, in the columns of `example`.
+    """A table of `capacity` rows, indexed by slot, with the columns of `example`.
 
     A row's numbers lie side by side, since a random draw pays for each cache line it touches.
     An image is kept as references to its planes, and equal planes that arrive close together

@@ -4,7 +4,10 @@ import numpy as np
 
 
 class SumTree:
-    """Node 1 is the root, and node i has children 2i and 2i + 1."""
+    """A binary tree of sums, for drawing slots in proportion to their values.
+
+    Node 1 is the root, and node i has children 2i and 2i + 1.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._depth = max(capacity - 1, 1).bit_length()

@@ -1,4 +1,4 @@
-"""`plot`."""
+"""The `plot` command."""
 
 from enum import StrEnum
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`replay-server`."""
+"""The `replay-server` command, which runs a standalone shard."""
 
 import signal
 import threading

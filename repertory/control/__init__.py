@@ -1,1 +1,1 @@
-"""Commands for a live run, over gRPC."""
+"""The control service, which takes commands for a live run over gRPC, and its client."""

@@ -1,4 +1,4 @@
-"""Where a run's token and certificate come from."""
+"""Reads a run's token and TLS certificate from the environment and from files."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def read_pem(path: str | Path) -> bytes:
 
 
 def server_access(token: str | None, certificate: str | None, key: str | None) -> Access:
-    """Makes up a token if there is none."""
+    """A server's credentials, from the paths of its PEM files. With no token, one is generated."""
     token = token or secrets.token_urlsafe(32)
     if certificate is None and key is None:
         return Access(token)

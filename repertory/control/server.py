@@ -20,7 +20,7 @@ _MAX_MESSAGE_BYTES = 4096
 
 @dataclass
 class Commands:
-    """What the user has asked of the run so far."""
+    """What the user has asked of the run so far. `actors` is None until the first `scale`."""
 
     actors: int | Literal["auto"] | None = None
     noise_scale: float = 1.0

@@ -24,6 +24,8 @@ _BLOCK_BYTES = 2**20
 
 
 class Journal:
+    """Appends records to a run's journal, and flushes each as it is written."""
+
     def __init__(self, directory: RunDirectory) -> None:
         self._file = directory.journal.open("a+b")
         if self._file.tell():

@@ -1,4 +1,4 @@
-"""One interface to a shard, in this process or over gRPC. Calls return futures at once."""
+"""Links: clients of one shard, in this process or over gRPC. Calls return futures at once."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -35,7 +35,7 @@ class ShardUnavailableError(ConnectionError):
 
 
 class ShardRefusedError(InputError):
-    """The shard answered no, and would again."""
+    """The shard rejected the call, so a retry would fail too."""
 
 
 class ShardOutdatedError(ShardRefusedError):

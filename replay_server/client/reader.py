@@ -1,4 +1,4 @@
-"""Draws from all shards as if they were one buffer, ahead of need."""
+"""The replay reader, which samples the shards for a learner that keeps no copy of replay."""
 
 import time
 from collections import deque
@@ -21,6 +21,8 @@ MAX_PRIORITY_CALLS = 8
 
 @dataclass
 class _Peer:
+    """What the reader knows of one shard, and its calls in flight there."""
+
     link: Link
     # None while the shard is not known to answer. It is then probed, and not drawn from.
     stats: ShardStats | None = None
@@ -30,6 +32,8 @@ class _Peer:
 
 
 class _Part(NamedTuple):
+    """One shard's part of a request. `share` is that shard's fraction of the sampling mass."""
+
     shard: int
     peer: _Peer
     share: float
@@ -38,13 +42,16 @@ class _Part(NamedTuple):
 
 @dataclass
 class _Request:
+    """The calls, one to each shard, that together make one sample."""
+
     parts: list[_Part]
     first_answer_at: float | None = None
 
 
 class ReplayReader:
-    """Keeps `prefetch` requests of `rows` rows in flight, once the shards hold `min_size`.
+    """Samples all shards as if they were one buffer, and prefetches.
 
+    It keeps `prefetch` requests of `rows` rows in flight, once the shards hold `min_size`.
     `links` maps a shard's index to its link. Its owner may change it between calls.
     """
 

@@ -1,4 +1,4 @@
-"""Follows the tail of every shard, to keep a copy of replay. Each row is read once."""
+"""The tail reader, which reads each shard's new rows once, for the learner's copy of replay."""
 
 import math
 import time
@@ -28,6 +28,8 @@ class ShardChangedError(RuntimeError):
 
 @dataclass
 class _Peer:
+    """How far one shard has been read, and the calls in flight to it."""
+
     link: Link
     stats: ShardStats | None = None  # from the last page that the copy took
     next_number: int = 0
@@ -46,7 +48,7 @@ class _Peer:
 
 
 class TailReader:
-    """Keeps a copy equal to the shards that answer. No call waits.
+    """Keeps a copy of replay in step with the shards that answer. No method blocks.
 
     `links` maps a shard's index to its link, and its owner may change it between calls. Shard i
     is expected to hold `capacities[i]` rows, and to draw them with the exponent `alpha`.
@@ -125,7 +127,7 @@ class TailReader:
             return False
         page = peer.page.result()
         if peer.stats is None or page.stats.incarnation != peer.stats.incarnation:
-            self._meet(shard, peer, page)
+            self._start_following(shard, peer, page)
             copy.drop(shard)
         if (frames := self._fetch_frames(peer, page, copy)) is None:
             return False
@@ -138,7 +140,7 @@ class TailReader:
         peer.rows_read += count_rows(page.rows)
         return True
 
-    def _meet(self, shard: int, peer: _Peer, page: Page) -> None:
+    def _start_following(self, shard: int, peer: _Peer, page: Page) -> None:
         stats = page.stats
         if (stats.capacity, stats.alpha) != (self._capacities[shard], self._alpha):
             raise ShardChangedError(

@@ -1,4 +1,4 @@
-"""Spreads one actor's rows over the shards, without waiting for their replies."""
+"""The replay writer, through which an actor's rows reach the shards."""
 
 import secrets
 import time
@@ -18,6 +18,8 @@ GIVE_UP_AFTER_S = 120.0
 
 @dataclass
 class _Insert:
+    """An unconfirmed insert. It is `in_doubt` once a call failed that may have stored it."""
+
     link: Link
     sequence: int
     rows: Rows
@@ -27,11 +29,12 @@ class _Insert:
 
 
 class ReplayWriter:
-    """Keeps one insert in flight on each shard, so each sees rising sequence numbers.
+    """Sends batches of rows to the shards in turn, without waiting for their replies.
 
-    New batches go round a shard that fails. A batch that such a shard may have stored is only
-    ever sent to it again, since another shard could not tell it for a repeat. If the shard is
-    replaced first, the batch is lost with it and counted in `lost_rows`.
+    Each shard has at most one insert in flight, so it sees rising sequence numbers. New batches
+    skip a shard that fails. A batch that such a shard may have stored is retried only there, since
+    another shard could not recognise a duplicate. If the shard is replaced first, the batch is lost
+    with it and counted in `lost_rows`.
 
     `links` maps a shard's index to its link. Its owner may change it between calls. `origin` goes
     with every insert: see replay_server/origin.py.
@@ -45,7 +48,7 @@ class ReplayWriter:
         self._last_shard = first_shard - 1
         self._queue: deque[Rows] = deque()
         self._inserts: dict[int, _Insert] = {}
-        self._resting_until: dict[int, float] = {}
+        self._retry_at: dict[int, float] = {}
         self.lost_rows = 0
 
     @property
@@ -60,7 +63,7 @@ class ReplayWriter:
         self._advance()
 
     def has_room(self) -> bool:
-        """Whether to produce more. Callers that heed it keep the queue bounded."""
+        """Whether the queue can take another batch. It is bounded only if callers ask first."""
         self._advance()
         return len(self._queue) < MAX_QUEUED_BATCHES
 
@@ -84,7 +87,7 @@ class ReplayWriter:
             self._last_shard = free
 
     def _settle(self, shard: int, insert: _Insert, now: float) -> bool:
-        """Returns whether the shard is done with this insert, one way or another."""
+        """Retries the insert if that is due. Returns whether it is stored, requeued or lost."""
         if insert.call is not None:
             if not insert.call.done():
                 return False
@@ -92,7 +95,7 @@ class ReplayWriter:
                 insert.call.result()
                 return True
             except ShardUnavailableError as error:
-                self._resting_until[shard] = now + RETRY_AFTER_S
+                self._retry_at[shard] = now + RETRY_AFTER_S
                 if error.never_sent and not insert.in_doubt:
                     self._queue.appendleft(insert.rows)
                     return True
@@ -101,7 +104,7 @@ class ReplayWriter:
         if replaced or now - insert.first_sent_at > GIVE_UP_AFTER_S:
             self.lost_rows += count_rows(insert.rows)
             return True
-        if now >= self._resting_until[shard]:
+        if now >= self._retry_at[shard]:
             insert.call = insert.link.insert(
                 self._name, insert.sequence, insert.rows, origin=self._origin
             )
@@ -111,6 +114,6 @@ class ReplayWriter:
         free = [
             shard
             for shard in self._links
-            if shard not in self._inserts and now >= self._resting_until.get(shard, 0)
+            if shard not in self._inserts and now >= self._retry_at.get(shard, 0)
         ]
         return min(free, key=lambda shard: (shard <= self._last_shard, shard), default=None)

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import repertory
 from benchmarks.runs import COMMAND, eventually
 from repertory.plotting import moving_average
+from repertory.store.directory import RunDirectory
 from tests.system.support import COUNTER, start, train_inline
 
 
@@ -87,6 +88,13 @@ def test_only_distinct_seeds_of_one_config_share_a_line(results, tmp_path, chang
     found = labels(results[0].run_dir, copy_run(results[0].run_dir, tmp_path / "copy", **changes))
     assert len(set(found)) == lines
     assert ("2 seeds" in found[0]) == (lines == 1)
+
+
+def test_a_run_whose_settings_changed_on_resume_has_its_own_line(results, tmp_path):
+    changed = copy_run(results[2].run_dir, tmp_path / "copy")
+    RunDirectory(changed).changes.touch()
+    name = "tests.envs:Target, sac"
+    assert labels(results[0].run_dir, changed) == [name, f"{name}, changed on resume"]
 
 
 def test_a_run_that_is_named_twice_is_drawn_once(results, tmp_path):

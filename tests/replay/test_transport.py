@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
@@ -139,6 +140,7 @@ def test_a_connection_that_dies_in_silence_is_replaced(serve, monkeypatch):
         closing(RemoteLink(relay.address, ACCESS, timeout_s=0.3)) as link,
     ):
         eventually(lambda: not link.stats().exception())
+        time.sleep(0.2)  # Or a ping that gRPC sends on connecting would find the fault by chance.
         relay.open = {}
         assert link.stats().exception()
         assert link.last_error == f"shard {relay.address}: no answer in 0.3 s"
