@@ -137,8 +137,8 @@ def measure(run_dir: Path, megabytes: float, saves: int, every_s: float) -> dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=2000, help="of replay at the start")
-    parser.add_argument("--saves", type=int, default=6)
-    parser.add_argument("--every-s", type=float, default=12)
+    parser.add_argument("--saves", type=int, default=5)
+    parser.add_argument("--every-s", type=float, default=10)
     args = parser.parse_args()
     run_dir = scratch_run("replay-saves").absolute()
     report("replay-saves", [measure(run_dir, args.megabytes, args.saves, args.every_s)])

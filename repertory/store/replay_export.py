@@ -23,10 +23,12 @@ from replay_server.client.links import CALL_TIMEOUT_S, Link, ShardUnavailableErr
 
 T = TypeVar("T")
 
-CHUNK_BYTES = 32 * 2**20
+# Small blocks reuse the allocator's memory, where large ones fault in fresh pages each time. But
+# frames at the edge of a chunk are stored twice, so chunks of images are larger.
+CHUNK_BYTES, IMAGE_CHUNK_BYTES = 8 * 2**20, 32 * 2**20
 PRIORITIES_PER_FILE = 2**20
 # A shard serves nobody else while it reads these.
-PAGE_ROWS, PAGE_PRIORITIES = 2**14, 2**17
+PAGE_BYTES, PAGE_ROWS, PAGE_PRIORITIES = 2**21, 2**14, 2**17
 # This many small chunks in a row are written again as one.
 MERGE_CHUNKS = 32
 # A paced save rests this many times as long as it works, once it has worked for `_STINT_S`.
@@ -103,13 +105,15 @@ class Exporter:
         # Follow gives digests in place of images, so their shapes come from one whole row.
         schema = Schema.of(self.call(link.export(start, 1)).rows)
         chunk, attempts = ChunkBuilder(schema, start), 0
+        page_rows = min(PAGE_ROWS, math.ceil(PAGE_BYTES * stats.size / stats.size_bytes))
+        chunk_bytes = IMAGE_CHUNK_BYTES if schema.images else CHUNK_BYTES
         # The end is fixed, or a shard that fills faster than it is read would never end.
         while start < stats.inserted:
             self._rest()  # Not between the next two calls: a shard soon forgets a page's frames.
-            page = self.call(link.follow(stats.incarnation, start, PAGE_ROWS))
+            page = self.call(link.follow(stats.incarnation, start, page_rows))
             _require_same_shard(page.stats, stats)
             # The ring may have overtaken us, and a chunk has no gaps.
-            if page.first != start or chunk.size_bytes >= CHUNK_BYTES:
+            if page.first != start or chunk.size_bytes >= chunk_bytes:
                 full, chunk, start = chunk, ChunkBuilder(schema, page.first), page.first
             else:
                 full = None

@@ -138,7 +138,7 @@ def test_priorities_of_saved_rows_stay_current_over_grpc(tmp_path, monkeypatch):
 
 def test_images_take_no_more_room_on_disk_than_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(replay_export, "PAGE_ROWS", 64)
-    monkeypatch.setattr(replay_export, "CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(replay_export, "IMAGE_CHUNK_BYTES", 100_000)
     rng, count = np.random.default_rng(0), 300
     stacks = np.arange(count + 1)[:, None] + np.arange(4)
     parts = {
