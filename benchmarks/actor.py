@@ -13,9 +13,9 @@ from benchmarks.timing import rates
 from learner.learner import Learner
 from protos.data import Weights
 from repertory import load_config
-from repertory.runtime.messages import RolloutOrder
-from repertory.runtime.plan import Plan
-from repertory.runtime.roles.actor import ActorRole
+from repertory.roles.actor import ActorRole
+from repertory.roles.messages import RolloutOrder
+from repertory.roles.plan import Plan
 
 
 def contenders(envs: int, address: str) -> dict[str, Callable[[int], None]]:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import psutil
+from repertory.runtime.rollouts import MAX_TURN_S
 
 from benchmarks.graphs import CHEETAH_SAC, make_learner
 from benchmarks.report import report
@@ -18,8 +19,7 @@ from benchmarks.shards import ACCESS, cheetah_rows, shard
 from learner.acting import ActingPolicy
 from protos.data import Arrays, count_bytes
 from repertory import load_config
-from repertory.runtime.cluster import connect
-from repertory.runtime.rollouts import MAX_TURN_S
+from repertory.backends.ray.cluster import connect
 from replay_server.client.links import RemoteLink
 from replay_server.client.writer import ReplayWriter
 

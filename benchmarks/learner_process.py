@@ -15,11 +15,18 @@ import torch
 from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
 from protos.transport import Access
 from repertory import Config
-from repertory.runtime.messages import LearningOrder
-from repertory.runtime.plan import Plan
-from repertory.runtime.roles.learner import LearnerRole
-from replay_server.client.links import LocalLink
 from replay_server.shard import Shard
+
+try:
+    from repertory.roles.learner import LearnerRole
+    from repertory.roles.messages import LearningOrder
+    from repertory.roles.plan import Plan
+    from replay_server.client.links import LocalLink
+except ImportError:  # The first release has them elsewhere.
+    from repertory.runtime.messages import LearningOrder
+    from repertory.runtime.plan import Plan
+    from repertory.runtime.roles.learner import LearnerRole
+    from replay_server.links import LocalLink
 
 OBS, ACTIONS, ROWS = 17, 6, 100_000
 

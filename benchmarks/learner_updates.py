@@ -25,7 +25,7 @@ from benchmarks.report import report
 from benchmarks.timing import cpu_timed, rates, repeat
 from learner.recording.tape import Tape, find_target, record
 from repertory import Config
-from repertory.runtime.messages import LearningOrder
+from repertory.roles.messages import LearningOrder
 
 ROOT = Path(__file__).parent.parent
 SIDE = 256

@@ -61,6 +61,17 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def is_wildcard(host: str) -> bool:
+    """Whether listening there means listening on every interface."""
+    return host in ("0.0.0.0", "::")
+
+
+def reachable_address(address: str, own_host: str) -> str:
+    """The HOST:PORT to call, for a server that listens at `address` on the machine `own_host`."""
+    host, _, port = address.rpartition(":")
+    return join_address(own_host, int(port)) if is_wildcard(host.strip("[]")) else address
+
+
 def open_server(
     host: str,
     port: int | range,

@@ -14,7 +14,7 @@ from actors.settings import EvalSettings
 from actors.video import FORMATS, Camera, Filming
 from learner.acting import ActingPolicy
 from protos.errors import InputError
-from repertory.runtime.plan import require_same_spaces
+from repertory.roles.plan import require_same_spaces
 from repertory.store.directory import RunDirectory, write_output
 from repertory.store.policy_file import StoredPolicy, read_policy
 

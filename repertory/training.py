@@ -1,34 +1,34 @@
-"""Trains: opens the run directory, runs a schedule, and records how it ended."""
+"""`train`: it opens the run directory, plays a schedule, and returns how the run ended.
+
+What is slow to import waits until the directory and the terminal say that the run is starting.
+"""
 
 import logging
 import signal
-from contextlib import ExitStack, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
-from actors.factory import locate
-from actors.video import prepare_offscreen
 from protos.errors import InputError
-from protos.extras import require
+from protos.heap import collector_paused
+from repertory.backends.ray.launch import cancel_launch, joins_a_cluster
 from repertory.config.layers import Source, load_config
 from repertory.config.schema import Config
+from repertory.driver.signals import SignalWatch
 from repertory.errors import RunFailedError
-from repertory.monitor.display import Display
-from repertory.monitor.progress import Progress
-from repertory.result import Result
-from repertory.runtime.cluster import connect, joins_a_cluster
-from repertory.runtime.inheritance import resumed, started
-from repertory.runtime.launch import cancel_launch
-from repertory.runtime.outlets import Outlets
-from repertory.runtime.session import Callback, Session
-from repertory.runtime.signals import SignalWatch
-from repertory.store.checkpoints import Totals
+from repertory.monitor.terminal import TerminalSink
+from repertory.result import EvaluationReport, Result
 from repertory.store.directory import RunDirectory, anchor, fresh_name
+from repertory.store.mirror import Mirror
 from repertory.store.opening import open_run
-from repertory.store.saver import Saver
+
+if TYPE_CHECKING:
+    from repertory.driver.assembly import Assembly
+    from repertory.driver.run import Run
 
 logger = logging.getLogger(__name__)
 
-MIRROR_WAIT_S = 600.0
+Callback = Callable[[EvaluationReport], object]
 
 
 def train(
@@ -46,31 +46,11 @@ def train(
     """
     resolved = load_config(config, **changes)
     directory = RunDirectory(anchor(resolved.run.dir or fresh_name(resolved.env.id)))
-    on_cluster = joins_a_cluster(resolved)
-    if on_cluster or resolved.run.inline:
-        cancel_launch()
-    if not on_cluster:
-        if resolved.eval.video_every_s:
-            require("av")
-            prepare_offscreen()
-        locate(resolved.env.id)  # A mistyped id need not wait for Ray to start.
     signals = SignalWatch()
     try:
-        with ExitStack() as stack:
-            stack.callback(signals.uninstall)
-            signals.install()
-            saver = Saver(directory, resolved)
-            opened = stack.enter_context(open_run(directory, saver.mirror, resolved.run.resume))
-            session = None
-            try:
-                session = _open(
-                    resolved, directory, saver, on_cluster, signals, on_evaluation, quiet, stack
-                )
-                _run(session)
-            except InputError:
-                if session is None or session.progress.status == "starting":
-                    opened.withdraw()
-                raise
+        run = _train(resolved, directory, signals, on_evaluation, quiet)
+    except FloatingPointError as error:
+        raise RunFailedError(str(error)) from None
     except OSError as error:
         if error.errno is None or isinstance(error, ConnectionError):
             raise
@@ -81,68 +61,77 @@ def train(
     if signals.received:
         first = signals.received[0]
         raise KeyboardInterrupt if first == signal.SIGINT else SystemExit(128 + first)
-    progress, totals = session.progress, session.totals
-    return Result.of_run(
-        directory.path,
-        progress.status,
-        progress.reason or "",
-        totals.env_steps,
-        totals.updates,
-        totals.wall_s,
-        totals.eval_return,
-    )
+    ending, totals = run.state.ending, run.state.totals()
+    assert ending
+    counters = totals.env_steps, totals.updates, totals.wall_s, totals.eval_return
+    return Result.of_run(directory.path, ending.status, ending.reason, *counters)
 
 
-def _open(
+def _train(
     config: Config,
     directory: RunDirectory,
-    saver: Saver,
-    on_cluster: bool,
     signals: SignalWatch,
     on_evaluation: Callback | None,
     quiet: bool,
-    stack: ExitStack,
-) -> Session:
-    progress = Progress(Totals(), algorithm=config.algo.name)
-    display = None if quiet else Display(progress)
-    if display:
-        stack.callback(display.stop)
-    inheritance = (config.run.resume and resumed(config, directory)) or started(config)
-    progress.totals = inheritance.totals
-    progress.totals.invocations += 1
-    outlets = Outlets(config, directory, progress, display, on_cluster, stack)
-    return Session(config, inheritance, progress, outlets, saver, signals, on_evaluation)
+) -> "Run":
+    on_cluster = not config.run.inline and joins_a_cluster(config.cluster.address)
+    if on_cluster or config.run.inline:
+        cancel_launch()
+    with ExitStack() as stack:
+        if terminal := None if quiet else TerminalSink():
+            stack.callback(terminal.stop)
+        mirror = Mirror(uri, directory) if (uri := config.checkpoint.mirror) else None
+        opened = stack.enter_context(open_run(directory, mirror, config.run.resume))
+        logger.info("Starting in %s", directory.path)
+        assembly = None
+        try:
+            with collector_paused():
+                from repertory.driver.assembly import Assembly
 
-
-def _run(session: Session) -> None:
-    try:
-        if session.config.run.inline:
-            from repertory.runtime.inline import run_inline  # Only this driver needs torch.
-
-            run_inline(session)
-        else:
-            with connect(session.config) as cluster:
-                # Ray is imported no sooner, because `connect` first sets what it reads on import.
-                from repertory.runtime.distributed import run_distributed
-
-                session.signals.install()
-                session.outlets.advertise(cluster.host)
-                run_distributed(session, cluster)
-    except BaseException as error:
-        if isinstance(error, InputError) and session.progress.status == "starting":
+            if not on_cluster:
+                _check_environment(config)
+            stack.enter_context(signals.watching())
+            assembly = Assembly(
+                config, directory, mirror, on_cluster, signals, terminal, on_evaluation, stack
+            )
+            _play(assembly, signals, stack)
+        except BaseException as error:
+            if not assembly or (isinstance(error, InputError) and not assembly.run.has_begun):
+                opened.withdraw()
             raise
-        with suppress(OSError):
-            _conclude(session, "failed", str(error) or repr(error))
-        if isinstance(error, FloatingPointError):
-            raise RunFailedError(str(error)) from None
-        raise
-    assert session.ending
-    _conclude(session, session.ending.status, session.ending.reason)
-    logger.info("%s: %s", session.ending.status.capitalize(), session.ending.reason)
+    return assembly.run
 
 
-def _conclude(session: Session, status: str, reason: str) -> None:
-    session.outlets.conclude(status, reason)
-    session.saver.upload()
-    if not session.saver.uploads.wait(MIRROR_WAIT_S):
-        logger.warning("The mirror is behind: it did not finish within %g s", MIRROR_WAIT_S)
+def _check_environment(config: Config) -> None:
+    """So that a mistyped id need not wait for Ray to start."""
+    from actors.factory import locate
+    from actors.video import prepare_offscreen
+    from protos.extras import require
+
+    if config.eval.video_every_s:
+        require("av")
+        prepare_offscreen()
+    locate(config.env.id)
+
+
+def _play(assembly: "Assembly", signals: SignalWatch, stack: ExitStack) -> None:
+    run = assembly.run
+    try:
+        with run.concluding():
+            if run.config.run.inline:
+                from repertory.driver.inline import run_inline  # Only this driver needs torch.
+
+                logger.info("Metrics: %s", assembly.metrics_url)
+                run_inline(run)
+            else:
+                from repertory.backends.ray.cluster import connect
+                from repertory.driver.distributed import run_distributed
+
+                # It closes after the conclusion, since a Ray that has died may never let go.
+                backend = stack.enter_context(connect(run.config, on_started=signals.install))
+                if not backend.is_local:
+                    assembly.advertise(backend.driver_ip)
+                logger.info("Metrics: %s", assembly.metrics_url)
+                run_distributed(run, backend)
+    finally:
+        signals.bound_the_exit()

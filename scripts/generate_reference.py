@@ -12,7 +12,7 @@ from learner.algorithms import ALGORITHMS
 from protos.settings import Fixed
 from repertory import Config
 from repertory.config.schema import section_types
-from repertory.monitor import exporter
+from repertory.monitor import prometheus
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- What follows is generated from the code by `make generate`. -->\n"
@@ -87,8 +87,8 @@ def configuration() -> str:
 
 
 def metrics() -> str:
-    rows = [(s.name, s.kind, s.labels, s.help) for s in exporter.SERIES]
-    rows.append((exporter.RPC_HISTOGRAM, "histogram", ("method",), exporter.RPC_HISTOGRAM_HELP))
+    rows = [(s.name, s.kind, s.labels, s.help) for s in prometheus.SERIES]
+    rows.append((prometheus.RPC_HISTOGRAM, "histogram", ("method",), prometheus.RPC_HISTOGRAM_HELP))
     return table(
         ["Metric", "Type", "Labels", "Meaning"],
         (

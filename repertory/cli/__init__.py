@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from repertory.backends.ray.launch import cancel_launch, launch_early
 from repertory.errors import RunFailedError
-from repertory.runtime.launch import cancel_launch, launch_early
 from repertory.shadowing import find_shadow
 
 

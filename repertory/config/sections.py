@@ -87,7 +87,8 @@ class ActorsSection(Placement):
     envs: Annotated[Count, Field(le=4096)] = 8
     """Environments that each actor steps. A `VectorEnv` brings its own number."""
     step_timeout_s: Positive = 60
-    """An actor, evaluator or learner that is stuck in one step for this long is replaced."""
+    """The limit for one step or reset of one environment, or one update. A worker that passes it
+    is replaced."""
     cpus: NonNegative = 1
     """CPUs that each actor reserves on a cluster."""
 
@@ -156,13 +157,15 @@ class ClusterSection(Section):
     files: Annotated[tuple[Text, ...], AsList] = ()
     """Files and folders in the current directory that workers need, beyond imported modules."""
     placement_timeout_s: Positive = 90
-    """How long to wait at the start for a node that fits the learner, a shard or one actor."""
+    """How long to wait at the start for a node that fits each role, and one actor."""
     replacement_timeout_s: Positive = 1800
     """The same, after a node is lost."""
     startup_timeout_s: Positive = 300
-    """How long a worker may take to build its environments or networks."""
+    """How long a worker may take to build one environment, or its networks."""
     ping_timeout_s: Positive = 10
     """A shard or idle worker that is silent for this long is replaced."""
+    stall_timeout_s: Positive = 120
+    """How long actors or the learner may be unable to reach replay before the run fails."""
     max_failures: Count = 5
     """Failures in a row of one worker that end the run. Lost nodes do not count."""
     tls_certificate: Text | None = None

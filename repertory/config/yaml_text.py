@@ -78,10 +78,12 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever either this loader or a standard one would not read as text."""
 
+    _own_reading = _Loader("")
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
         if tag == _TAG + "str" and implicit[0]:
-            return _Loader("").resolve(kind, value, implicit)
+            return self._own_reading.resolve(kind, value, implicit)
         return tag
 
 

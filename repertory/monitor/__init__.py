@@ -1,1 +1,1 @@
-"""What a run shows of itself: its progress, the terminal display and Prometheus metrics."""
+"""What a run shows of itself: a frozen status, and the sinks that read it."""

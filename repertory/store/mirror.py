@@ -47,6 +47,8 @@ class Mirror:
         import fsspec  # It is slow to import, and most runs have no mirror.
 
         self.uri = uri
+        # Rises as an upload gets on, which tells a slow one from one that has stalled.
+        self.activity = 0
         self._directory = directory
         # The upload that this process made, or found and accepted at the start.
         self._known_revision: str | None = None
@@ -103,11 +105,14 @@ class Mirror:
     def upload(self) -> None:
         """Sends what has changed. If it fails, the next call makes up for it."""
         try:
-            self._upload(Remote(self._fs, self._root))
+            self._upload(Remote(self._fs, self._root, self._note_progress))
         except MirrorError:
             raise
         except Exception as error:  # Each kind of storage raises errors of its own.
             raise MirrorError(f"cannot write to the mirror {self.uri}: {_cause(error)}") from error
+
+    def _note_progress(self) -> None:
+        self.activity += 1
 
     def _upload(self, remote: Remote) -> None:
         from repertory.store.mirror_upload import Upload  # It needs NumPy, which a start does not.

@@ -6,7 +6,7 @@ Only then does it move them to their names. Until it has, readers take the stage
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Annotated, Any, BinaryIO, Literal
 
@@ -66,8 +66,8 @@ def new_part_name() -> str:
 class Remote:
     """A mirror as it was when this was made: its listing and its index."""
 
-    def __init__(self, fs: Any, root: str) -> None:
-        self._fs, self._root = fs, root
+    def __init__(self, fs: Any, root: str, on_progress: Callable[[], None] = lambda: None) -> None:
+        self._fs, self._root, self._on_progress = fs, root, on_progress
         self.index = self.read_index()
         found = fs.find(root, detail=True)
         self.sizes: dict[str, int] = {
@@ -129,6 +129,7 @@ class Remote:
             for block in blocks:
                 file.write(block)
                 size_bytes += len(block)
+                self._on_progress()
         self.sizes[name] = size_bytes
 
     def commit(self, index: Index) -> None:
@@ -149,6 +150,7 @@ class Remote:
         for name in list(names):
             self._fs.rm_file(self.path(name))
             del self.sizes[name]
+            self._on_progress()
             folders.add(name.rpartition("/")[0])
         for folder in folders - {""}:
             if not any(name.startswith(f"{folder}/") for name in self.sizes):
@@ -159,6 +161,7 @@ class Remote:
         self._make_folder(target)
         self._fs.mv(self.path(source), self.path(target))
         self.sizes[target] = self.sizes.pop(source)
+        self._on_progress()
 
     def _make_folder(self, name: str) -> None:
         self._fs.makedirs(self.path(name).rpartition("/")[0], exist_ok=True)

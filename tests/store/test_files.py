@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import safetensors.numpy
+from repertory.store.saver import Lane
 
 from repertory import InputError, load_policy
 from repertory.store import archive
 from repertory.store.checkpoints import latest_checkpoint, read_checkpoint
 from repertory.store.journal import read_journal
-from repertory.store.saver import Lane
 from tests.fuzzing import mutations
 from tests.system.support import ROOT
 

@@ -20,8 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.runs import eventually
 from repertory import load_config
-from repertory.monitor.exporter import Exporter
-from repertory.monitor.progress import Progress
+from repertory.monitor.prometheus import PrometheusSink
+from repertory.monitor.status import Status
 from repertory.store.checkpoints import Totals
 from tests.system.support import ROOT, SMALL, require, start
 
@@ -98,7 +98,8 @@ def test_promtool_accepts_the_config_and_the_alerts_fire_as_they_should(argument
 
 def test_a_runs_name_stays_text_in_its_labels():
     name = 'a"} 1\nb\\'
-    exporter = Exporter(Progress(Totals(env_steps=7)), name, "127.0.0.1", 0)
+    exporter = PrometheusSink(name, "127.0.0.1", 0)
+    exporter.show(Status(totals=Totals(env_steps=7)))
     try:
         families = {
             f.name: f

@@ -17,7 +17,7 @@ from benchmarks.runs import COMMAND, eventually, fresh_return
 from protos import control_pb2
 from protos.transport import Access, open_channel
 from repertory.control.access import server_access
-from repertory.monitor.exporter import DEFAULT_PORT
+from repertory.monitor.prometheus import DEFAULT_PORT
 from repertory.store.checkpoints import latest_checkpoint
 from replay_server.client.links import RemoteLink
 from tests.system.support import (

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from protos.errors import InputError
-from repertory.runtime import session
-from repertory.runtime.roles import learner, sources
+from repertory.driver import weights
+from repertory.roles import learner, sources
 from repertory.store.checkpoints import latest_checkpoint
 from tests.learner.support import same
 from tests.system.support import saved_rows, train_inline
@@ -67,7 +67,7 @@ def test_no_clock_changes_a_prioritised_run_or_its_resume(tmp_path, monkeypatch,
     results = []
     for every_s in 0, 1000:
         # How often priorities go back, and how many updates one call makes.
-        monkeypatch.setattr(session, "SNAPSHOT_EVERY_S", every_s)
+        monkeypatch.setattr(weights, "SNAPSHOT_EVERY_S", every_s)
         monkeypatch.setattr(learner, "CALL_S", every_s + 1e-9)
         run_dir = tmp_path / str(every_s)
         for env_steps in 1024, 2048:

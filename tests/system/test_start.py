@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.runs import summary
 from learner.algorithms import ALGORITHMS
-from repertory.runtime.shortcuts import shortened
+from repertory.backends.ray.compat import shortened
 from tests.system.support import (
     COUNTER,
     IMPORTS,
@@ -94,7 +94,7 @@ def test_workers_are_forked_and_are_still_replaced_once_the_server_is_dead(tmp_p
 )
 def test_a_run_trains_on_a_ray_that_the_shortcuts_do_not_fit(change, retried, tmp_path):
     train = f"train {COUNTER} --actors 1 --env-steps 600 --run-dir {tmp_path}"
-    result = python(f"import repertory.runtime.shortcuts as s; {change}; {command(train)}")
+    result = python(f"import repertory.backends.ray.compat as s; {change}; {command(train)}")
     assert ("without shortcuts" in result.stderr) == retried
     assert summary(tmp_path)["updates"] > 0
 
@@ -143,7 +143,7 @@ def test_a_forked_learner_alone_takes_the_threads_that_are_worked_out_for_it(tmp
     monkeypatch.setenv("THREADS_SEEN", str(seen))
     train = f"train {COUNTER} --actors 1 --env-steps 300 --run-dir {tmp_path / 'run'}"
     network = "--set algo.policy=tests.networks:noting_threads"
-    roomy = "import repertory.runtime.cluster as c; c.learner_threads = lambda *_: 2"
+    roomy = "import repertory.driver.placement as c; c.learner_threads = lambda *_: 2"
     python(f"{roomy}; {command(f'{train} {network}')}")
     assert {file.name for file in seen.iterdir()} == {"1", "2"}
 
@@ -153,7 +153,7 @@ def test_a_forked_learner_alone_takes_the_threads_that_are_worked_out_for_it(tmp
 def test_a_users_own_task_can_have_a_runtime_env_on_the_embedded_ray():
     script = """
 import os, repertory
-from repertory.runtime.embedded import embedded_ray
+from repertory.backends.ray.embedded import embedded_ray
 with embedded_ray(repertory.Config(env="any")):
     import ray
     task = ray.remote(runtime_env={"env_vars": {"WORD": "given"}})(lambda: os.environ["WORD"])

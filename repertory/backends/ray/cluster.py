@@ -1,0 +1,57 @@
+"""Connects to Ray: it joins a cluster, or else starts an embedded one."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from protos.errors import InputError
+from repertory.backends.ray.embedded import embedded_ray
+from repertory.backends.ray.launch import joins_a_cluster
+from repertory.backends.ray.shipping import stage_local_code
+from repertory.config.schema import Config
+
+if TYPE_CHECKING:
+    from repertory.backends.ray.backend import RayBackend
+
+
+@contextmanager
+def connect(
+    config: Config, on_started: Callable[[], object] = lambda: None
+) -> Iterator["RayBackend"]:
+    """Leaves a connection that the caller had already made as it is.
+
+    `on_started` follows `ray.init` at once, since that replaces the handler of SIGTERM.
+    """
+    is_local = not joins_a_cluster(config.cluster.address)
+    with ExitStack() as stack:
+        if is_local:
+            stack.enter_context(embedded_ray(config, on_started))
+        else:
+            _join(config, stack)
+            on_started()
+        # No sooner, because an embedded start first sets what Ray reads as it is imported.
+        from repertory.backends.ray.backend import RayBackend
+
+        yield stack.enter_context(closing(RayBackend(is_local)))
+
+
+def _join(config: Config, stack: ExitStack) -> None:
+    import ray
+
+    if ray.is_initialized():
+        return
+    options: dict[str, Any] = {"address": config.cluster.address or os.environ["RAY_ADDRESS"]}
+    # A job's own working directory already reaches every node, and Ray refuses a second.
+    if "working_dir" not in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", ""):
+        staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="repertory-")))
+        if stage_local_code(config, staging):
+            options["runtime_env"] = {"working_dir": str(staging)}
+    stack.callback(ray.shutdown)
+    try:
+        ray.init(logging_level=logging.ERROR, **options)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"cannot join the Ray cluster at {options['address']}: {error}") from None

@@ -1,0 +1,75 @@
+"""The embedded Ray: one of the run's own, on loopback, that leaves nothing behind."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
+from unittest.mock import patch
+
+from protos.heap import collector_paused
+from repertory.backends.ray.compat import (
+    on_loopback,
+    quick_start,
+    quick_stop,
+    without_serializer_addons,
+)
+from repertory.backends.ray.launch import claim_launch, shielded
+from repertory.config.schema import Config
+from repertory.errors import RunFailedError
+
+logger = logging.getLogger(__name__)
+
+_OBJECT_STORE_BYTES = 2**30
+# Ray's sockets lie about 70 bytes below this folder, and a socket's path is limited to 107.
+_MAX_TEMP_PATH = 30
+_MAX_PRESTARTED_WORKERS = 16
+
+
+@contextmanager
+def embedded_ray(config: Config, on_started: Callable[[], object] = lambda: None) -> Iterator[None]:
+    workers = min(config.actors.first_count + config.replay.shards + 2, _MAX_PRESTARTED_WORKERS)
+    with ExitStack() as stack:
+        launch = stack.enter_context(closing(claim_launch()))
+        with patch.dict(os.environ, launch.environment), collector_paused():
+            # It imports Ray. Now, while the workers' imports are what the run waits for.
+            import_module("repertory.backends.ray.backend")
+            stack.enter_context(without_serializer_addons())
+            stack.callback(_stop)
+            try:
+                with quick_start(launch.fork_client):
+                    _start(workers, on_started)
+            except RunFailedError as error:
+                logger.warning("Starting Ray again, without shortcuts: %s", error.__cause__)
+                _stop()
+                _start(workers, on_started)
+        yield
+
+
+def _start(workers: int, on_started: Callable[[], object]) -> None:
+    import ray
+
+    temp = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    try:
+        with shielded(), on_loopback(), ExitStack() as stack:
+            stack.callback(on_started)
+            ray.init(
+                address="local",
+                num_cpus=workers,  # Ray starts a process for each CPU ahead of time.
+                num_gpus=0,
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=f"{temp if len(temp) <= _MAX_TEMP_PATH else '/tmp'}/ray",
+            )
+    except Exception as error:
+        raise RunFailedError(f"Ray did not start (--inline needs none): {error}") from error
+
+
+def _stop() -> None:
+    import ray
+
+    with quick_stop():
+        ray.shutdown()

@@ -1,0 +1,22 @@
+"""The class of the Ray actors that host roles."""
+
+import ray
+
+from repertory.backends.ray import compat
+from repertory.roles.messages import Identity
+from repertory.roles.worker import Worker
+
+
+class RayWorker(Worker):
+    """`name` is unique in the cluster, and names its heartbeats."""
+
+    def __init__(self, role: str, import_paths: list[str], name: str) -> None:
+        super().__init__(role, import_paths)
+        self._name = name
+
+    def hello(self) -> Identity:
+        node = ray.get_runtime_context().get_node_id()
+        return super().hello()._replace(ip=ray.util.get_node_ip_address(), node=node)
+
+    def send_heartbeat(self) -> None:
+        compat.post_heartbeat(self._name)

@@ -1,0 +1,1 @@
+"""The driver: it decides what each role does next, heals the run, and saves it."""

@@ -1,0 +1,93 @@
+"""The pool of actor slots: how many there are, and which go first when there are too many."""
+
+import itertools
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from repertory.driver.autoscaling import Autoscaler
+from repertory.driver.calls import LEAVING
+from repertory.driver.run import Run
+from repertory.driver.supervisor import Slot, State, Supervisor
+
+if TYPE_CHECKING:
+    from repertory.roles.actor import ActorRole
+
+# An actor that has waited this long for a node no longer counts as being on its way.
+PENDING_AFTER_S = 3.0
+
+
+class ActorPool:
+    """Keeps as many slots as the config, `repertory scale` or the autoscaler asks for."""
+
+    def __init__(self, run: Run, supervisor: Supervisor) -> None:
+        self._run = run
+        self._supervisor = supervisor
+        self._slots: dict[Slot[ActorRole], None] = {}
+        self._autoscaler: Autoscaler | None = None
+        self.wanted = run.config.actors.first_count
+
+    @property
+    def size(self) -> int:
+        """Slots in any state but leaving."""
+        return len(self._slots)
+
+    @property
+    def working(self) -> int:
+        return len(self._supervisor.having("actor", State.WORKING))
+
+    def resize(self) -> None:
+        settings, commanded = self._run.config.actors, self._run.commands.actors
+        if (count := settings.count if commanded is None else commanded) != "auto":
+            self._autoscaler, self.wanted = None, count
+        elif self._autoscaler is None:
+            self._autoscaler = Autoscaler(settings.min_count, settings.max_count, self.wanted)
+            self.wanted = self._autoscaler.count
+        if self.size > self.wanted:
+            for slot in self._first_to_leave()[: self.size - self.wanted]:
+                self.dismiss(slot)
+        elif self.size < self.wanted:
+            taken = {slot.index for slot in self._supervisor.slots if slot.role == "actor"}
+            free = (index for index in itertools.count() if index not in taken)
+            for index in itertools.islice(free, self.wanted - self.size):
+                self._slots[self._supervisor.add("actor", index)] = None
+        self._run.scale_limits.note_fleet(self.working)
+
+    def autoscale(self, is_learning: bool, learner_waited_s: float, actor_paused_s: float) -> None:
+        """The times are running totals of each side's waits for the other."""
+        if scaler := self._autoscaler:
+            working = self.working if is_learning and self._is_steady() else 0
+            scaler.observe(self._supervisor.now, working, learner_waited_s, actor_paused_s)
+            if scaler.count > self.wanted:
+                most = self._run.scale_limits.most()
+                self.wanted = max(self.wanted, int(min(scaler.count, most)))
+            else:
+                self.wanted = scaler.count
+
+    def dismiss(self, slot: "Slot[ActorRole]") -> None:
+        """It first gives replay its last rows."""
+        del self._slots[slot]
+        count_lost = self._run.statistics.note_lost_rows
+        self._supervisor.dismiss(slot, lambda actor: actor.leave(), LEAVING, count_lost)
+
+    def dismiss_all(self) -> None:
+        for slot in list(self._slots):
+            self.dismiss(slot)
+
+    def _is_steady(self) -> bool:
+        """Whether every actor is at work, or else waits for a node that may never come."""
+        pending = self._supervisor.having("actor", State.PLACING)
+        oldest_s = self._supervisor.now - next(iter(pending)).since if pending else 0
+        return self.working + len(pending) * (oldest_s > PENDING_AFTER_S) == self.size
+
+    def _first_to_leave(self) -> "list[Slot[ActorRole]]":
+        """Those not yet at work, then whole nodes, so that the cluster can release them: the
+        emptiest first, and last those that other roles keep in use anyway."""
+        nodes = {s: s.identity.node if s.identity else "" for s in self._supervisor.slots}
+        shared = {node for slot, node in nodes.items() if slot.role != "actor"}
+        load = Counter(nodes[slot] for slot in self._slots)
+
+        def rank(slot: "Slot[ActorRole]") -> tuple[bool, bool, int, str, int]:
+            node = nodes[slot]
+            return slot.state is State.WORKING, node in shared, load[node], node, -slot.index
+
+        return sorted(self._slots, key=rank)

@@ -1,0 +1,105 @@
+"""The evaluator's controller: it runs one evaluation at a time, in short turns."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from actors.evaluator import Evaluation
+from protos.data import Weights
+from repertory.driver.calls import LEAVING, step_deadline
+from repertory.driver.fleet import Fleet
+from repertory.driver.run import Run
+from repertory.driver.stalls import Wait
+from repertory.driver.supervisor import Slot, State
+from repertory.driver.weights import Version
+from repertory.roles.cores import spare_cores
+
+if TYPE_CHECKING:
+    from repertory.roles.evaluator import EvaluatorRole
+
+# Short, since the last evaluation must wait for the turn of one that it replaces.
+TURN_S = 0.1
+
+
+class EvaluatorController:
+    """An evaluation that is lost with its worker is begun again by the next."""
+
+    def __init__(self, run: Run, fleet: Fleet) -> None:
+        self._run = run
+        self._fleet = fleet
+        self._supervisor = fleet.supervisor
+        self._slot = fleet.evaluator
+        self._current: Version | None = None
+        self._began_at = 0.0
+        self._is_closing = False
+        self._last: Version | None = None
+        fleet.supervisor.watch("evaluator", self._forget)
+
+    @property
+    def owes_last(self) -> bool:
+        """Whether the run's last evaluation is still to come or under way."""
+        return self._last is not None
+
+    @property
+    def elapsed_s(self) -> float:
+        """Of the evaluation under way."""
+        return self._supervisor.now - self._began_at if self._current else 0
+
+    def advance(self) -> None:
+        slot, plan = self._slot, self._run.plan
+        if slot.state is State.EMPTY:
+            self._supervisor.start(slot, lambda Role: Role(plan, slot.life))
+        if slot.state is State.WORKING and not self._current and (version := self._next()):
+            self._current, self._began_at = version, self._supervisor.now
+            self._order(version, version.weights)
+
+    def close_with(self, last: Version | None) -> None:
+        """Makes `last` the only evaluation that remains."""
+        self._is_closing, self._last = True, last
+        if self._current is not last:
+            self._current = None
+
+    def dismiss(self) -> None:
+        self.close_with(None)
+        self._supervisor.dismiss(self._slot, lambda evaluator: evaluator.leave(), LEAVING)
+
+    def cores_to_borrow(self) -> int:
+        """On a machine that is short of cores, an evaluation that may end the run takes the
+        actors'."""
+        identity, actors = self._slot.identity, self._fleet.pool.working
+        is_urgent = self._current and self._run.evaluations.may_end_run
+        if is_urgent and identity and self._fleet.backend.is_local:
+            return min(actors, max(0, -spare_cores(identity.cores, actors)))
+        return 0
+
+    def waits(self) -> Iterator[Wait]:
+        if self.cores_to_borrow():
+            yield Wait("an evaluation that may end the run", self._began_at)
+
+    def _forget(self, slot: "Slot[EvaluatorRole]") -> None:
+        self._current = None
+
+    def _next(self) -> Version | None:
+        if self._is_closing:
+            return self._last
+        # With the budget spent, the last evaluation would only have to wait for this one.
+        is_needed = self._run.state.env_steps_left > 0 or self._run.evaluations.may_end_run
+        return self._run.version_to_evaluate() if is_needed else None
+
+    def _order(self, version: Version, new_weights: Weights | None) -> None:
+        self._supervisor.call(
+            self._slot,
+            lambda evaluator: evaluator.run(new_weights, TURN_S),
+            step_deadline(self._run.config.actors, TURN_S),
+            partial(self._hear, version),
+        )
+
+    def _hear(self, version: Version, evaluation: Evaluation | None) -> None:
+        if version is not self._current:
+            return
+        if evaluation is None:
+            self._order(version, None)
+        else:
+            self._current = self._last = None
+            self._supervisor.forgive(self._slot)
+            self._run.hear_evaluation(version, evaluation)

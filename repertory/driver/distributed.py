@@ -1,0 +1,155 @@
+"""The distributed schedule: one loop in the driver that gives out short turns and hears reports.
+
+Workers have no loop of their own. So a pause is an order not given, a limit is a grant, and a
+worker that is stuck is a call past its deadline.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from repertory.backends.base import Backend
+from repertory.driver.controllers.actors import ActorController
+from repertory.driver.controllers.evaluator import EvaluatorController
+from repertory.driver.controllers.learner import LearnerController
+from repertory.driver.controllers.shards import ShardController
+from repertory.driver.fleet import Fleet
+from repertory.driver.run import Run
+from repertory.driver.stalls import StallWatch, Wait, stall_limit
+from repertory.driver.state import Phase
+from repertory.driver.supervisor import POLL_S, Slot, State
+from repertory.driver.wind_up import WindUp
+from repertory.errors import RunFailedError
+
+if TYPE_CHECKING:
+    from repertory.roles.actor import ActorRole
+
+
+def run_distributed(run: Run, backend: Backend) -> None:
+    stalls = StallWatch(stall_limit(run.config.cluster))
+    with closing(Fleet(run, backend)) as fleet:
+        if _Start(run, fleet, stalls).play():
+            with closing(_Training(run, fleet, stalls)) as training:
+                training.play()
+
+
+class _Start:
+    """Until there is a plan. Environments are built on workers only, so an actor is asked for
+    the spaces."""
+
+    def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch) -> None:
+        self._run = run
+        self._fleet = fleet
+        self._stalls = stalls
+        self._prober: Slot[ActorRole] | None = None
+        fleet.supervisor.watch("actor", self._forget)
+
+    def play(self) -> bool:
+        """Returns whether the run goes on."""
+        run, fleet, supervisor = self._run, self._fleet, self._fleet.supervisor
+        while not run.has_plan and run.tick():
+            fleet.fill()
+            if not self._prober and (empty := supervisor.having("actor", State.EMPTY)):
+                self._probe(next(iter(empty)))
+            if run.is_status_due:
+                run.show(fleet.status(), self._stalls.observe(supervisor.now, 0, self._waits()))
+            supervisor.poll(POLL_S)
+        return run.has_plan
+
+    def _probe(self, slot: "Slot[ActorRole]") -> None:
+        self._prober, env, supervisor = slot, self._run.config.env, self._fleet.supervisor
+        supervisor.call(
+            slot, lambda actor: actor.probe(env), supervisor.startup, self._run.settle_plan
+        )
+
+    def _forget(self, slot: "Slot[ActorRole]") -> None:
+        if slot is self._prober:
+            self._prober = None
+
+    def _waits(self) -> Iterator[Wait]:
+        yield from self._fleet.placement.waits("learner", "shard", "actor")
+        if self._prober:
+            yield Wait("the first environment to be built", self._prober.since)
+        elif not self._fleet.pool.wanted:
+            yield Wait("actors", 0, "the run is scaled to 0")
+        yield from self._fleet.arrivals("actor")
+
+
+class _Training:
+    """From the plan to the last save."""
+
+    def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch) -> None:
+        self._run = run
+        self._fleet = fleet
+        self._stalls = stalls
+        self._shards = ShardController(run, fleet)
+        self._learner = LearnerController(run, fleet, self._shards)
+        self._actors = ActorController(run, fleet, self._shards)
+        self._evaluator = EvaluatorController(run, fleet)
+        # How long each side has been paused by the rate limiter. For actors, on average.
+        self._paused_s = {"learner": 0.0, "actor": 0.0}
+
+    def play(self) -> None:
+        run = self._run
+        try:
+            with run.noting_failure():
+                while run.tick():
+                    self._advance()
+                run.show(self._fleet.status(self._shards.in_service.values()))
+                self._require_an_update()
+        finally:
+            if run.state.phase is Phase.RUNNING:
+                controllers = self._learner, self._actors, self._evaluator, self._shards
+                WindUp(run, self._fleet, *controllers).play()
+
+    def close(self) -> None:
+        self._shards.close()
+
+    def _advance(self) -> None:
+        run, fleet = self._run, self._fleet
+        fleet.fill()
+        self._shards.advance(self._actors.unstored_rows)
+        self._learner.advance()
+        self._evaluator.advance()
+        self._actors.advance(resting := self._evaluator.cores_to_borrow())
+        run.checkpointer.save_replay_if_due(self._shards.links)
+        if run.is_status_due:
+            progress = run.limiter.env_steps + run.limiter.updates
+            waiting_for = self._stalls.observe(fleet.supervisor.now, progress, self._waits())
+            run.show(fleet.status(self._shards.in_service.values()), waiting_for)
+        self._poll(resting)
+        is_learning = self._learner.is_working and run.limiter.is_warm
+        fleet.pool.autoscale(is_learning, self._paused_s["learner"], self._paused_s["actor"])
+
+    def _poll(self, resting: int) -> None:
+        """Hears the workers, and accounts for the time that they have waited meanwhile."""
+        supervisor, statistics = self._fleet.supervisor, self._run.statistics
+        paused = {"learner": self._learner.is_paused, "actor": self._actors.paused_share(resting)}
+        before = supervisor.now
+        supervisor.poll(POLL_S)
+        for role, workers in ("learner", 1), ("actor", max(1, self._fleet.pool.working)):
+            paused_s = paused[role] * (supervisor.now - before)
+            self._paused_s[role] += paused_s
+            statistics.note_wait(role, "pacing", paused_s)
+            statistics.note_wait(role, "cpu", supervisor.take_core_wait_s(role) / workers)
+
+    def _waits(self) -> Iterator[Wait]:
+        """All that holds the run up, the deepest cause first."""
+        fleet = self._fleet
+        yield from fleet.placement.waits("learner", "shard", "actor")
+        yield from fleet.arrivals("shard")
+        yield from self._shards.waits()
+        yield from fleet.arrivals("learner")
+        yield from self._actors.waits()
+        yield from self._learner.waits()
+        yield from fleet.arrivals("actor")
+        yield from fleet.placement.waits("evaluator")
+        yield from self._evaluator.waits()
+
+    def _require_an_update(self) -> None:
+        """A time limit must not pass off a run that never got through to replay as finished."""
+        ending = self._run.state.ending
+        if ending and ending.on_budget and not self._run.limiter.updates:
+            for wait in self._actors.blockages.oldest() + self._learner.blockages.oldest():
+                if wait.why:
+                    raise RunFailedError(f"the run made no update. It was waiting for {wait}")

@@ -1,0 +1,92 @@
+"""The evaluation schedule: which weights are evaluated when, and what follows from a score."""
+
+import logging
+import math
+
+from actors.evaluator import Evaluation
+from repertory.config.schema import Config
+from repertory.driver.weights import Version
+
+logger = logging.getLogger(__name__)
+
+MIN_ENV_STEPS_BETWEEN = 2000
+# Training's env steps for each one of evaluation: while the run is young, once it is not, and at
+# the least when it nears `stop_return`.
+EARLY_RATIO, LATE_RATIO, NEAR_THE_MARK_RATIO = 4, 10, 2
+
+
+class EvaluationSchedule:
+    """Spaces evaluations by their cost, and keeps the best score.
+
+    A score that reaches `stop_return` must do so again on new episodes: the first of many scores
+    to pass a mark is a lucky one more often than not.
+    """
+
+    def __init__(self, config: Config, env_steps: int, best_return: float | None) -> None:
+        self._settings = config.eval
+        self._stop_return = config.run.stop_return
+        self._due_at = env_steps + (config.eval.every_env_steps or 0)
+        if self._stop_return is not None and not (self._due_at or config.run.init_from):
+            # The first weights are as good as untrained, and cannot meet the mark.
+            self._due_at = 2 * config.replay.warmup_rows
+        self._started_at = env_steps
+        self._candidate: Version | None = None
+        self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.
+        self._expects_a_pass = False
+        self._has_warned = False
+        self.best_return = -math.inf if best_return is None else best_return
+        self.winner: Version | None = None
+        self.last: Version | None = None
+
+    @property
+    def may_end_run(self) -> bool:
+        """Whether the next evaluation, or the one under way, is likely to reach `stop_return`."""
+        return self._candidate is not None or self._expects_a_pass
+
+    def next_version(self, env_steps: int, newest: Version | None) -> Version | None:
+        """The weights to evaluate now, if any."""
+        if self._candidate is not None:
+            return self._candidate
+        if newest is None or newest is self.last or env_steps < self._due_at:
+            return None
+        self._started_at = env_steps
+        return newest
+
+    def record(self, version: Version, evaluation: Evaluation) -> bool:
+        """Returns whether these are the best weights so far."""
+        if evaluation.capped_episodes and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Evaluation episodes were cut at the cap of %d steps (eval.max_episode_steps)",
+                self._settings.max_episode_steps,
+            )
+        score = evaluation.mean_return
+        scores = [*(self._scores | {self._started_at: score}).items()]
+        self._scores = dict(scores[:1] + scores[-2:])
+        to_mark = self._env_steps_to_mark()
+        gap = self._settings.every_env_steps or self._gap(evaluation.env_steps, to_mark)
+        self._due_at, self._expects_a_pass = self._started_at + gap, to_mark <= gap
+        self.last = version
+        passed = self._stop_return is not None and score >= self._stop_return
+        if passed and version is self._candidate:
+            self.winner = version
+        self._candidate = version if passed and self.winner is None else None
+        # On a tie the later weights win: they have had more training.
+        is_best = score >= self.best_return
+        self.best_return = max(score, self.best_return)
+        return is_best
+
+    def _gap(self, cost: int, to_mark: float) -> int:
+        """Env steps until the next evaluation, after one that took `cost` of them."""
+        usual = min(max(EARLY_RATIO * cost, self._started_at // 2), LATE_RATIO * cost)
+        gap = min(usual, max(to_mark, NEAR_THE_MARK_RATIO * cost))
+        return math.ceil(max(gap, MIN_ENV_STEPS_BETWEEN))
+
+    def _env_steps_to_mark(self) -> float:
+        """Where the score would meet `stop_return`, at its recent pace or at that of the whole
+        run, whichever is faster: one noisy score can hide the recent one."""
+        *earlier, (now, score) = self._scores.items()
+        paces = [(score - before) / (now - then) for then, before in earlier]
+        if self._stop_return is None or (pace := max(paces, default=0)) <= 0:
+            return math.inf
+        return (self._stop_return - score) / pace

@@ -1,0 +1,82 @@
+"""The rate limiter: it holds the ratio of rows learned from to rows collected inside a band."""
+
+import math
+
+# Actors may lead by this many of the learner's turns, so that it never runs dry between reports.
+LEAD_TURNS = 4
+
+
+class RateLimiter:
+    """Counts this invocation's env steps and updates, and says how many more each side may start.
+
+    It has two stages. While replay is cold, that is, below `warmup_rows`, only actors work. Once
+    it is warm, with E env steps and U updates since then, batch size B and a band low..high:
+
+        the learner may go on while    U × B ≤ high × E
+        actors may go on while         low × (E − in flight) ≤ (U + LEAD_TURNS × turn) × B
+
+    "In flight" is what the actors need to stay busy, and "turn" the updates in one of the
+    learner's turns. If replay turns cold again, E and U restart, so no loss is made up for in a
+    burst.
+    """
+
+    def __init__(self, band: tuple[float, ...] | None, batch_size: int, warmup_rows: int) -> None:
+        # In updates per env step.
+        self._band = None if band is None else (band[0] / batch_size, band[-1] / batch_size)
+        self._warmup_rows = warmup_rows
+        self.env_steps = 0
+        self.updates = 0
+        self.is_warm = False
+        self.turn_updates = 1.0
+        self._origin_env_steps = warmup_rows
+        self._origin_updates = self._late_rows = 0
+        self._settled_env_steps = -1
+
+    def count(self, env_steps: int = 0, updates: int = 0) -> None:
+        self.env_steps += env_steps
+        self.updates += updates
+
+    def observe_replay(self, size: int, env_steps_then: int, unstored_rows: int = 0) -> None:
+        """`env_steps_then` and `unstored_rows`, which actors held, are from when it was asked."""
+        if size < self._warmup_rows:
+            self._origin_env_steps = env_steps_then + self._warmup_rows - size
+            self._origin_updates, self._late_rows = self.updates, unstored_rows
+        elif not self.is_warm:
+            # Rows that were only held up earn their updates. Rows from a save earn none.
+            filled_at = env_steps_then + self._warmup_rows - size
+            origin = max(self._origin_env_steps - self._late_rows, filled_at)
+            self._origin_env_steps = min(self._origin_env_steps, origin, env_steps_then)
+        self.is_warm = size >= self._warmup_rows
+        # Rows that actors still hold may yet make replay warm.
+        self._settled_env_steps = env_steps_then if self.is_warm or not unstored_rows else -1
+
+    def observe_turn(self, updates: float) -> None:
+        """Takes the number of updates that the learner can make in one turn."""
+        self.turn_updates = max(1.0, updates)
+
+    def env_steps_allowed(self, in_flight_rows: int) -> float:
+        """`in_flight_rows` is what the live actors together need in order to stay busy."""
+        lead = self._origin_env_steps + in_flight_rows - self.env_steps
+        if self._band is None:
+            # Free actors still wait for a learner to exist, or they could spend the whole budget.
+            return math.inf if self.updates else lead
+        updates = self.updates - self._origin_updates + LEAD_TURNS * self.turn_updates
+        return lead + updates / self._band[0]
+
+    def updates_allowed(self) -> float:
+        """Further updates that keep the ratio under the band's high end."""
+        if not self.is_warm:
+            return 0
+        return math.inf if self._band is None else self._updates_due(self._band[1])
+
+    def updates_owed(self) -> float:
+        """Further updates that the ratio needs to reach the band's low end."""
+        return self._updates_due(self._band[0]) if self._band and self.is_warm else 0
+
+    def is_settled(self) -> bool:
+        """Whether replay has been seen since the last env step, and no update is owed."""
+        return self._settled_env_steps == self.env_steps and self.updates_owed() < 1
+
+    def _updates_due(self, per_env_step: float) -> float:
+        earned = (self.env_steps - self._origin_env_steps) * per_env_step
+        return earned - (self.updates - self._origin_updates)

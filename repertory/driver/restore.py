@@ -1,0 +1,88 @@
+"""What an invocation starts from: its own run with `--resume`, or another with `--init-from`."""
+
+import logging
+import reprlib
+from dataclasses import dataclass, field
+
+from protos.data import Arrays
+from protos.errors import InputError
+from protos.spec import EnvSpec
+from repertory.config.changes import check_warm_start
+from repertory.config.schema import Config
+from repertory.roles.plan import require_same_spaces
+from repertory.store.archive import DamagedFileError
+from repertory.store.changes import Changes, find_changes
+from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
+from repertory.store.directory import RunDirectory, anchor
+from repertory.store.policy_file import read_policy
+from repertory.store.replay_manifest import find_manifest
+
+logger = logging.getLogger(__name__)
+
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxstring, _BRIEFLY.maxdict, _BRIEFLY.maxlist = 120, 20, 20
+
+
+@dataclass(frozen=True)
+class Restored:
+    """Stored state. For a new run from scratch, all of it is empty."""
+
+    totals: Totals = field(default_factory=Totals)
+    spec: EnvSpec | None = None
+    snapshot: Arrays | None = None
+    # Another run's snapshot, of which only the networks are taken.
+    initial_networks: Arrays | None = None
+    best_return: float | None = None
+    changes: Changes = field(default_factory=dict)
+
+    def check_spaces(self, spec: EnvSpec) -> None:
+        if self.spec is not None:
+            require_same_spaces(spec, self.spec, "the stored run")
+
+
+def restore(config: Config, directory: RunDirectory) -> Restored:
+    if config.run.resume and (checkpoint := latest_checkpoint(directory.checkpoints)):
+        return _resumed(config, directory, checkpoint)
+    if config.run.init_from is not None:
+        return _warm_started(config, RunDirectory(anchor(config.run.init_from)))
+    return Restored()
+
+
+def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) -> Restored:
+    totals = checkpoint.totals
+    logger.info(f"Resuming at {totals.env_steps:,} env steps and {totals.updates:,} updates")
+    if find_manifest(directory.checkpoints) is None and not config.replay.addresses:
+        logger.warning("No replay was saved: the current policy will refill it first")
+    changes = find_changes(directory, config)
+    for key, (old, new) in changes.items():
+        logger.warning(
+            "%s changes from %s to %s. Replay keeps its earlier rows, and best.safetensors starts "
+            "afresh beside the earlier best",
+            key,
+            _BRIEFLY.repr(old),
+            _BRIEFLY.repr(new),
+        )
+    if changes:
+        totals.eval_return = None
+    best_return = None if changes else _best_return(directory)
+    return Restored(totals, checkpoint.spec, checkpoint.learner, None, best_return, changes)
+
+
+def _warm_started(config: Config, source: RunDirectory) -> Restored:
+    if (checkpoint := latest_checkpoint(source.checkpoints)) is None:
+        raise InputError(f"--init-from: {source.path} holds no checkpoint")
+    try:
+        stored = read_policy(source.policy)
+    except InputError as error:
+        logger.warning("--init-from: only the networks' shapes can be checked: %s", error)
+    else:
+        check_warm_start(config, stored.env, stored.algo, stored.spec)
+    return Restored(initial_networks=checkpoint.learner)
+
+
+def _best_return(directory: RunDirectory) -> float | None:
+    try:
+        return read_policy(directory.best).eval_return if directory.best.exists() else None
+    except DamagedFileError as error:
+        logger.warning("%s. The next evaluation will replace it", error)
+        return None

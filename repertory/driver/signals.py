@@ -1,0 +1,86 @@
+"""Signal handling: the first signal asks the run to stop, and a repeated one ends the process."""
+
+import math
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# `timeout`, `uv run` and systemd each deliver one request as two signals in quick succession.
+ECHO_S = 0.2
+# After a repeated signal the run has this long to end by itself, and then as long to be saved.
+GRACE_S = 2.5
+
+
+class SignalWatch:
+    """Notes SIGINT, SIGTERM and SIGHUP in `received`, for the driver's loop to act on."""
+
+    def __init__(self) -> None:
+        self.received: list[signal.Signals] = []
+        # Called, from another thread, before the process is ended by force.
+        self.last_resort: Callable[[], object] = lambda: None
+        self._watched: list[signal.Signals] = []
+        self._noted_at = -math.inf
+        self._is_over = threading.Event()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Python gives signals to the main thread alone, so on any other this does nothing."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {number: signal.getsignal(number) for number in _SIGNALS}
+        if previous[signal.SIGHUP] == signal.SIG_IGN:  # Under nohup.
+            del previous[signal.SIGHUP]
+        self._watched = list(previous)
+        # A handler waits for the main thread to leave native code. A byte on this socket does not.
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        previous_socket = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        threading.Thread(target=self._await_repeat, args=[reader], daemon=True).start()
+        self.install()
+        try:
+            yield
+        finally:
+            self._is_over.set()
+            signal.set_wakeup_fd(previous_socket)
+            writer.close()
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def install(self) -> None:
+        """Call it again after `ray.init`, which puts in a handler of its own."""
+        for number in self._watched:
+            signal.signal(number, self._note)
+
+    def bound_the_exit(self) -> None:
+        """For a run that is saved. After a signal, what it must still close may be dead."""
+        if self.received:
+            self.last_resort = lambda: None
+            threading.Thread(target=self._exit, args=[self.received[0]], daemon=True).start()
+
+    def _note(self, number: int, frame: object) -> None:
+        if time.monotonic() - self._noted_at > ECHO_S:
+            self._noted_at = time.monotonic()
+            self.received.append(signal.Signals(number))
+
+    def _await_repeat(self, reader: socket.socket) -> None:
+        with reader:
+            first: tuple[int, float] | None = None
+            while byte := reader.recv(1):
+                if byte[0] in self._watched:
+                    first = first or (byte[0], time.monotonic())
+                    if time.monotonic() - first[1] > ECHO_S:
+                        self._exit(first[0])
+
+    def _exit(self, number: int) -> None:
+        if not self._is_over.wait(GRACE_S):
+            saving = threading.Thread(target=self.last_resort, daemon=True)
+            saving.start()
+            saving.join(GRACE_S)
+            if not self._is_over.is_set():
+                os._exit(128 + number)

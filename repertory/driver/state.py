@@ -1,0 +1,97 @@
+"""The state of a run: its counters, its phase, and how it ends."""
+
+from enum import Enum, auto
+from math import inf
+from typing import Literal, NamedTuple
+
+from repertory.backends.clock import Clock
+from repertory.config.schema import Config
+from repertory.monitor.status import Moment
+from repertory.store.checkpoints import Totals
+
+
+class Phase(Enum):
+    STARTING = auto()  # The learner has not reported yet, so there is nothing to save.
+    RUNNING = auto()
+    ENDED = auto()  # All that could be saved has been.
+
+
+class Ending(NamedTuple):
+    """Why a run ends."""
+
+    status: Literal["finished", "stopped", "failed"]
+    reason: str
+    # Only a run that ends on its budget takes the time for a last evaluation.
+    on_budget: bool = False
+
+
+class RunState:
+    """The counters and the phase of one invocation. Only its methods change them."""
+
+    def __init__(self, config: Config, totals: Totals, clock: Clock) -> None:
+        self._budget = config.run.env_step_budget or inf
+        self._totals = totals
+        self._clock = clock
+        self._wall_origin = clock.now() - totals.wall_s
+        self._ended_at: float | None = None
+        totals.invocations += 1
+        self.phase = Phase.STARTING
+        self.ending: Ending | None = None
+        self.first_step_at: float | None = None
+
+    @property
+    def env_steps(self) -> int:
+        return self._totals.env_steps
+
+    @property
+    def env_steps_left(self) -> float:
+        return self._budget - self._totals.env_steps
+
+    @property
+    def updates(self) -> int:
+        return self._totals.updates
+
+    @property
+    def wall_s(self) -> float:
+        return (self._ended_at or self._clock.now()) - self._wall_origin
+
+    def moment(self) -> Moment:
+        return Moment(self._totals.env_steps, self._totals.updates, self.wall_s)
+
+    def totals(self) -> Totals:
+        """A copy of all counters as they are now."""
+        changed = {"wall_s": self.wall_s, "restarts": dict(self._totals.restarts)}
+        return self._totals.model_copy(update=changed)
+
+    def note_first_step(self) -> None:
+        """The time limit counts from the first call."""
+        if self.first_step_at is None:
+            self.first_step_at = self._clock.now()
+
+    def count_rollout(self, env_steps: int, episodes: int) -> None:
+        self._totals.env_steps += env_steps
+        self._totals.episodes += episodes
+
+    def count_updates(self, updates: int) -> None:
+        self._totals.updates += updates
+
+    def count_restart(self, role: str) -> None:
+        self._totals.restarts[role] += 1
+
+    def next_weights_version(self) -> int:
+        self._totals.weights_version += 1
+        return self._totals.weights_version
+
+    def note_evaluation(self, mean_return: float | None) -> None:
+        self._totals.eval_return = mean_return
+
+    def begin(self) -> None:
+        self.phase = Phase.RUNNING
+
+    def end(self, ending: Ending) -> None:
+        """The first ending stands, except that a failure overrules any other kind."""
+        if self.ending is None or ending.status == "failed" != self.ending.status:
+            self.ending = ending
+
+    def conclude(self) -> None:
+        self.phase, self._ended_at = Phase.ENDED, self._clock.now()

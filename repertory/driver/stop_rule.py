@@ -1,0 +1,68 @@
+"""The stop rule: when a signal, a command, the time limit or the budget ends the run."""
+
+from math import inf, isfinite
+
+from repertory.backends.clock import Clock
+from repertory.config.sections import RunSection
+from repertory.control.server import Commands
+from repertory.driver.signals import SignalWatch
+from repertory.driver.state import Ending, Phase, RunState
+
+
+class StopRule:
+    """Only reads, so any thread may ask it."""
+
+    def __init__(
+        self,
+        settings: RunSection,
+        state: RunState,
+        signals: SignalWatch,
+        commands: Commands,
+        clock: Clock,
+    ) -> None:
+        self._settings = settings
+        self._state = state
+        self._signals = signals
+        self._commands = commands
+        self._clock = clock
+
+    @property
+    def requests(self) -> int:
+        """How often the run has been asked to end. Each further request cuts one wait short."""
+        return len(self._signals.received) + self._commands.stops
+
+    @property
+    def is_signalled(self) -> bool:
+        """After a signal, SIGKILL may follow at any moment."""
+        return bool(self._signals.received)
+
+    @property
+    def is_repeated(self) -> bool:
+        return len(self._signals.received) > 1
+
+    def interruption(self) -> Ending | None:
+        """An ending that does not wait for the work under way."""
+        if self._signals.received:
+            return Ending("stopped", f"received {self._signals.received[0].name}")
+        if self._commands.stops:
+            return Ending("stopped", "asked to stop")
+        if self._limit_left_s() <= 0 and self._state.phase is Phase.RUNNING:
+            reason = f"reached the time limit of {self._settings.time_limit_s:g} s"
+            return Ending("finished", reason, on_budget=True)
+        return None
+
+    def completion(self, is_settled: bool) -> Ending | None:
+        """The budget's ending, once the learner has made the updates that it owes."""
+        if self._state.env_steps_left <= 0 and self._state.phase is Phase.RUNNING and is_settled:
+            reason = f"reached {self._settings.env_step_budget:,} env steps"
+            return Ending("finished", reason, on_budget=True)
+        return None
+
+    def time_left_s(self, env_steps_per_s: float) -> float | None:
+        budget_s = self._state.env_steps_left / env_steps_per_s if env_steps_per_s else inf
+        left_s = min(self._limit_left_s(), budget_s)
+        return max(0, left_s) if isfinite(left_s) else None
+
+    def _limit_left_s(self) -> float:
+        limit_s, began_at = self._settings.time_limit_s, self._state.first_step_at
+        return inf if not limit_s or began_at is None else began_at + limit_s - self._clock.now()

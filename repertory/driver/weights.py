@@ -1,0 +1,61 @@
+"""The driver's copy of what the learner has published: its weights, and a snapshot of its state."""
+
+from typing import NamedTuple
+
+from protos.data import Arrays, Weights
+from repertory.backends.clock import Clock
+from repertory.config.schema import Config
+from repertory.driver.restore import Restored
+from repertory.driver.state import RunState
+from repertory.roles.messages import LearningReport
+
+SNAPSHOT_EVERY_S = 4.0
+
+
+class Version(NamedTuple):
+    """Published weights, and the env steps that the run had made by then."""
+
+    weights: Weights
+    env_steps: int
+
+
+class WeightStore:
+    """Holds the newest weights for actors and the evaluator, and the newest snapshot for
+    checkpoints and for the next learner. Both thereby outlive the learner that made them."""
+
+    def __init__(self, config: Config, state: RunState, restored: Restored, clock: Clock) -> None:
+        self._state = state
+        self._clock = clock
+        self._has_random_warmup = config.exploration.random_warmup
+        self._snapshot_every_s = min(SNAPSHOT_EVERY_S, config.checkpoint.every_s)
+        self._snapshot_asked_at = clock.now()
+        self.newest: Version | None = None
+        self.snapshot = restored.snapshot
+        self.initial_networks: Arrays | None = restored.initial_networks
+
+    @property
+    def is_untrained(self) -> bool:
+        return self._state.updates == 0 and self.initial_networks is None
+
+    @property
+    def acts_at_random(self) -> bool:
+        return self.is_untrained and self._has_random_warmup
+
+    @property
+    def for_acting(self) -> Weights | None:
+        return None if self.acts_at_random or self.newest is None else self.newest.weights
+
+    def asks_for_snapshot(self) -> bool:
+        """Whether the learner's next order should. It is true once in each interval."""
+        now = self._clock.now()
+        if is_due := now - self._snapshot_asked_at >= self._snapshot_every_s:
+            self._snapshot_asked_at = now
+        return is_due
+
+    def take(self, report: LearningReport) -> None:
+        state = self._state
+        if report.weights is not None and (report.updates or self.newest is None):
+            weights = Weights(state.next_weights_version(), state.updates, report.weights)
+            self.newest = Version(weights, state.env_steps)
+        if report.snapshot is not None:
+            self.snapshot = report.snapshot

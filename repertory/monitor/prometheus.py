@@ -1,0 +1,172 @@
+"""The Prometheus sink: the run's one scrape target, and the list of its metrics."""
+
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from prometheus_client import CollectorRegistry, Histogram, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from protos.errors import InputError
+from repertory.monitor.status import Status
+
+DEFAULT_PORT = 9464
+RPC_HISTOGRAM = "rpc_duration_seconds"
+RPC_HISTOGRAM_HELP = "Time from a worker's call to a shard until its reply."
+_BOTTLENECKS = ("actors", "learner", "replay", "cpu", "none")
+_RPC_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
+
+
+class Series(NamedTuple):
+    """One metric. `read` gives a number or None, or with `labels` a mapping from their values to
+    numbers."""
+
+    name: str
+    kind: Literal["counter", "gauge"]
+    help: str
+    read: Callable[[Status], Any]
+    labels: tuple[str, ...] = ()
+
+
+def _learning(name: str) -> Callable[[Status], float | None]:
+    return lambda s: s.measures.learning.get(name)
+
+
+def _by_shard(name: str) -> Callable[[Status], dict[int, float]]:
+    return lambda s: {i: getattr(stats, name) for i, stats in s.measures.shards.items() if stats}
+
+
+# fmt: off
+SERIES = (
+    Series("run_info", "gauge", "1, with the algorithm, device and status as labels.",
+           lambda s: {(s.measures.algorithm, s.measures.device or "", s.status): 1},
+           ("algo", "device", "status")),
+    Series("env_steps_total", "counter", "Env steps of training, across resumes.",
+           lambda s: s.totals.env_steps),
+    Series("updates_total", "counter", "Learner updates, across resumes.",
+           lambda s: s.totals.updates),
+    Series("episodes_total", "counter", "Training episodes finished.",
+           lambda s: s.totals.episodes),
+    Series("dropped_episodes_total", "counter", "Episodes dropped for a NaN or infinite value.",
+           lambda s: s.measures.dropped_episodes),
+    Series("episode_return", "gauge", "Mean return of the last 50 training episodes.",
+           lambda s: s.measures.episode_return),
+    Series("episode_length_steps", "gauge", "Mean length of the last 50 training episodes.",
+           lambda s: s.measures.episode_length),
+    Series("eval_return", "gauge", "Mean return of the latest evaluation, without noise.",
+           lambda s: s.totals.eval_return),
+    Series("loss", "gauge", "Loss of the latest update.",
+           lambda s: {n: s.measures.learning.get(f"{n}_loss") for n in ("critic", "policy")},
+           ("network",)),
+    Series("q_value", "gauge", "Mean Q of the latest batch, in the environment's units.",
+           _learning("q")),
+    Series("temperature", "gauge", "SAC's entropy weight.", _learning("temperature")),
+    Series("entropy", "gauge", "Entropy of SAC's policy, in nats.", _learning("entropy")),
+    Series("clipped_mass_ratio", "gauge", "Share of categorical target mass outside the support.",
+           _learning("clipped_mass")),
+    Series("noise_scale", "gauge", "Mean sigma or epsilon of added noise, multiplier included.",
+           lambda s: s.measures.noise_scale),
+    Series("noise_multiplier", "gauge", "The factor last given to `repertory noise`.",
+           lambda s: s.noise_multiplier),
+    Series("samples_per_insert", "gauge", "Rows learned from per row collected, over 5 s.",
+           lambda s: s.measures.samples_per_insert),
+    Series("weights_version", "gauge", "Version of the newest published weights.",
+           lambda s: s.totals.weights_version),
+    Series("policy_lag_updates", "gauge", "Updates by which the latest rollout's weights trailed.",
+           lambda s: s.measures.policy_lag_updates),
+    Series("wait_seconds_total", "counter",
+           "Time that the learner, or the average actor, waited for pacing, replay or a core.",
+           lambda s: s.measures.waited_s, ("role", "cause")),
+    Series("bottleneck", "gauge", "1 for the role that the others wait for, else 0.",
+           lambda s: {r: s.measures.bottleneck == r for r in _BOTTLENECKS}, ("role",)),
+    Series("shard_up", "gauge", "1 if the shard answers, else 0.",
+           lambda s: {i: stats is not None for i, stats in s.measures.shards.items()},
+           ("shard",)),
+    Series("replay_rows", "gauge", "Rows held.", _by_shard("size"), ("shard",)),
+    Series("replay_capacity_rows", "gauge", "Rows that fit.", _by_shard("capacity"), ("shard",)),
+    Series("replay_bytes", "gauge", "Memory that the rows take.",
+           _by_shard("size_bytes"), ("shard",)),
+    Series("replay_age_seconds", "gauge", "Age of the oldest row.", _by_shard("age_s"), ("shard",)),
+    Series("stale_priorities_total", "counter", "Priorities that came after their row had gone.",
+           _by_shard("stale_priorities"), ("shard",)),
+    Series("lost_rows_total", "counter", "Rows that were on their way to a shard when it was lost.",
+           lambda s: s.measures.lost_rows),
+    Series("actors", "gauge", "Actors at work.", lambda s: s.fleet.actors),
+    Series("pending_actors", "gauge", "Actors that are starting, or waiting for a node.",
+           lambda s: s.fleet.pending_actors),
+    Series("restarts_total", "counter", "Workers replaced, across resumes.",
+           lambda s: s.totals.restarts, ("role",)),
+    Series("checkpoint_age_seconds", "gauge", "Time since the last checkpoint, or since the start.",
+           lambda s: s.saves.checkpoint_age_s),
+    Series("replay_save_age_seconds", "gauge",
+           "Time since the last save of every shard, or since the start.",
+           lambda s: s.saves.replay_age_s),
+    Series("mirror_age_seconds", "gauge", "Time since the last whole upload, or since the start.",
+           lambda s: s.saves.mirror_age_s),
+    Series("mirror_failures_total", "counter", "Uploads to the mirror that failed.",
+           lambda s: s.saves.mirror_failures),
+    Series("waiting", "gauge", "1 while `status` names something that the run waits for, else 0.",
+           lambda s: s.waiting_for is not None),
+    Series("gpu_memory_bytes", "gauge", "GPU memory that the learner has reserved.",
+           lambda s: s.measures.gpu.get("memory_bytes")),
+    Series("gpu_utilization_ratio", "gauge", "Share of time that the learner's GPU was busy.",
+           lambda s: s.measures.gpu.get("utilization")),
+)
+# fmt: on
+
+
+class _StatusCollector(Collector):
+    def __init__(self, run: str) -> None:
+        self.status = Status()
+        self._run = run
+
+    def collect(self) -> Iterator[Metric]:
+        status = self.status
+        for series in SERIES:
+            kind = CounterMetricFamily if series.kind == "counter" else GaugeMetricFamily
+            family = kind(f"repertory_{series.name}", series.help, labels=("run", *series.labels))
+            values = series.read(status)
+            for labels, value in (values if isinstance(values, Mapping) else {(): values}).items():
+                if value is not None:
+                    texts = map(str, labels if isinstance(labels, tuple) else [labels])
+                    family.add_metric([self._run, *texts], float(value))
+            yield family
+
+
+class PrometheusSink:
+    """Serves the latest status. With no `port` it takes the default one, or else a free one."""
+
+    def __init__(self, run: str, host: str, port: int | None) -> None:
+        self._run = run.encode(errors="replace").decode()
+        registry = CollectorRegistry()
+        self._collector = _StatusCollector(self._run)
+        registry.register(self._collector)
+        self._latency = Histogram(
+            f"repertory_{RPC_HISTOGRAM}",
+            RPC_HISTOGRAM_HELP,
+            ("run", "method"),
+            buckets=_RPC_BUCKETS,
+            registry=registry,
+        )
+        for candidate in (DEFAULT_PORT, 0) if port is None else (port,):
+            try:
+                self._server, _ = start_http_server(candidate, host, registry)
+                break
+            except OSError as error:
+                cause = f"cannot serve metrics on port {candidate} of {host}: {error.strerror}"
+        else:
+            raise InputError(cause)
+        self.port = self._server.server_port
+
+    def show(self, status: Status) -> None:
+        self._collector.status = status
+        for method, seconds in status.latencies:
+            self._latency.labels(self._run, method).observe(seconds)
+
+    def close(self) -> None:
+        with suppress(OSError):  # This wakes the server's loop, which polls only twice a second.
+            self._server.socket.shutdown(socket.SHUT_RDWR)
+        self._server.shutdown()
+        self._server.server_close()

@@ -1,0 +1,128 @@
+"""Running statistics of the workers' reports. They are for show: no decision reads them."""
+
+from collections import deque
+from collections.abc import Mapping
+from statistics import fmean
+from typing import NamedTuple
+
+from protos.replay_pb2 import ShardStats
+from repertory.monitor.status import WAITS, Measures, Moment, Record
+from repertory.result import EvaluationReport
+from repertory.roles.messages import LearningReport, RolloutReport
+
+RATE_WINDOW_S = 5.0
+RECENT_EPISODES = 50
+# Episodes are recorded when the run has grown by this share, so that short runs get curves too.
+EPISODE_RECORD_GROWTH = 0.005
+# Of the records and latencies that may gather between two statuses.
+_MAX_PENDING = 65_536
+
+
+class _Mark(NamedTuple):
+    at: Moment
+    waited_s: dict[tuple[str, str], float]
+
+
+class Statistics:
+    """Takes each report as it comes, and gives `Measures` and records on demand."""
+
+    def __init__(self, algorithm: str) -> None:
+        self._algorithm, self._batch_size = algorithm, 0
+        self._rollout = RolloutReport()
+        self._learning: LearningReport | None = None
+        self._shards: Mapping[int, ShardStats | None] = {}
+        self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
+        self._waited_s = dict.fromkeys(WAITS, 0.0)
+        self._marks: deque[_Mark] = deque()
+        self._policy_lag_updates = self._dropped_episodes = self._lost_rows = 0
+        # Sums over the episodes that no record holds yet.
+        self._new_episodes = self._new_steps = self._episodes_recorded_at = 0
+        self._new_returns = 0.0
+        self._records: deque[Record] = deque(maxlen=_MAX_PENDING)
+        self._latencies: deque[tuple[str, float]] = deque(maxlen=_MAX_PENDING)
+
+    def note_algorithm(self, name: str, batch_size: int) -> None:
+        self._algorithm, self._batch_size = name, batch_size
+
+    def note_rollout(self, report: RolloutReport, actors: int, now: Moment) -> None:
+        self._rollout = report
+        self._latencies += report.latencies
+        self._waited_s["actor", "replay"] += report.waited_s / max(1, actors)
+        self._lost_rows += report.lost_rows
+        self._dropped_episodes += len(report.faults)
+        if report.policy_updates is not None:
+            self._policy_lag_updates = now.updates - report.policy_updates
+        for episode in report.episodes:
+            self._returns.append(episode.total_reward)
+            self._lengths.append(episode.length)
+            self._new_returns += episode.total_reward
+            self._new_steps += episode.length
+        self._new_episodes += len(report.episodes)
+        if now.env_steps - self._episodes_recorded_at >= EPISODE_RECORD_GROWTH * now.env_steps:
+            self.record_episodes(now)
+
+    def note_learning(self, report: LearningReport) -> None:
+        self._learning = report
+        self._latencies += report.latencies
+        self._waited_s["learner", "replay"] += report.waited_s
+
+    def note_shards(self, stats: Mapping[int, ShardStats | None]) -> None:
+        self._shards = dict(stats)
+
+    def note_evaluation(self, report: EvaluationReport) -> None:
+        values = {"eval_return": report.mean_return, "eval_std_return": report.std_return}
+        self.record(Moment(report.env_steps, report.updates, report.wall_s), values)
+
+    def note_wait(self, role: str, cause: str, duration_s: float) -> None:
+        self._waited_s[role, cause] += duration_s
+
+    def note_lost_rows(self, rows: int) -> None:
+        self._lost_rows += rows
+
+    def record(self, at: Moment, values: Mapping[str, float]) -> None:
+        self._records.append(Record(at, values))
+
+    def record_episodes(self, now: Moment) -> None:
+        """Records the mean of the episodes that have ended since the last such record."""
+        if count := self._new_episodes:
+            returns, steps = self._new_returns, self._new_steps
+            self.record(now, {"episode_return": returns / count, "episode_length": steps / count})
+            self._new_episodes, self._new_returns, self._new_steps = 0, 0.0, 0
+            self._episodes_recorded_at = now.env_steps
+
+    def take_records(self) -> tuple[Record, ...]:
+        records = tuple(self._records)
+        self._records.clear()
+        return records
+
+    def take_latencies(self) -> tuple[tuple[str, float], ...]:
+        latencies = tuple(self._latencies)
+        self._latencies.clear()
+        return latencies
+
+    def measure(self, now: Moment) -> Measures:
+        marks, waited_s, learning = self._marks, dict(self._waited_s), self._learning
+        marks.append(_Mark(now, waited_s))
+        while len(marks) > 2 and now.wall_s - marks[1].at.wall_s >= RATE_WINDOW_S:
+            marks.popleft()
+        then = marks[0]
+        span_s = max(now.wall_s - then.at.wall_s, 1e-9)
+        return Measures(
+            algorithm=self._algorithm,
+            batch_size=self._batch_size,
+            device=learning.device if learning else None,
+            env_steps_per_s=(now.env_steps - then.at.env_steps) / span_s,
+            updates_per_s=(now.updates - then.at.updates) / span_s,
+            episode_return=fmean(self._returns) if self._returns else None,
+            episode_length=fmean(self._lengths) if self._lengths else None,
+            learning=learning.metrics if learning else {},
+            gpu=learning.gpu if learning else {},
+            shards=self._shards,
+            waited_s=waited_s,
+            wait_shares={k: min(1, (waited_s[k] - then.waited_s[k]) / span_s) for k in WAITS},
+            noise_scale=self._rollout.noise_scale,
+            policy_lag_updates=self._policy_lag_updates,
+            dropped_episodes=self._dropped_episodes,
+            lost_rows=self._lost_rows,
+        )

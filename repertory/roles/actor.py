@@ -1,0 +1,109 @@
+"""The actor's role: a batch of environments, with its policy and its replay writer."""
+
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from actors.actor import Actor
+from actors.environments import Environments, read_spec
+from actors.exploration import Explorer
+from actors.heartbeat import StepAbandoned
+from actors.n_step import TransitionBuilder
+from learner.acting import RolloutPolicy
+from protos.data import Weights
+from protos.errors import InputError
+from repertory.roles.connections import POLL_S, Connections
+from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
+from repertory.roles.plan import Plan, require_same_spaces
+from replay_server.client.links import Link
+from replay_server.client.writer import ReplayWriter
+
+SEND_WAIT_S = 0.1
+
+
+class ActorRole:
+    """`links` are for shards in this process. Others come with each order."""
+
+    def __init__(
+        self, plan: Plan, index: int, life: int = 0, links: dict[int, Link] | None = None
+    ) -> None:
+        config, rng = plan.config, plan.rng("actor", index, life)
+        envs = Environments(config.env, config.actors.envs, rng, worker_index=index)
+        require_same_spaces(envs.spec, plan.spec, "the first actor")
+        self._connections = Connections(plan.access, links)
+        self._writer = ReplayWriter(
+            self._connections.links, index % config.replay.shards, plan.row_origin
+        )
+        self._policy = RolloutPolicy(plan.spec, config.algorithm, seed=int(rng.integers(2**62)))
+        self._policy_updates: int | None = None
+        explorer = Explorer(config.exploration, plan.spec.actions, envs.size, rng)
+        builder = TransitionBuilder(config.algorithm, envs.size)
+        self._actor = Actor(envs, explorer, builder, self._writer)
+        self._adds_noise = config.exploration.kind != "none"
+        self._has_ended_episode = False
+
+    probe = staticmethod(read_spec)
+
+    def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
+        """Every turn ends with a flush, so no row waits out a pause or grows old."""
+        self._connections.follow(order.shards)
+        if weights is not None:
+            self._policy.load(weights.arrays)
+            self._actor.policy, self._policy_updates = self._policy, weights.updates
+        report = RolloutReport(policy_updates=self._policy_updates)
+        started = time.monotonic()
+        try:
+            with suppress(StepAbandoned):
+                self._collect(order, report, started + order.duration_s)
+        except InputError:
+            raise
+        except Exception:
+            report.error = traceback.format_exc()
+        self._actor.flush(drain=report.error is not None)
+        if report.error:
+            _wait_until(self._writer.all_stored, LEAVE_WAIT_S)
+        is_sent = self._writer.all_sent if order.max_env_steps else self._writer.all_stored
+        report.waited_s += _wait_until(is_sent, SEND_WAIT_S)
+        self._complete(order, report)
+        report.elapsed_s = time.monotonic() - started
+        return report
+
+    def leave(self) -> int:
+        """Gives replay every step that it has made. Returns how many rows replay did not take."""
+        self._actor.flush(drain=True)
+        _wait_until(self._writer.all_stored, LEAVE_WAIT_S)
+        self._actor.envs.close()
+        return self._writer.lost_rows + self._writer.unstored_rows
+
+    def _collect(self, order: RolloutOrder, report: RolloutReport, deadline: float) -> None:
+        while report.env_steps < order.max_env_steps and time.monotonic() < deadline:
+            had_ended_episode = self._has_ended_episode
+            steps = self._actor.step(order.run_env_steps + report.env_steps, order.noise_multiplier)
+            if steps is None:
+                report.waited_s += _wait_until(self._writer.has_room, SEND_WAIT_S)
+            else:
+                report.env_steps += steps
+                # A `VectorEnv` may reset only in the step after the one that ends an episode.
+                report.has_passed_a_reset = had_ended_episode
+                self._has_ended_episode = had_ended_episode or bool(self._actor.envs.episodes)
+
+    def _complete(self, order: RolloutOrder, report: RolloutReport) -> None:
+        """Moves into the report what has gathered during the turn."""
+        envs, writer = self._actor.envs, self._writer
+        if self._adds_noise:
+            scales = self._actor.explorer.scales(order.run_env_steps)
+            report.noise_scale = float(scales.mean()) * order.noise_multiplier
+        report.episodes, envs.episodes = envs.episodes, []
+        report.faults, envs.faults = envs.faults, []
+        report.lost_rows, writer.lost_rows = writer.lost_rows, 0
+        report.unstored_rows = writer.unstored_rows
+        report.unreachable = self._connections.unreachable()
+        report.latencies = self._connections.take_latencies()
+
+
+def _wait_until(condition: Callable[[], bool], timeout_s: float) -> float:
+    started = time.monotonic()
+    while not condition() and time.monotonic() - started < timeout_s:
+        time.sleep(POLL_S)
+    return time.monotonic() - started

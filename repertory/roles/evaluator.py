@@ -1,0 +1,73 @@
+"""The evaluator's role: it scores weights on environments of its own, and films an episode."""
+
+import logging
+import math
+import time
+from dataclasses import replace
+
+from actors.environments import Environments
+from actors.evaluator import Evaluation, Evaluator
+from actors.video import Camera, Filming
+from learner.acting import ActingPolicy, RolloutPolicy
+from protos.data import Weights
+from repertory.roles.plan import Plan, require_same_spaces
+
+logger = logging.getLogger(__name__)
+
+
+class EvaluatorRole:
+    """Works on one evaluation at a time, over as many turns as that takes."""
+
+    def __init__(self, plan: Plan, life: int = 0) -> None:
+        self._plan, config, self._settings = plan, plan.config, plan.config.eval
+        self._camera = None
+        if config.eval.video_every_s:
+            rng = plan.rng("evaluator", 1, life)
+            self._camera = Camera(config.env, rng, config.eval.video_steps)
+        self._envs = Environments(
+            config.env,
+            min(config.eval.envs, config.eval.episodes),
+            plan.rng("evaluator", life=life),
+            evaluation=True,
+            max_episode_steps=config.eval.max_episode_steps,
+        )
+        require_same_spaces(self._envs.spec, plan.spec, "training")
+        self._policy = RolloutPolicy(plan.spec, config.algorithm)
+        self._filming: Filming | None = None
+        self._video: bytes | None = None
+        self._film_at = -math.inf
+
+    def run(self, weights: Weights | None, duration_s: float = math.inf) -> Evaluation | None:
+        """New `weights` begin an evaluation, and None continues it."""
+        if weights is not None:
+            self._begin(weights)
+        deadline = time.monotonic() + duration_s
+        while (evaluation := self._step()) is None and time.monotonic() < deadline:
+            pass
+        if self._envs.faults:
+            logger.warning("The evaluator dropped an episode: %s", self._envs.faults[-1])
+            self._envs.faults.clear()
+        return evaluation and replace(evaluation, video=self._video)
+
+    def _begin(self, weights: Weights) -> None:
+        self._policy.load(weights.arrays)
+        self._evaluator = Evaluator(self._envs, self._policy, self._settings.episodes)
+        self._filming = self._video = None
+        if self._camera and time.monotonic() >= self._film_at:
+            # A policy of its own, since the camera's batch has another size.
+            policy = ActingPolicy(self._plan.spec, self._plan.config.algorithm)
+            policy.load(weights.arrays)
+            self._filming = Filming(self._camera, policy)
+
+    def _step(self) -> Evaluation | None:
+        if self._filming is None:
+            return self._evaluator.step()
+        if video := self._filming.step():
+            self._filming, self._video = None, video
+            self._film_at = time.monotonic() + (self._settings.video_every_s or 0)
+        return None
+
+    def leave(self) -> None:
+        self._envs.close()
+        if self._camera:
+            self._camera.close()

@@ -1,0 +1,169 @@
+"""The learner's role: the algorithm's networks and optimisers, with their batch source."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from actors.heartbeat import HEART, StepAbandoned
+from learner.learner import Learner
+from learner.sources.device_copy import OutgrownError
+from protos.data import Arrays
+from protos.errors import InputError
+from repertory.roles.connections import POLL_S, Connections
+from repertory.roles.devices import has_usable_gpu
+from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, LearningReport
+from repertory.roles.plan import Plan
+from repertory.roles.sources import SourceChooser
+from replay_server.client.links import Link
+from replay_server.client.tails import ShardChangedError
+
+T = TypeVar("T")
+
+# The clock and the shards are looked at between calls to the learner, which last about this long.
+CALL_S = 0.02
+
+
+class LearnerRole:
+    """It continues from `snapshot`, or else starts from `initial_networks`, if given."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        use_gpu: bool,
+        snapshot: Arrays | None,
+        initial_networks: Arrays | None,
+        life: int = 0,
+        rows_to_come: int = 0,
+        links: dict[int, Link] | None = None,
+    ) -> None:
+        config, algo, rng = plan.config, plan.config.algorithm, plan.rng("learner", life=life)
+        use_gpu = use_gpu and has_usable_gpu(required=config.learner.device == "cuda")
+        if use_gpu and config.learner.bf16 and not torch.cuda.is_bf16_supported(False):
+            raise InputError(f"learner.bf16: the {torch.cuda.get_device_name()} has no bfloat16")
+        seed, device = int(rng.integers(2**62)), torch.device("cuda" if use_gpu else "cpu")
+        self._connections = Connections(plan.access, links)
+        self._connections.follow(dict(enumerate(config.replay.addresses)) or None)
+        self._sources = SourceChooser(plan, self._connections.links, device, rows_to_come, rng)
+        source, self._source_choice = self._sources.choose()
+        self._learner = Learner(
+            plan.spec,
+            algo,
+            source,
+            seed=seed,
+            graphs=config.learner.graphs,
+            bf16=config.learner.bf16,
+        )
+        self._call_updates = 1
+        if snapshot is not None:
+            self._learner.restore(snapshot)
+        elif initial_networks is not None:
+            self._learner.adopt_networks(initial_networks)
+
+    def run(self, order: LearningOrder) -> LearningReport:
+        self._connections.follow(order.shards)
+        learner, started = self._learner, time.monotonic()
+        self._poll()
+        with _denormals_flushed():
+            updates, waited_s = self._learn(order.max_updates, started, order.duration_s)
+        while learner.is_busy():
+            self._poll()
+            time.sleep(POLL_S)
+        # Also with no snapshot, since the clock decides on those and must not sway an inline run.
+        self._poll()
+        metrics = learner.metrics()
+        if order.snapshot:
+            self._return_priorities()
+        source_choice, self._source_choice = self._source_choice, ""
+        return LearningReport(
+            updates=updates,
+            metrics=metrics,
+            elapsed_s=time.monotonic() - started,
+            waited_s=waited_s,
+            device=learner.device.type,
+            gpu=_gpu_use() if learner.device.type == "cuda" else {},
+            weights=learner.weights() if updates or order.snapshot else None,
+            snapshot=learner.state() if order.snapshot else None,
+            latencies=self._connections.take_latencies(),
+            unreachable=self._connections.unreachable(),
+            source_choice=source_choice,
+            update_method=learner.update.method,
+        )
+
+    def leave(self) -> None:
+        """Gives the shards the last priorities, for the save that follows."""
+        deadline = time.monotonic() + LEAVE_WAIT_S / 2
+        while not self._return_priorities() and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+
+    def _learn(self, max_updates: float, started: float, duration_s: float) -> tuple[int, float]:
+        """Returns the updates made, and the seconds spent waiting for replay."""
+        learner, updates, waited_s = self._learner, 0, 0.0
+        while updates < max_updates and (now := time.monotonic()) - started < duration_s:
+            try:
+                HEART.beat()
+            except StepAbandoned:
+                break
+            wanted = math.ceil(min(self._call_updates, max_updates - updates))
+            # A copy that trails the shards gets half of the time to catch up.
+            if learner.source.is_behind and waited_s < (now - started) / 2:
+                made = 0
+                self._poll()
+            else:
+                made = self._with_a_fitting_source(partial(learner.step, wanted)) or 0
+            if made:
+                updates += made
+                fitting = made * CALL_S / max(time.monotonic() - now, 1e-6)
+                launch = learner.launch_updates
+                self._call_updates = launch * math.ceil(fitting / launch)
+            else:
+                time.sleep(POLL_S)
+                waited_s += time.monotonic() - now
+        return updates, waited_s
+
+    def _poll(self) -> None:
+        self._with_a_fitting_source(lambda: self._learner.source.poll())
+
+    def _return_priorities(self) -> bool | None:
+        return self._with_a_fitting_source(lambda: self._learner.source.return_priorities())
+
+    def _with_a_fitting_source(self, call: Callable[[], T]) -> T | None:
+        """If replay turns out not to fit the learner's copy, chooses anew, and returns None."""
+        try:
+            return call()
+        except OutgrownError as error:
+            self._sources.images_per_row = error.images_per_row
+            cause = str(error)
+        except ShardChangedError as error:
+            cause = str(error)
+        self._learner.drop_source()
+        try:
+            source, choice = self._sources.choose()
+        except InputError:
+            # The run ends, but first asks for one more turn, for its last checkpoint.
+            self._learner.draw_from(self._sources.streamed())
+            raise
+        self._learner.draw_from(source)
+        self._source_choice = f"{choice} ({cause})"
+        return None
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """The optimiser's moments of idle units decay into denormals, which are slow on a CPU."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _gpu_use() -> dict[str, float]:
+    use = {"memory_bytes": float(torch.cuda.memory_reserved())}
+    with suppress(Exception):  # It needs the optional nvidia-ml-py, and a driver that answers.
+        use["utilization"] = torch.cuda.utilization() / 100
+    return use

@@ -1,0 +1,106 @@
+"""The messages between the driver and its workers. An order asks for one short turn of work."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from actors.environments import Episode
+from protos.data import Arrays
+
+# How long a role that leaves waits for replay to take its last rows or priorities.
+LEAVE_WAIT_S = 8.0
+# How often a call that outlasts any turn shows that it is getting on.
+HEARTBEAT_EVERY_S = 1.5
+
+# Each shard that is in service, by index. None where shards are in the same process.
+Addresses = dict[int, str] | None
+
+
+class Identity(NamedTuple):
+    """Where a worker's process is."""
+
+    host: str
+    pid: int
+    available_bytes: int
+    ip: str = ""
+    node: str = ""
+    cores: int = 1
+
+
+class Answer(NamedTuple):
+    """The result of a call. An exception travels as text, since a user's own class may not
+    unpickle in the driver."""
+
+    value: Any = None
+    warnings: tuple[str, ...] = ()
+    error: str | None = None
+    # Set where a retry cannot help.
+    fatal: Literal["input", "diverged"] | None = None
+    core_wait_s: float = 0.0
+    # The name of a signal that has asked the process to end. It goes on until it is killed.
+    signal: str | None = None
+
+
+@dataclass(frozen=True)
+class RolloutOrder:
+    """One turn of an actor. With no env steps, it only sends the rows that the actor holds."""
+
+    max_env_steps: float
+    run_env_steps: int
+    noise_multiplier: float
+    shards: Addresses = None
+    duration_s: float = math.inf
+
+
+@dataclass
+class RolloutReport:
+    """What an actor did in one turn."""
+
+    env_steps: int = 0
+    elapsed_s: float = 0.0
+    waited_s: float = 0.0
+    episodes: list[Episode] = field(default_factory=list)
+    # Whether an environment has got past the end of an episode, in this actor's life.
+    has_passed_a_reset: bool = False
+    faults: list[str] = field(default_factory=list)
+    noise_scale: float = 0.0
+    # How many updates lie behind the weights that it acted on. None while it acts at random.
+    policy_updates: int | None = None
+    # Rows that no shard has confirmed yet, and rows that were given up.
+    unstored_rows: int = 0
+    lost_rows: int = 0
+    # The last error of each shard that does not answer this worker, by address.
+    unreachable: dict[str, str] = field(default_factory=dict)
+    latencies: list[tuple[str, float]] = field(default_factory=list)
+    # The traceback that cut the turn short. The steps before it still count.
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class LearningOrder:
+    """One turn of the learner. A snapshot is its whole state, as a checkpoint holds it."""
+
+    max_updates: float
+    snapshot: bool = False
+    shards: Addresses = None
+    duration_s: float = math.inf
+
+
+@dataclass(frozen=True)
+class LearningReport:
+    """What the learner did in one turn."""
+
+    updates: int
+    elapsed_s: float
+    waited_s: float
+    device: str
+    metrics: dict[str, float]
+    gpu: dict[str, float]
+    weights: Arrays | None
+    snapshot: Arrays | None
+    latencies: list[tuple[str, float]]
+    # As in `RolloutReport`.
+    unreachable: dict[str, str] = field(default_factory=dict)
+    # Where batches come from, and why. Only in the first report after the choice.
+    source_choice: str = ""
+    update_method: str = ""

@@ -1,0 +1,151 @@
+"""Chooses the learner's batch source: a copy of replay where one fits, or else the shards."""
+
+import socket
+from collections.abc import Mapping
+
+import numpy as np
+import psutil
+import torch
+
+from learner.sources.device_copy import CopyPlan, DeviceCopy
+from learner.sources.resident import ResidentReplay
+from learner.sources.source import BatchSource
+from learner.sources.streamed import StreamedReplay, batches_per_sample
+from protos.errors import InputError
+from protos.replay_pb2 import ShardStats
+from protos.rows import Schema
+from repertory.roles.plan import Plan
+from replay_server.client.links import (
+    CALL_TIMEOUT_S,
+    Link,
+    ShardOutdatedError,
+    ShardUnavailableError,
+)
+from replay_server.client.reader import ReplayReader
+from replay_server.client.tails import TailReader
+from replay_server.memory import available_bytes
+from replay_server.storage import stored_row_bytes
+
+# `auto` leaves the rest of the free memory to the networks, the actors and other programs.
+AUTO_SHARE = 0.75
+
+
+class _NoCopyError(Exception):
+    """Says why the learner can keep no copy of replay."""
+
+
+class SourceChooser:
+    """`rows_to_come` is how many more rows the run's own shards on this machine will take."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        links: Mapping[int, Link],
+        device: torch.device,
+        rows_to_come: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._config, self._spec = plan.config, plan.spec
+        self._schema = Schema.for_env(plan.spec)
+        self._links = links
+        self._device = device
+        self._rows_to_come = rows_to_come
+        self._rng = rng
+        # Measured once, since a copy that is built again takes the place of the last.
+        self._free_bytes = _free_bytes(device, plan.config.learner.gpus)
+        self.images_per_row = 1.0
+
+    def choose(self) -> tuple[BatchSource, str]:
+        """A source, and a sentence that says which it is and why."""
+        try:
+            return self._resident()
+        except _NoCopyError as reason:
+            if self._config.learner.resident is True:
+                raise InputError(f"learner.resident is true, but {reason}") from None
+            return self.streamed(), f"Batches are drawn by the shards: {reason}"
+
+    def streamed(self) -> BatchSource:
+        replay, batch_size = self._config.replay, self._config.algorithm.batch_size
+        batches = batches_per_sample(self._schema, batch_size)
+        reader = ReplayReader(self._links, batches * batch_size, replay.warmup_rows, self._rng)
+        sizes = batch_size, batches
+        return StreamedReplay(reader, self._schema, *sizes, replay.prioritized, self._device)
+
+    def _resident(self) -> tuple[BatchSource, str]:
+        config, replay = self._config, self._config.replay
+        if config.learner.resident is False:
+            raise _NoCopyError("learner.resident is false")
+        capacities, alpha = (
+            self._ask_standalone_shards()
+            if replay.addresses
+            else ([replay.shard_capacity] * replay.shards, replay.exponent or 0.0)
+        )
+        plan = CopyPlan(
+            self._schema, capacities, alpha, self._spec.frame_stack, self.images_per_row
+        )
+        place = "GPU" if self._device.type == "cuda" else "machine"
+        sizes = (
+            f"a copy of {sum(capacities):,} rows takes {_in_units(plan.size_bytes)}, and the "
+            f"learner's {place} has room for {_in_units(self._room_bytes(plan))}"
+        )
+        if not self._can_hold(plan):
+            setting = "--capacity of the shards" if replay.addresses else "replay.capacity"
+            raise _NoCopyError(f"{sizes}. A lower {setting} would fit")
+        tails = TailReader(self._links, capacities, alpha, replay.warmup_rows)
+        try:
+            copy = DeviceCopy(plan, self._device, self._can_hold)
+        except (MemoryError, torch.OutOfMemoryError):  # Another program took it meanwhile.
+            raise _NoCopyError(f"{sizes}, which it could not allocate") from None
+        source = ResidentReplay(tails, copy, config.algorithm.batch_size)
+        return source, f"Replay is resident on the learner: {sizes}"
+
+    def _can_hold(self, plan: CopyPlan, extra_bytes: int = 0) -> bool:
+        return plan.size_bytes + extra_bytes <= self._room_bytes(plan)
+
+    def _room_bytes(self, plan: CopyPlan) -> float:
+        room = float(self._free_bytes)
+        if self._device.type == "cpu":
+            # That estimate allows for two new images in a row.
+            row_bytes = stored_row_bytes(self._schema.blank(1), plan.frame_stack, bool(plan.alpha))
+            room -= self._rows_to_come * row_bytes * max(1, plan.images_per_row / 2)
+        return max(0, room) * (AUTO_SHARE if self._config.learner.resident == "auto" else 1)
+
+    def _ask_standalone_shards(self) -> tuple[list[int], float]:
+        """Their capacities and exponent. One that is silent gets its room when it answers."""
+        addresses = self._config.replay.addresses
+        calls = {shard: link.follow(0, 0, 0) for shard, link in self._links.items()}
+        found: dict[int, ShardStats] = {}
+        for shard, call in calls.items():
+            try:
+                found[shard] = call.result(2 * CALL_TIMEOUT_S).stats
+            except ShardUnavailableError:
+                continue
+            except ShardOutdatedError:
+                raise _NoCopyError(
+                    f"the replay-server at {addresses[shard]} is too old to be copied"
+                ) from None
+        alphas = {stats.alpha for stats in found.values()} or {0.0}
+        if len(alphas) > 1:
+            raise _NoCopyError("the shards at replay.addresses differ in their --alpha")
+        self._rows_to_come = sum(
+            stats.capacity - stats.size for i, stats in found.items() if _is_here(addresses[i])
+        )
+        return [found.get(i, ShardStats()).capacity for i in range(len(addresses))], alphas.pop()
+
+
+def _free_bytes(device: torch.device, gpu_share: float) -> int:
+    if device.type != "cuda":
+        return available_bytes()
+    free, total = torch.cuda.mem_get_info()
+    # What torch has cached, from an earlier run in this process, is free to it too.
+    free += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return min(free, int(total * gpu_share))
+
+
+def _is_here(address: str) -> bool:
+    own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    return address.rpartition(":")[0].strip("[]") in own | {"localhost", socket.gethostname()}
+
+
+def _in_units(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"

@@ -1,1 +1,0 @@
-"""Runs the roles, inline or on Ray: loops, deadlines, pacing and healing."""

@@ -1,1 +1,0 @@
-"""Wires each role together from the plan, and runs its steps in turns."""
