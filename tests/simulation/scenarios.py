@@ -1,0 +1,134 @@
+"""A scenario: the settings of a simulated run, its environment, its cluster, and its faults."""
+
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from repertory import Config
+from repertory.backends.base import Node, Resources
+
+ROLES = ("actor", "learner", "shard", "evaluator")
+# Short limits, so that seconds of simulated time reach them.
+BASE = {
+    "env": {"id": "Simulated-v0"},
+    "algo": {"name": "td3", "batch_size": 32},
+    "run": {"resume": True},
+    "actors": {"envs": 4, "step_timeout_s": 3},
+    "replay": {"warmup_rows": 300, "capacity": 3000},
+    "learner": {"publish_every_s": 0.4},
+    "checkpoint": {"every_s": 3, "replay_every_s": 4},
+    "cluster": {
+        "ping_timeout_s": 2.5,
+        "startup_timeout_s": 8,
+        "placement_timeout_s": 8,
+        "replacement_timeout_s": 15,
+        "stall_timeout_s": 8,
+        "max_failures": 3,
+    },
+}
+
+
+class Env(NamedTuple):
+    step_s: float = 0.004
+    length: int = 10
+    fault: str | None = None
+
+
+class Fault(NamedTuple):
+    """`kind` is a method of `World`, called `at_s` after the start with `args`."""
+
+    at_s: float
+    kind: str
+    args: tuple = ()
+
+
+@dataclass
+class Scenario:
+    settings: dict = field(default_factory=dict)
+    faults: list = field(default_factory=list)
+    env: Env = field(default_factory=Env)
+    nodes: dict | None = None
+    update_s: float = 0.01
+    evaluation_s: float = 0.5
+    # The chance that a shard dies in any one call of a save or a restore.
+    job_call_deaths: float = 0.0
+    on_evaluation: object = None
+    seed: int = 0
+
+    def config(self, run_dir):
+        settings = {name: BASE.get(name, {}) | own for name, own in self.settings.items()}
+        settings = BASE | settings
+        return Config(**settings | {"run": settings["run"] | {"dir": run_dir}})
+
+
+def nodes(*cpus, **head):
+    """A head, with the label `role=stable`, and further nodes with these numbers of CPUs."""
+    others = {f"node{i}": Node(Resources(n, 0, 8e9), {"role": "spot"}) for i, n in enumerate(cpus)}
+    resources = Resources(**{"memory_bytes": 8e9} | head)
+    return {"head": Node(resources, {"role": "stable"})} | others
+
+
+def draw(seed):
+    """One or two invocations of one run."""
+    rng = random.Random(seed)
+    first = _draw_invocation(rng, env_steps_before=0)
+    return [first, _draw_invocation(rng, 1500)] if rng.random() < 0.25 else [first]
+
+
+def _draw_invocation(rng, env_steps_before):
+    band = rng.choice([(4,), (2, 16), (8, 64), None])
+    limits = [
+        {"env_steps": env_steps_before + rng.choice([200, 900, 2500])},
+        {"time_limit_s": rng.uniform(2, 12)},
+        {"stop_return": rng.choice([50, 200]), "time_limit_s": 14},
+    ]
+    settings = {
+        "run": rng.choice(limits),
+        "actors": {"count": rng.choice([1, 2, 3, "auto" if band else 1]), "max_count": 4},
+        "replay": {"shards": rng.randint(1, 3), "prioritized": rng.random() < 0.2},
+        "pacing": {"samples_per_insert": band},
+        "eval": {"every_env_steps": rng.choice([None, 300])},
+        "checkpoint": {"mirror": rng.choice([None, None, "simulated"])},
+    }
+    env = Env(rng.choice([0.002, 0.004, 0.01]), rng.choice([5, 50]))
+    if (oddity := rng.random()) < 0.04:
+        env = env._replace(fault=rng.choice(["hangs", "second reset"]))
+    elif oddity < 0.08:  # A batch takes far longer than the timeout, and each step less.
+        env, settings["run"] = Env(step_s=2.0), {"time_limit_s": 20}
+    cluster = rng.choice([None, nodes(2, 2, cpus=1), nodes(1, 3), nodes(4)])
+    return Scenario(
+        settings,
+        sorted(_draw_fault(rng, cluster) for _ in range(rng.choice([0, 1, 2, 3, 5, 8]))),
+        env,
+        cluster,
+        update_s=rng.choice([0.005, 0.02]),
+        evaluation_s=rng.choice([0.2, 1, 1, 12]),
+        job_call_deaths=rng.choice([0, 0, 0, 0.05]),
+        seed=rng.getrandbits(32),
+    )
+
+
+def _draw_fault(rng, cluster):
+    role, span_s = rng.choice(ROLES), rng.choice([0.3, 1.5, 5, 1000])
+    kinds = {
+        "kill": (8, (role,)),
+        "hang": (4, (role,)),
+        "terminate": (1, (role,)),
+        "slow_down": (2, (role, rng.choice([2, 4]))),
+        "delay_replies": (3, (role, rng.choice([0.1, 0.8, 7]))),
+        "lose_node": (4 if cluster else 0, (span_s,)),
+        "cut_off": (3, (rng.choice(["actor", "learner", "driver"]), span_s, rng.random() < 0.5)),
+        "scale": (4, (rng.choice([0, 1, 2, 6, "auto"]), rng.uniform(1, 12))),
+        "pause_driver": (2, (rng.choice([1, 10, 100]),)),
+        "freeze_all": (1, (rng.choice([10, 100]),)),
+        "signal": (2, ()),
+        "signal_all": (1, ()),
+        "stop": (2, ()),
+        "fill_disk": (2, (span_s,)),
+        "stall_mirror": (1, ()),
+        "kill_driver": (1, ()),
+    }
+    (kind,) = rng.choices(list(kinds), [weight for weight, _ in kinds.values()])
+    return Fault(
+        rng.uniform(0, 1.5) if rng.random() < 0.15 else rng.uniform(0, 10), kind, kinds[kind][1]
+    )

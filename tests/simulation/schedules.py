@@ -1,0 +1,47 @@
+"""Plays the fault schedule that a seed stands for."""
+
+import logging
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.simulation.invariants import Violation
+from tests.simulation.scenarios import draw
+from tests.simulation.world import World
+
+
+def play_seed(seed, verbose=False):
+    """Returns the world of each invocation. A failure says how to play it again."""
+    worlds = []
+    with tempfile.TemporaryDirectory() as folder:
+        for scenario in draw(seed):
+            worlds.append(world := World(scenario, Path(folder), worlds[-1] if worlds else None))
+            try:
+                with _narrated(world, verbose):
+                    world.play()
+            except (Violation, Exception) as error:
+                raise AssertionError(
+                    f"at {world.clock.time:.2f} s: {error!r}. "
+                    f"To replay it: python -m tests.simulation --seed {seed}"
+                ) from error
+    return worlds
+
+
+@contextmanager
+def _narrated(world, verbose):
+    """Puts the scenario before the log, and the simulated time before each of its lines."""
+
+    def stamp(record):
+        record.msg = f"{world.clock.time:7.2f} {record.msg}"
+        return True
+
+    handlers = logging.getLogger().handlers if verbose else []
+    if verbose:
+        print(world.scenario, flush=True)
+    for handler in handlers:
+        handler.addFilter(stamp)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(stamp)
