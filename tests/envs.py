@@ -1,5 +1,6 @@
 """Small environments whose right answers are known. Runs reach them as `tests.envs:NAME`."""
 
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -61,6 +62,19 @@ class Constant(Counter):
         return np.ones(3, np.float32), *super().step(action)[1:]
 
 
+def _misbehave(fault):
+    if fault == "raise":
+        raise ZeroDivisionError("the simulator broke")
+    if fault == "exit":
+        os._exit(3)
+    if fault == "block":
+        time.sleep(3600)
+    if fault == "deadlock":  # No handler of a signal runs until this returns.
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+
 class Faulty(Counter):
     """Misbehaves at step `at`. With `once`, only the first to create that file does."""
 
@@ -77,12 +91,7 @@ class Faulty(Counter):
                 Path(self.once).touch(exist_ok=False)
             except FileExistsError:
                 return obs, reward, *rest
-        if self.fault == "raise":
-            raise ZeroDivisionError("the simulator broke")
-        if self.fault == "exit":
-            os._exit(3)
-        if self.fault == "block":
-            time.sleep(3600)
+        _misbehave(self.fault)
         if self.fault == "reward":
             return obs, np.inf, *rest
         return obs * np.nan, reward, *rest
@@ -245,3 +254,45 @@ def witness(folder, worker_index, evaluation):
 
 def nothing():
     return 42
+
+
+class Commanded(Counter):
+    """Misbehaves in its next step as the file `orders` says, which it then removes.
+
+    `slow N` makes each of its process's next N steps take two seconds.
+    """
+
+    slow_steps = 0
+
+    def __init__(self, orders, sleep_s=0.002, evaluation=False):
+        super().__init__(sleep_s=sleep_s, evaluation=evaluation)
+        self.orders = None if evaluation else Path(orders)
+        Commanded.slow_steps *= evaluation
+
+    def step(self, action):
+        if self.orders and self.orders.exists():
+            fault, *count = self.orders.read_text().split()
+            self.orders.unlink()
+            Commanded.slow_steps = int(count[0]) if count else 0
+            _misbehave(fault)
+        if self.orders and Commanded.slow_steps:
+            Commanded.slow_steps -= 1
+            time.sleep(2)
+        return super().step(action)
+
+
+def commanded_witness(orders, folder, worker_index, evaluation):
+    witness(folder, worker_index, evaluation)
+    return Commanded(orders, evaluation=evaluation)
+
+
+class BrokenSecondReset(Counter):
+    def reset(self, **kwargs):
+        if self.obs[0] >= 0:
+            raise ZeroDivisionError("the simulator broke")
+        return super().reset(**kwargs)
+
+
+def broken_second_reset_vector(mode):
+    mode = gym.vector.AutoresetMode(mode)
+    return gym.vector.SyncVectorEnv([BrokenSecondReset] * 2, autoreset_mode=mode)

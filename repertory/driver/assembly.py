@@ -69,7 +69,7 @@ class Assembly:
         checkpointer = Checkpointer(config, directory, mirror, clock)
         parts = commands, signals, limits, checkpointer, monitor
         self.run = Run(config, restored, access, *parts, clock, on_evaluation)
-        signals.last_resort = self.run.commit
+        signals.last_resort = self.run.abandon
         self.advertise(LOOPBACK if on_cluster else _own_address())
 
     def advertise(self, own_address: str) -> None:

@@ -204,6 +204,13 @@ class Run:
                 self._is_final = True
                 self.show()
 
+    def abandon(self) -> None:
+        """Saves what is in hand, from another thread, when the driver's own is stuck."""
+        self.state.end(Ending("stopped", "received a repeated signal"))
+        self.commit()
+        self.state.conclude()
+        self.show()
+
     def wait_for_replay(self) -> None:
         self.checkpointer.wait_for_replay(self._waiter("replay to be saved"))
 

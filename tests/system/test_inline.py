@@ -101,11 +101,27 @@ def test_settings_outside_the_learner_reach_the_run(tmp_path, sections):
     assert any(not np.array_equal(a[name], b[name]) for name in a)
 
 
-def test_stop_return_needs_two_evaluations_and_keeps_that_policy(tmp_path):
+def test_stop_return_needs_two_evaluations_of_the_same_weights(tmp_path):
     reports = []
     result = train_inline(tmp_path, reports.append, run={"env_steps": None, "stop_return": 5})
     assert (result.status, len(reports)) == ("finished", 2)
-    assert repertory.load_policy(tmp_path).stored.weights.updates == reports[0].updates
+    assert reports[0].updates == reports[1].updates
+
+
+def test_a_resume_in_a_changed_env_warns_and_keeps_the_earlier_best_beside_a_fresh_one(
+    tmp_path, caplog
+):
+    train_inline(tmp_path, env={"kwargs": {"length": 9}})
+    earlier = (tmp_path / "best.safetensors").read_bytes()
+    train_inline(tmp_path, run={"resume": True, "env_steps": 1280})
+    assert "changes from" not in caplog.text
+    kept = (tmp_path / "best.safetensors").read_bytes()
+    train_inline(tmp_path, run={"resume": True, "env_steps": 2048}, env={"kwargs": {"length": 3}})
+    assert "env.kwargs changes from {'length': 9} to {'length': 3}" in caplog.text
+    (record,) = map(json.loads, (tmp_path / "changes.jsonl").read_text().splitlines())
+    assert record["changes"] == {"env.kwargs": {"from": {"length": 9}, "to": {"length": 3}}}
+    assert (tmp_path / record["earlier_best"]).read_bytes() == kept != earlier
+    assert repertory.load_policy(tmp_path, best=True).stored.eval_return == 3
 
 
 def test_a_callback_can_stop_the_run(tmp_path):

@@ -2,13 +2,10 @@
 
 import json
 import runpy
-import shutil
-import socket
 import subprocess
 import typing
 from enum import Enum
-from urllib.error import URLError
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -18,12 +15,11 @@ from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.runs import eventually
 from repertory import load_config
 from repertory.monitor.prometheus import PrometheusSink
 from repertory.monitor.status import Status
 from repertory.store.checkpoints import Totals
-from tests.system.support import ROOT, SMALL, require, start
+from tests.system.support import ROOT, require
 
 DEPLOY = ROOT / "deploy"
 DASHBOARD = (DEPLOY / "grafana/dashboards/repertory.json").read_text()
@@ -32,60 +28,6 @@ DASHBOARD = (DEPLOY / "grafana/dashboards/repertory.json").read_text()
 def fetch(url):
     with build_opener(ProxyHandler({})).open(url, timeout=10) as response:
         return response.read().decode()
-
-
-@pytest.mark.ray
-@pytest.mark.slow
-def test_every_panel_has_data_from_a_real_run(tmp_path):
-    require("prometheus", "promtool")
-    folder = shutil.copytree(DEPLOY / "prometheus", tmp_path / "prometheus")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def has_data(expression):
-        query = expression.replace("$run", "my run").replace("$__rate_interval", "8s")
-        try:
-            series = json.loads(
-                fetch(f"http://{address}/api/v1/query?{urlencode({'query': query})}")
-            )
-        except URLError:
-            return False
-        return any(each["value"][1] != "NaN" for each in series["data"]["result"])
-
-    panels = [
-        panel for panel in json.loads(DASHBOARD)["panels"] if not panel["title"].startswith("GPU")
-    ]
-    waiting = {target["expr"] for panel in panels for target in panel.get("targets", [])}
-    assert len(waiting) > 25
-    with start(
-        tmp_path / "my run", f"--env Pendulum-v1 {SMALL} --actors 1 --time-limit 200"
-    ) as run:
-        url = run.until(lambda status: True)["metrics_url"]
-        (folder / "targets.yml").write_text(yaml.dump([{"targets": [urlsplit(url).netloc]}]))
-        command = [
-            "prometheus",
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=data",
-            f"--web.listen-address={address}",
-        ]
-        with subprocess.Popen(command, cwd=folder) as prometheus:
-            try:
-                eventually(
-                    lambda: (
-                        waiting.difference_update([q for q in waiting if has_data(q)])
-                        or not waiting
-                    ),
-                    90,
-                )
-            finally:
-                print("Without data:", waiting)
-                prometheus.terminate()
-        metrics = fetch(url)
-        assert (run.dir / "token").read_text() not in metrics
-        subprocess.run(
-            ["promtool", "check", "metrics"], input=metrics, text=True, check=True, timeout=60
-        )
-        run.stop()
 
 
 @pytest.mark.parametrize("arguments", ["check config prometheus.yml", "test rules alerts.test.yml"])

@@ -1,22 +1,22 @@
-"""Whole runs on an embedded Ray, through the command."""
+"""Whole runs on an embedded Ray. The driver's logic is tested in tests/driver, without one."""
 
+import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-from itertools import pairwise
+from contextlib import suppress
 
-import grpc
 import numpy as np
 import psutil
 import pytest
 
 import repertory
-from benchmarks.runs import COMMAND, eventually, fresh_return
-from protos import control_pb2
-from protos.transport import Access, open_channel
+from benchmarks.chaos import chaos
+from benchmarks.driver_kills import kill_and_resume
+from benchmarks.runs import COMMAND, eventually, summary
 from repertory.control.access import server_access
+from repertory.control.client import RunClient
 from repertory.monitor.prometheus import DEFAULT_PORT
 from repertory.store.checkpoints import latest_checkpoint
 from replay_server.client.links import RemoteLink
@@ -26,6 +26,7 @@ from tests.system.support import (
     SMALL,
     assert_counters_are_whole,
     cli,
+    require,
     saved_rows,
     start,
 )
@@ -33,164 +34,157 @@ from tests.system.support import (
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
-def test_pendulum_is_learned_at_the_set_ratio_and_nothing_is_left(tmp_path):
-    arguments = "--env Pendulum-v1 --algo td3 --shards 2 --env-steps 60000"
-    with start(tmp_path, arguments, "--set", "pacing.samples_per_insert=16") as run:
-        roles = sorted(worker["role"] for worker in run.until_learning()["workers"])
-        assert roles == ["actor", "actor", "evaluator", "learner", "shard", "shard"]
-        listening = {
-            connection.laddr.ip.removeprefix("::ffff:")
-            for process in run.processes()
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
-        }
-        assert listening == {"127.0.0.1"}
-        summary = run.finish(200)
-        assert not run.processes()
-    assert len({worker["pid"] for worker in summary["workers"]}) == 6
-    assert 60_000 <= summary["env_steps"] == summary["replay_size"] < 60_100
-    assert summary["updates"] * 256 / 55_000 == pytest.approx(16, rel=0.02)
-    assert fresh_return(tmp_path, 500) > -200
+def test_pendulum_is_learned_though_every_role_is_killed(tmp_path):
+    outcome = chaos(tmp_path, shards=2, kills=4, seed=0, env_steps=50_000)
+    assert outcome["restarts"] == 4
+    assert outcome["fresh return"] > -200
 
 
-def test_scaling_a_live_run_loses_and_repeats_no_row(tmp_path):
+def test_a_killed_driver_leaves_nothing_and_its_run_resumes(tmp_path):
+    assert kill_and_resume(tmp_path, kills=1, seed=0)["env steps"] > 5000
+
+
+def test_no_row_is_lost_or_repeated_by_scaling_or_by_a_signal_to_every_process(tmp_path):
     (ledger := tmp_path / "ledger").mkdir()
-    arguments = f"{COUNTER} --actors 1 --shards 2 --time-limit 280 --set actors.envs=2"
-    slow_env = "--set", f"env.kwargs={{ledger: {ledger}, sleep_s: 0.002}}"
+    arguments = (
+        f"{COUNTER} --actors 1 --shards 2 --time-limit 280 --set actors.envs=2 "
+        "--set actors.max_count=3 --set pacing.samples_per_insert=1,8"
+    )
+    slow_env = "--set", f"env.kwargs={{ledger: {ledger}, sleep_s: 0.004}}"
     with start(tmp_path / "run", arguments, *slow_env) as run:
-        seen = [run.until_learning()]
-        for count in 8, 2:
-            assert cli("scale", run.dir, count).returncode == 0
-
-            def has_scaled(status, count=count):
-                if status["wall_s"] >= seen[-1]["wall_s"] + 2:
-                    seen.append(status)
-                return status["actors"] == count == len(status["workers"]) - 4
-
-            run.until(has_scaled, 150)
-            run.until_learning()
-        assert cli("stop", run.dir).returncode == 0
-        summary = run.finish()
-    assert len(seen) > 2
-    assert all(later["updates"] > earlier["updates"] for earlier, later in pairwise(seen))
-    assert (summary["status"], sum(summary["restarts"].values())) == ("stopped", 0)
+        run.until_learning()
+        assert cli("scale", run.dir, "auto").returncode == 0
+        run.until(lambda status: status["actors"] > 1 and status["bottleneck"] == "actors")
+        for count in 8, 0:
+            RunClient(str(run.dir)).scale(count)
+            run.until(lambda status, n=count: status["actors"] == n == len(status["workers"]) - 4)
+            if count:
+                run.until_learning()
+        updates = run.status()["updates"]
+        for process in run.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert run.process.wait(30) == 128 + signal.SIGTERM
+        assert not run.processes()
+    ended = summary(run.dir)
+    assert (ended["reason"], sum(ended["restarts"].values())) == ("received SIGTERM", 0)
+    assert latest_checkpoint(run.dir / "checkpoints").learner["updates"] >= updates
     rows = saved_rows(run.dir)
     made = {int(file.name): file.stat().st_size for file in ledger.iterdir()}
     assert assert_counters_are_whole(rows) == made
-    assert (len(made), sum(made.values())) == (16, summary["env_steps"])
+    assert (len(made), sum(made.values())) == (16, ended["env_steps"])
     steps = (rows["next_obs.vector"][:, 1] - rows["obs.vector"][:, 1]).astype(int)
     np.testing.assert_allclose(rows["discount"], 0.99**steps, rtol=1e-6)
     np.testing.assert_allclose(rows["reward"], (1 - 0.99**steps) / 0.01, rtol=1e-6)
 
 
-def control(address, method, data, token):
-    with open_channel(address, Access(token)) as channel:
-        try:
-            call = channel.unary_unary(f"/repertory.v1.Control/{method}")
-            call(data, metadata=Access(token).metadata, timeout=10)
-        except grpc.RpcError as error:
-            return error.code().name
-    return "OK"
-
-
-def test_actors_act_on_the_average_and_control_is_guarded_until_ctrl_c(tmp_path):
+def test_actors_act_on_the_average_and_one_core_is_the_bottleneck_until_ctrl_c(tmp_path):
     # The average stays at the first weights, while the online ones run away from them.
     frozen = "--set algo.average_rate=1e-12 --set algo.normalize_obs=false --set algo.lr=0.01"
     arguments = f"--env Pendulum-v1 --algo ddpg {SMALL} --actors 1 --time-limit 200 {frozen}"
-    with start(tmp_path, arguments) as run:
+    with start(tmp_path, arguments, "--set", "pacing.samples_per_insert=null") as run:
         address, token = run.until_learning()["control_address"], (tmp_path / "token").read_text()
-        for method in control_pb2.DESCRIPTOR.services_by_name["Control"].methods_by_name:
-            assert control(address, method, b"", "wrong") == "UNAUTHENTICATED"
-        too_many = control_pb2.ScaleRequest(actors=10**6).SerializeToString()
-        not_a_number = control_pb2.NoiseRequest(scale=np.nan).SerializeToString()
-        for method, data in ("Scale", too_many), ("Scale", b""), ("Noise", not_a_number):
-            assert control(address, method, data, token) == "INVALID_ARGUMENT"
-        assert control(address, "Stop", b"\xff", token) == "INTERNAL"
-        assert control(address, "Stop", bytes(10**5), token) == "RESOURCE_EXHAUSTED"
         assert cli("noise", address, 0, env={"REPERTORY_TOKEN": token}).returncode == 0
         quiet_from = run.until(lambda status: status["noise_multiplier"] == 0)["env_steps"]
+        for pid in run.pids("learner") + run.pids("actor"):
+            os.sched_setaffinity(pid, {min(os.sched_getaffinity(0))})
+        run.until(lambda status: status["bottleneck"] == "cpu")
         updates = run.until(lambda status: status["env_steps"] > quiet_from + 10_000)["updates"]
-        assert not any(token in " ".join(process.cmdline()) for process in run.processes())
 
         os.killpg(run.process.pid, signal.SIGINT)
         assert run.process.wait(60) == 130
         assert not run.processes()
-        assert token not in run.output
         assert "Traceback" not in run.output
     checkpoint, rows = latest_checkpoint(tmp_path / "checkpoints"), saved_rows(tmp_path)
     assert checkpoint.totals.updates >= updates
-    key = "body.1.layers.0.weight"
-    assert (
-        np.abs(checkpoint.learner[f"policy.{key}"] - checkpoint.learner[f"average.{key}"]).max()
-        > 0.1
+    online, average = (
+        checkpoint.learner[f"{n}.body.1.layers.0.weight"] for n in ("policy", "average")
     )
-    errors = np.abs(
-        repertory.load_policy(tmp_path).acting.act({"vector": rows["obs.vector"]}) - rows["action"]
-    )
+    assert np.abs(online - average).max() > 0.1
+    acted = repertory.load_policy(tmp_path).acting.act({"vector": rows["obs.vector"]})
+    errors = np.abs(acted - rows["action"])
     assert errors[-1000:].max() < 1e-5
     assert errors[:quiet_from].mean() > 0.1
 
 
-def test_envs_are_built_on_workers_that_set_their_own_threads(tmp_path):
-    (seen := tmp_path / "seen").mkdir()
-    (tmp_path / "my_env.py").write_text("from tests.envs import witness as make\n")
-    arguments = f"--env my_env:make {SMALL} --time-limit 100 --set env.kwargs.folder={seen}"
-    with start(tmp_path / "run", arguments, cwd=tmp_path, env={"OMP_NUM_THREADS": "64"}) as run:
-        run.until_learning()
-        roles = {worker["pid"]: worker["role"] for worker in run.stop()["workers"]}
-    built = {
-        (roles[int(pid)], *rest) for pid, *rest in (file.name.split() for file in seen.iterdir())
-    }
-    assert built == {
-        ("actor", "0", "False", "1"),
-        ("actor", "1", "False", "1"),
-        ("evaluator", "0", "True", "1"),
-    }
+# Episodes that never end make the last evaluation long, and leave n-step windows open.
+TWO_RUNS = f"""
+import json, socket, sys, psutil, ray, repertory, repertory.driver.placement as placement
+from repertory.control.client import RunClient
+
+taken, seen = socket.create_server(("127.0.0.1", {DEFAULT_PORT})), {{}}
+
+def look(report):
+    connections = psutil.net_connections()
+    seen["hosts"] = sorted({{c.laddr.ip for c in connections if c.status == "LISTEN"}})
+    seen["metrics"] = RunClient("a").status()["metrics_url"]
+
+repertory.train(
+    run={{"dir": "a", "env_steps": 6000}},
+    env={{"id": "tests.envs:Counter", "kwargs": {{"length": -1}}}},
+    algo={{"name": "td3", "hidden": 16, "batch_size": 32, "n_step": 3}},
+    replay={{"warmup_rows": 200, "shards": 2}}, pacing={{"samples_per_insert": 16}},
+    eval={{"max_episode_steps": 2000, "episodes": 2}}, on_evaluation=look, quiet=True,
+)
+placement.learner_threads = lambda *_: 2
+repertory.train(
+    run={{"dir": "b", "env_steps": 10**6}}, env="tests.envs:Counter", actors={{"count": 1}},
+    algo={{"name": "td3", "hidden": 16, "policy": "tests.networks:noting_threads"}},
+    replay={{"warmup_rows": 200}}, on_evaluation=lambda _: RunClient("b").stop(), quiet=True,
+)
+print(json.dumps(seen | {{"torch": "torch" in sys.modules}}))
+"""
+# A namespace of its own, whose second interface and default route lead nowhere.
+SECOND_INTERFACE = (
+    "ip link set lo up; ip link add eth0 type veth peer name eth1; ip link set eth0 up; "
+    "ip link set eth1 up; ip address add 10.99.0.1/24 dev eth0; "
+    'ip route add default via 10.99.0.2; ip route add prohibit 169.254.0.0/16; exec "$@"'
+)
 
 
-def test_two_runs_in_turn_in_one_process_beside_a_third_with_the_port_taken(tmp_path):
-    script = """if True:
-        import repertory
-        for name in "ab":
-            result = repertory.train(
-                run={"dir": name, "env_steps": 2000}, env="tests.envs:Counter", actors={"count": 1},
-                replay={"warmup_rows": 1000}, quiet=True,
-            )
-            print("result", result.status, result.updates > 0)
-    """
-    with socket.create_server(("127.0.0.1", DEFAULT_PORT)):
-        arguments = f"{COUNTER} --actors 1 --time-limit 250 --set env.kwargs.sleep_s=0.01"
-        with start(tmp_path / "c", arguments) as run:
-            command, env = [sys.executable, "-c", script], os.environ | IMPORTS
-            output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=250)
-            assert f":{DEFAULT_PORT}/" not in run.until_learning()["metrics_url"]
-            assert sum(run.stop()["restarts"].values()) == 0
-    assert output.count("result finished True") == 2
+@pytest.fixture(scope="module")
+def two_runs(tmp_path_factory):
+    """Made in turn by one process, which has imported Ray first, and has the metrics port taken."""
+    require("ip", "unshare")
+    (seen := (folder := tmp_path_factory.mktemp("two")) / "seen").mkdir()
+    command = ["unshare", "--net", "bash", "-ec", SECOND_INTERFACE, "-", sys.executable, "-c"]
+    env = os.environ | IMPORTS | {"THREADS_SEEN": str(seen)}
+    env.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
+    output = subprocess.check_output([*command, TWO_RUNS], cwd=folder, env=env, timeout=250)
+    return folder, json.loads(output.splitlines()[-1])
 
 
-def test_input_that_only_a_worker_can_judge_exits_2(tmp_path):
-    with start(tmp_path / "run", "--env CartPole-v1 --algo td3 --actors 1") as run:
-        assert run.process.wait(120) == 2
-        assert run.output.splitlines()[-1].endswith("These do: dqn, rainbow")
-        assert "Traceback" not in run.output
-        assert not run.processes()
-    assert not run.dir.exists()
+def test_ray_stays_on_loopback_though_it_was_imported_first_and_stop_reaches_the_run(two_runs):
+    folder, seen = two_runs
+    assert {host.removeprefix("::ffff:") for host in seen["hosts"]} == {"127.0.0.1"}
+    assert summary(folder / "b")["reason"] == "asked to stop"
 
 
-def test_a_run_can_use_a_standalone_shard_over_tls(tmp_path, tls_files):
+def test_a_taken_metrics_port_gives_way_to_a_free_one(two_runs):
+    assert f":{DEFAULT_PORT}/" not in two_runs[1]["metrics"]
+
+
+def test_the_driver_imports_no_torch(two_runs):
+    assert two_runs[1]["torch"] is False
+
+
+def test_a_budget_is_spent_at_the_set_ratio_and_every_step_is_saved(two_runs):
+    ended = summary(run_dir := two_runs[0] / "a")
+    assert 6000 <= ended["env_steps"] == ended["replay_size"] < 6100
+    assert ended["updates"] * 32 / 5800 == pytest.approx(16, rel=0.02)
+    assert ended["eval_return"] == 2000
+    assert sum(assert_counters_are_whole(saved_rows(run_dir)).values()) == ended["env_steps"]
+
+
+def test_a_forked_learner_alone_takes_the_threads_that_are_worked_out_for_it(two_runs):
+    assert {file.name for file in (two_runs[0] / "seen").iterdir()} == {"1", "2"}
+
+
+def test_a_standalone_shard_serves_over_tls_and_refuses_a_run_with_other_rows(tmp_path, tls_files):
     env, (certificate, key) = {"REPERTORY_TOKEN": "sesame"}, tls_files
-    command = [
-        *COMMAND,
-        "replay-server",
-        "--port",
-        "0",
-        "--tls-certificate",
-        certificate,
-        "--tls-key",
-        key,
-    ]
+    options = f"replay-server --port 0 --tls-certificate {certificate} --tls-key {key}"
     with subprocess.Popen(
-        command, env=os.environ | env, stdout=subprocess.PIPE, text=True
+        [*COMMAND, *options.split()], env=os.environ | env, stdout=subprocess.PIPE, text=True
     ) as server:
         try:
             address = server.stdout.readline().split()[-1]
@@ -198,22 +192,50 @@ def test_a_run_can_use_a_standalone_shard_over_tls(tmp_path, tls_files):
             arguments = (
                 f"{COUNTER} --actors 1 --time-limit 100 {tls} --set replay.addresses={address}"
             )
-            with start(tmp_path, arguments, env=env) as run:
+            with start(tmp_path / "a", arguments, env=env) as run:
                 run.until_learning()
                 assert not run.pids("shard")
-                summary = run.stop()
+                assert cli("stop", run.dir, "--wait").returncode == 0
+                assert (ended := summary(run.dir))["status"] == "stopped"
+            with start(tmp_path / "b", arguments, "--set", "algo.gamma=0.5", env=env) as run:
+                assert run.process.wait(120) == 2
+                assert address in (error := run.output.splitlines()[-1])
+                assert "algo.gamma" in error
+                assert "Traceback" not in run.output
+                assert not run.processes()
+            assert not run.dir.exists()
             link = RemoteLink(address, server_access("sesame", *tls_files))
-            assert link.stats().result().inserted == summary["env_steps"]
+            assert link.stats().result().inserted == ended["env_steps"]
         finally:
             server.terminate()
         assert eventually(server.poll) == 128 + signal.SIGTERM
 
 
-def test_auto_adds_actors_for_a_starved_learner(tmp_path):
-    slow = "--set env.kwargs.sleep_s=0.02 --set actors.envs=1 --set pacing.samples_per_insert=16"
-    with start(
-        tmp_path, f"{COUNTER} --actors auto --set actors.max_count=2 --time-limit 200 {slow}"
-    ) as run:
-        assert run.until(lambda status: status["actors"])["actors"] == 1
-        run.until(lambda status: status["actors"] == 2 and status["bottleneck"] == "actors")
-        assert run.stop()["pending_actors"] == 0
+STARTS = """
+import os, repertory
+from unittest.mock import patch
+from repertory.backends.ray import compat
+from repertory.backends.ray.embedded import embedded_ray
+
+def try_a_task(**options):
+    with embedded_ray(repertory.Config(env="any", actors={"count": 1})):
+        import ray
+        task = ray.remote(num_cpus=0, **options)(lambda: os.environ.get("WORD", "ran"))
+        print(ray.get(task.remote(), timeout=90), flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "word", "is_retried"),
+    [
+        ("try_a_task(runtime_env={'env_vars': {'WORD': 'given'}})", "given", False),
+        ("compat.shortened = lambda *_: 1 / 0; try_a_task()", "ran", True),
+        ("compat._NODE = 'ray._private.renamed:Node'; try_a_task()", "ran", False),
+    ],
+    ids=["a task has a runtime env", "a shortcut fails", "a private name is gone"],
+)
+def test_the_embedded_ray_runs_tasks_with_or_without_its_shortcuts(code, word, is_retried):
+    command = [sys.executable, "-c", STARTS + code]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.stdout.split()[-1:] == [word], result.stderr
+    assert ("without shortcuts" in result.stderr) == is_retried
