@@ -267,7 +267,8 @@ class Commanded(Counter):
     def __init__(self, orders, sleep_s=0.002, evaluation=False):
         super().__init__(sleep_s=sleep_s, evaluation=evaluation)
         self.orders = None if evaluation else Path(orders)
-        Commanded.slow_steps *= evaluation
+        if not evaluation:  # A run before this one in the same process may have left some.
+            Commanded.slow_steps = 0
 
     def step(self, action):
         if self.orders and self.orders.exists():

@@ -45,6 +45,23 @@ tests:
             exp_annotations: {summary: Run sick has saved no checkpoint for half an hour}
   - interval: 30s
     input_series:
+      - {series: 'repertory_replay_save_age_seconds{run="sick"}', values: 1500+30x20}
+      - {series: 'repertory_replay_save_age_seconds{run="well"}', values: 290x20}
+      - {series: 'repertory_mirror_age_seconds{run="sick"}', values: 1500+30x20}
+      - {series: 'repertory_mirror_age_seconds{run="well"}', values: 20x20}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: RepertoryReplaySaveOld
+        exp_alerts:
+          - exp_labels: {severity: warning, run: sick}
+            exp_annotations: {summary: Run sick has not saved all of replay for half an hour}
+      - eval_time: 10m
+        alertname: RepertoryMirrorBehind
+        exp_alerts:
+          - exp_labels: {severity: warning, run: sick}
+            exp_annotations: {summary: The mirror of run sick is over half an hour behind}
+  - interval: 30s
+    input_series:
       - {series: 'repertory_policy_lag_updates{run="sick"}', values: 5000x20}
       - {series: 'repertory_policy_lag_updates{run="well"}', values: 5000x20}
       - {series: 'repertory_updates_total{run="sick"}', values: 0+3000x20}

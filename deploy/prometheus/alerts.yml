@@ -22,6 +22,16 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "Run {{ $labels.run }} has saved no checkpoint for half an hour"}
+      - alert: RepertoryReplaySaveOld
+        expr: repertory_replay_save_age_seconds > 1800
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Run {{ $labels.run }} has not saved all of replay for half an hour"}
+      - alert: RepertoryMirrorBehind
+        expr: repertory_mirror_age_seconds > 1800
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The mirror of run {{ $labels.run }} is over half an hour behind"}
       - alert: RepertoryPolicyLagHigh
         # The lag in seconds, since a GPU makes many times the updates of a CPU.
         expr: repertory_policy_lag_updates / (rate(repertory_updates_total[2m]) > 0) > 30

@@ -15,7 +15,7 @@ from tests.system.support import SMALL, assert_counters_are_whole, saved_rows, s
 
 @pytest.fixture
 def upset(tmp_path):
-    """Trains until the first evaluation, has the env misbehave, and then calls `end` from a thread."""
+    """Trains until the first evaluation, has the env misbehave, and calls `end` from a thread."""
     orders, run_dir = tmp_path / "orders", tmp_path / "run"
 
     def train(fault, end, **sections):

@@ -48,6 +48,7 @@ def run(folder):
         f"cluster.ports={PORTS[0]}-{PORTS[-1]}",
         "pacing.samples_per_insert=1,4",
         "checkpoint.replay_every_s=2",
+        f"checkpoint.mirror={folder / 'mirror'}",
     ]
     arguments = f"--env my_env:make {SMALL} --actors 1 --shards 2 --time-limit 900"
     more = [word for setting in settings for word in ("--set", setting)]
