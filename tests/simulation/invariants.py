@@ -237,6 +237,7 @@ class Invariants:
         else:
             is_skipped = False
             self._check_last_evaluation(status, policy)
+        is_skipped = is_skipped or self._config.replay.save is False
         for address in () if is_skipped else status.fleet.shard_addresses:
             if not (server := world.servers[address]).is_harmed and "cut_off" not in world.struck:
                 # An actor that was too slow to leave may still have written since.

@@ -91,14 +91,20 @@ def _draw_invocation(rng, env_steps_before):
         "checkpoint": {"mirror": rng.choice([None, None, "simulated"])},
     }
     env = Env(rng.choice([0.002, 0.004, 0.01]), rng.choice([5, 50]))
-    if (oddity := rng.random()) < 0.04:
-        env = env._replace(fault=rng.choice(["hangs", "second reset"]))
-    elif oddity < 0.08:  # A batch takes far longer than the timeout, and each step less.
+    faults = []
+    # Faults that last get a run with no time limit, which only the driver's own limits can end.
+    if (oddity := rng.random()) < 0.1:
+        env, settings["run"] = env._replace(fault=rng.choice(["hangs", "second reset"])), limits[0]
+    elif oddity < 0.2:
+        cut = rng.choice(["actor", "actor", "learner", "driver"]), 1000
+        faults, settings["run"] = [Fault(rng.uniform(0, 3), "cut_off", cut)], limits[0]
+    elif oddity < 0.24:  # A batch takes far longer than the timeout, and each step less.
         env, settings["run"] = Env(step_s=2.0), {"time_limit_s": 20}
     cluster = rng.choice([None, nodes(2, 2, cpus=1), nodes(1, 3), nodes(4)])
+    faults += [_draw_fault(rng, cluster) for _ in range(rng.choice([0, 1, 2, 3, 5, 8]))]
     return Scenario(
         settings,
-        sorted(_draw_fault(rng, cluster) for _ in range(rng.choice([0, 1, 2, 3, 5, 8]))),
+        sorted(faults),
         env,
         cluster,
         update_s=rng.choice([0.005, 0.02]),
