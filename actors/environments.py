@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from actors import heartbeat
 from actors.encoding import ActionDecoder, FrameStack, ObservationEncoder
 from actors.factory import make_env
-from actors.heartbeat import HEART
 from actors.settings import EnvSettings
 from actors.simulators import EnvList, Outcome, VectorSimulator
 from actors.spaces import describe
@@ -67,7 +67,7 @@ class Environments:
             context["render_mode"] = render_mode
         envs: list = []
         while len(envs) < count and not (envs and isinstance(envs[0], VectorEnv)):
-            HEART.beat()
+            heartbeat.beat()
             envs.append(make_env(settings, env_index=len(envs), seed=_seed(rng), **context))
         env = self._first = envs[0]
         self.fps: float | None = env.metadata.get("render_fps")

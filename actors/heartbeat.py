@@ -1,43 +1,47 @@
-"""A process's heartbeat: one beat before each step, reset or creation of an environment, and
-between the learner's updates.
+"""Heartbeats: one before each step, reset or creation of an environment, and between updates.
 
 A batch of slow environments thereby differs from one that hangs, and can be left between two of
 its steps.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 
 class StepAbandoned(BaseException):
     """Raised into a long call that is no longer wanted. `except Exception` lets it through."""
 
 
-class _Heart:
-    """Counts beats, and now and then tells a listener."""
+@dataclass(eq=False)
+class Pulse:
+    """The heartbeats of one call."""
 
-    def __init__(self) -> None:
-        self.beats = 0
-        self._listener: Callable[[], None] = lambda: None
-        self._every_s = self._due_at = math.inf
-
-    def beat(self) -> None:
-        self.beats += 1
-        if (now := time.monotonic()) >= self._due_at:
-            self._due_at = now + self._every_s
-            self._listener()
-
-    @contextmanager
-    def heard_by(self, listener: Callable[[], None], every_s: float) -> Iterator[None]:
-        """Calls `listener` at the first beat after each `every_s`. It may raise `StepAbandoned`."""
-        before = self._listener, self._every_s, self._due_at
-        self._listener, self._every_s, self._due_at = listener, every_s, time.monotonic() + every_s
-        try:
-            yield
-        finally:
-            self._listener, self._every_s, self._due_at = before
+    listener: Callable[[], None]
+    every_s: float
+    due_at: float
+    beats: int = 0
 
 
-HEART = _Heart()
+_PULSE: ContextVar[Pulse | None] = ContextVar("pulse", default=None)
+
+
+def beat() -> None:
+    if pulse := _PULSE.get():
+        pulse.beats += 1
+        if (now := time.monotonic()) >= pulse.due_at:
+            pulse.due_at = now + pulse.every_s
+            pulse.listener()
+
+
+@contextmanager
+def listening(listener: Callable[[], None], every_s: float) -> Iterator[Pulse]:
+    """Calls `listener` at this thread's first beat after each `every_s`. It may raise
+    `StepAbandoned`."""
+    token = _PULSE.set(pulse := Pulse(listener, every_s, time.monotonic() + every_s))
+    try:
+        yield pulse
+    finally:
+        _PULSE.reset(token)

@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
+from actors import heartbeat
 from actors.dm_adapter import DISCOUNT
 from actors.encoding import ObservationEncoder
-from actors.heartbeat import HEART
 from protos.data import Arrays
 
 
@@ -51,7 +51,7 @@ class EnvList:
         discrete = actions.dtype.kind == "i"
         each = actions.tolist() if discrete else [actions[i, ...] for i in range(self.size)]
         for i in self._running.nonzero()[0].tolist():
-            HEART.beat()
+            heartbeat.beat()
             obs, reward, terminated, truncated, info = self._envs[i].step(each[i])
             self._leaves[i] = self._encoder.copy_leaves(obs)
             rewards[i] = reward.item() if isinstance(reward, np.ndarray) else float(reward)
@@ -73,7 +73,7 @@ class EnvList:
 
     def _reset(self, indices: np.ndarray, seeds: list[Any]) -> Arrays:
         for index, seed in zip(indices, seeds, strict=True):
-            HEART.beat()
+            heartbeat.beat()
             self._leaves[index] = self._encoder.copy_leaves(self._envs[index].reset(seed=seed)[0])
         return self._encoder.encode_each([self._leaves[index] for index in indices])
 
@@ -117,7 +117,7 @@ class VectorSimulator:
         """A `VectorEnv` steps all of its environments or none."""
 
     def step(self, actions: np.ndarray) -> Outcome:
-        HEART.beat()
+        heartbeat.beat()
         obs, reward, terminated, truncated, info = self._env.step(actions)
         terminated = np.array(terminated, bool)
         acted = ~self._resetting
@@ -137,7 +137,7 @@ class VectorSimulator:
             first, self._resetting = self._resetting, outcome.done
             return self._frames, first
         if self._mode == AutoresetMode.DISABLED and outcome.done.any():
-            HEART.beat()
+            heartbeat.beat()
             obs, _ = self._env.reset(options={"reset_mask": outcome.done.copy()})
             fresh = {name: part[outcome.done] for name, part in self._encode(obs).items()}
             return _overlay(self._frames, outcome.done, fresh), outcome.done
@@ -151,7 +151,7 @@ class VectorSimulator:
 
     def _reset_all(self, seed: int | None) -> Arrays:
         self._resetting = np.zeros(self.size, bool)
-        HEART.beat()
+        heartbeat.beat()
         return self._encode(self._env.reset(seed=seed)[0])
 
     def _encode(self, obs: Any) -> Arrays:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 from threadpoolctl import threadpool_limits
 
-from actors.heartbeat import HEART, StepAbandoned
+from actors.heartbeat import Pulse, StepAbandoned, listening
 
 logger = logging.getLogger(__name__)
 
@@ -27,19 +27,18 @@ GivesUp = Callable[[float], bool]
 
 
 class InlineBackend:
-    """`on_beat` is called between the steps of a long call."""
+    """Guards the calls to roles. `on_beat` is called between the steps of a long one."""
 
     def __init__(self, threads: int, step_timeout_s: float, on_beat: Callable[[], None]) -> None:
         self._threads = threads
         self._step_timeout_s = step_timeout_s
         self._on_beat = on_beat
-        self._calls = 0
-        self._watched: GivesUp | None = None
-        self._stuck_at: tuple[int, int] | None = None
+        self._watched: tuple[Pulse, GivesUp] | None = None
+        self._stuck_at: tuple[Pulse, int] | None = None
         self._is_closed = threading.Event()
 
     @contextmanager
-    def running(self) -> Iterator["InlineBackend"]:
+    def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             stack.enter_context(threadpool_limits(1, "blas"))
@@ -49,7 +48,7 @@ class InlineBackend:
                 stack.callback(signal.signal, _WAKE, previous or signal.SIG_DFL)
                 threading.Thread(target=self._watch, daemon=True).start()
                 stack.callback(self._is_closed.set)
-            yield self
+            yield
 
     @contextmanager
     def calling(self, gives_up: GivesUp, may_interrupt: bool = True) -> Iterator[None]:
@@ -64,9 +63,8 @@ class InlineBackend:
             if errors or gives_up(0):
                 raise StepAbandoned
 
-        with suppress(StepAbandoned), HEART.heard_by(look_up, LOOK_UP_EVERY_S):
-            self._calls += 1
-            self._watched = gives_up if may_interrupt else None
+        with suppress(StepAbandoned), listening(look_up, LOOK_UP_EVERY_S) as pulse:
+            self._watched = (pulse, gives_up) if may_interrupt else None
             try:
                 yield
             finally:
@@ -78,8 +76,11 @@ class InlineBackend:
         """Counts its own rounds and not the time, so that a frozen process is not taken as hung."""
         seen, rounds = None, 0
         while not self._is_closed.wait(_WATCH_EVERY_S):
-            at, gives_up = (self._calls, HEART.beats), self._watched
-            seen, rounds = at, rounds + 1 if gives_up and at == seen else 0
+            if (watched := self._watched) is None:
+                continue
+            pulse, gives_up = watched
+            at = pulse, pulse.beats
+            seen, rounds = at, rounds + 1 if at == seen else 0
             if rounds == round(self._step_timeout_s / _WATCH_EVERY_S) + 1:
                 logger.warning(
                     "An environment's step has taken %g s (actors.step_timeout_s). An inline run "
@@ -87,10 +88,10 @@ class InlineBackend:
                     self._step_timeout_s,
                 )
             # A step gets a second, so that one which is merely slow ends whole.
-            if gives_up and rounds * _WATCH_EVERY_S >= 1 and gives_up(rounds * _WATCH_EVERY_S):
+            if rounds * _WATCH_EVERY_S >= 1 and gives_up(rounds * _WATCH_EVERY_S):
                 self._stuck_at, rounds = at, 0
                 signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
 
     def _interrupt(self, number: int, frame: object) -> None:
-        if self._watched and self._stuck_at == (self._calls, HEART.beats):
+        if self._watched and self._stuck_at == (self._watched[0], self._watched[0].beats):
             raise StepAbandoned

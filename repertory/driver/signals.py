@@ -14,6 +14,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ECHO_S = 0.2
 # After a repeated signal the run has this long to end by itself, and then as long to be saved.
 GRACE_S = 2.5
+# After one signal, a run that is saved has this long to let go of Ray.
+CLOSE_S = 5.0
 
 
 class SignalWatch:
@@ -61,7 +63,8 @@ class SignalWatch:
         """For a run that is saved. After a signal, what it must still close may be dead."""
         if self.received:
             self.last_resort = lambda: None
-            threading.Thread(target=self._exit, args=[self.received[0]], daemon=True).start()
+            arguments = self.received[0], CLOSE_S
+            threading.Thread(target=self._exit, args=arguments, daemon=True).start()
 
     def _note(self, number: int, frame: object) -> None:
         if time.monotonic() - self._noted_at > ECHO_S:
@@ -75,10 +78,10 @@ class SignalWatch:
                 if byte[0] in self._watched:
                     first = first or (byte[0], time.monotonic())
                     if time.monotonic() - first[1] > ECHO_S:
-                        self._exit(first[0])
+                        self._exit(first[0], GRACE_S)
 
-    def _exit(self, number: int) -> None:
-        if not self._is_over.wait(GRACE_S):
+    def _exit(self, number: int, after_s: float) -> None:
+        if not self._is_over.wait(after_s):
             saving = threading.Thread(target=self.last_resort, daemon=True)
             saving.start()
             saving.join(GRACE_S)

@@ -125,7 +125,7 @@ class WindUp:
         deadline = supervisor.now + timeout_s
         while True:
             self._advance_evaluation()
-            if condition() or supervisor.now >= deadline:
+            if condition() or supervisor.now >= deadline or run.stop_rule.is_repeated:
                 return
             lack = next(self._fleet.placement.waits("evaluator"), None)
             run.show_wait(str(lack) if lack and self._evaluator.owes_last else what)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from actors.heartbeat import HEART, StepAbandoned
+from actors import heartbeat
 from learner.learner import Learner
 from learner.sources.device_copy import OutgrownError
 from protos.data import Arrays
@@ -105,8 +105,8 @@ class LearnerRole:
         learner, updates, waited_s = self._learner, 0, 0.0
         while updates < max_updates and (now := time.monotonic()) - started < duration_s:
             try:
-                HEART.beat()
-            except StepAbandoned:
+                heartbeat.beat()
+            except heartbeat.StepAbandoned:
                 break
             wanted = math.ceil(min(self._call_updates, max_updates - updates))
             # A copy that trails the shards gets half of the time to catch up.

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 from threadpoolctl import threadpool_limits
 
-from actors.heartbeat import HEART
+from actors import heartbeat
 from protos.errors import InputError
 from protos.heap import collector_paused
 from repertory.roles.cores import core_wait_s, usable_cores
@@ -60,7 +60,7 @@ class Worker:
         """Calls one of the methods below, or else one of the role's."""
         waited_s = core_wait_s()
         try:
-            with HEART.heard_by(self.send_heartbeat, HEARTBEAT_EVERY_S):
+            with heartbeat.listening(self.send_heartbeat, HEARTBEAT_EVERY_S):
                 value = (getattr(self, method, None) or getattr(self._target, method))(*args)
         except InputError as error:
             return Answer(error=str(error), fatal="input")
