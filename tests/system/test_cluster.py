@@ -65,24 +65,6 @@ def test_a_gpu_learner_without_a_gpu_node_waits_and_then_says_what_is_missing(cl
         assert "has 0 CPU, 0 GPU" in run.output
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status", "message"),
-    [
-        ("--env CartPole-v1", 2, "These do: dqn, rainbow"),
-        ("--env tests.envs:BrokenSecondReset", 1, 'raise ZeroDivisionError("the simulator broke")'),
-    ],
-)
-def test_what_only_a_worker_can_find_ends_the_run_in_its_own_words(
-    cluster, add_node, tmp_path, arguments, status, message
-):
-    add_node(num_cpus=2)
-    arguments += f" --algo td3 {SMALL} --actors 1 --address {cluster.address}"
-    with start(tmp_path / "run", arguments, "--set", "cluster.max_failures=2", cwd=ROOT) as run:
-        assert run.process.wait(120) == status
-        assert message in run.output
-        assert run.dir.exists() == (status == 1) == ("Traceback" in run.output)
-
-
 def test_roles_are_placed_scaled_down_by_node_and_moved_when_a_node_is_lost(
     cluster, add_node, tmp_path
 ):

@@ -44,6 +44,17 @@ def test_a_killed_driver_leaves_nothing_and_its_run_resumes(tmp_path):
     assert kill_and_resume(tmp_path, kills=1, seed=0)["env steps"] > 5000
 
 
+def test_an_env_whose_second_reset_always_raises_ends_the_run_in_its_own_words(tmp_path):
+    arguments = (
+        f"--env tests.envs:BrokenSecondReset {SMALL} --actors 1 --set cluster.max_failures=2"
+    )
+    with start(tmp_path, arguments) as run:
+        assert run.process.wait(120) == 1
+        assert 'raise ZeroDivisionError("the simulator broke")' in run.output
+        assert "failed 2 times in a row" in run.status()["reason"]
+        assert not run.processes()
+
+
 def test_no_row_is_lost_or_repeated_by_scaling_or_by_a_signal_to_every_process(tmp_path):
     (ledger := tmp_path / "ledger").mkdir()
     arguments = (
