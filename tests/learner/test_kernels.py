@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from learner.recording.compiler.program import NativeRun, generate, plan_kernels
 from learner.recording.compiler.targets import INSTRUCTION_SETS, host_targets
 from learner.recording.operations import tensors
 from learner.recording.tape import Tape, record
+from tests.learner.support import make_learner
 
 HOST = host_targets()[0]
 # NEON's tiles can be checked with any CPU's instructions.
@@ -344,6 +346,29 @@ def test_a_tape_is_compiled_once_for_any_memory_and_each_replay_keeps_its_own(mo
     for x, _ in inputs:
         x.neg_()
     torch.testing.assert_close([first(), second()], [layer(*each) for each in inputs])
+
+
+def test_kernels_that_share_code_would_each_have_generated_it(monkeypatch):
+    texts, load = defaultdict(list), program._load
+
+    def noting(kernel, target):
+        code_address, views = load(kernel, target)
+        own = generate(kernel, target)
+        texts[code_address].append(own.text())
+        for view, wanted in zip(views, own.arguments, strict=True):
+            assert view == wanted or is_panel(kernel, view, wanted)
+        return code_address, views
+
+    def is_panel(kernel, view, wanted):
+        others = {each.buffer for each in (*kernel.reads, *kernel.writes)}
+        is_private = others.isdisjoint([view.buffer, wanted.buffer])
+        return is_private and view.buffer.size_bytes == wanted.buffer.size_bytes
+
+    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_load", noting)
+    assert make_learner("rainbow", resident=0.5)[0].update.enabled
+    assert {len(set(same)) for same in texts.values()} == {1}
+    assert sum(map(len, texts.values())) > 1.5 * len(texts)
 
 
 def test_tapes_that_differ_in_any_detail_get_code_of_their_own():

@@ -192,6 +192,7 @@ def test_a_bare_process_with_a_cold_cache_gives_the_same_bits_as_one_that_reads_
     monkeypatch.setattr(jit, "user_cache_path", lambda name: folder.parent)
     monkeypatch.setattr(program, "jit_for", cache(Jit))
     monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_kernels", {})
     monkeypatch.setattr(Jit, "compile", None)
     warm = trained("sac", 9)
     assert warm.update.enabled

@@ -1,10 +1,14 @@
 """ONNX Runtime against `load_policy`."""
 
+from functools import cache
+from unittest import mock
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import repertory
 from actors.encoding import ObservationEncoder
@@ -28,6 +32,14 @@ OBSERVATIONS = {
     ),
 }
 BOX = spaces.Box(np.float32([[0, -10], [2, 3]]), np.float32([[1, -2], [2, 300]]))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_registry():
+    """torch parses its whole library of operators for each export, which takes a second.
+    The API example's test exports without this."""
+    with mock.patch.object(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib)):
+        yield
 
 
 def stored_policy(path, name, observations, frame_stack=1, **changes):

@@ -1,6 +1,6 @@
 """Array expressions: what lowering rules are written in. They broadcast as tensors do."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,18 +88,17 @@ class Expr:
     def mean(self, axes: Axes) -> "Expr":
         return (self * (1 / np.prod([self.shape[axis] for axis in self.axes(axes)]))).sum(axes)
 
-    def nodes(self) -> Iterator["Expr"]:
+    def nodes(self) -> list["Expr"]:
         """Each once, after its arguments."""
-        seen: set[Expr] = set()
+        visited: dict[Expr, None] = {}
+        self._visit(visited)
+        return list(visited)
 
-        def visit(node: Expr) -> Iterator[Expr]:
-            seen.add(node)
-            for arg in node.args:
-                if arg not in seen:
-                    yield from visit(arg)
-            yield node
-
-        return visit(self)
+    def _visit(self, visited: dict["Expr", None]) -> None:
+        for arg in self.args:
+            if arg not in visited:
+                arg._visit(visited)
+        visited[self] = None
 
 
 Operand = Expr | float

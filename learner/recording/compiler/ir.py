@@ -200,8 +200,7 @@ class Function:
 
     def argument(self, view: View) -> str:
         """The address of the view's first element."""
-        start = view._replace(shape=(), strides=(), lookup=None)
-        if start not in self.arguments:
+        if (start := view.start) not in self.arguments:
             place = len(self.arguments)
             self.arguments.append(start)
             self._entry.append(f"%slot{place} = getelementptr ptr, ptr %table, i64 {place}")

@@ -136,8 +136,7 @@ class Lanes:
         """To every lane."""
         function, stride = self._function, view.strides[self._axis]
         # Gathers take 16 offsets at once only if they have 32 bits.
-        is_small = view.buffer and view.buffer.size_bytes < 2**31
-        dtype = torch.int32 if is_small else torch.int64
+        dtype = torch.int32 if view.buffer and view.buffer.is_small else torch.int64
         offsets = literals([lane * stride for lane in range(self.width)], dtype)
         if view.lookup:
             further = function.broadcast(self._looked_up(view), self.width)

@@ -92,7 +92,7 @@ def _with_axes_of(view: View, shape: tuple[int, ...]) -> View:
 def _store_parts(value: Expr, size: int, statements: list[Statement]) -> None:
     """Gives statements of their own to reductions, and to parts that are broadcast and would
     be computed many times over. Their nodes become loads, for whatever else shares them."""
-    for node in reversed(list(value.nodes())):
+    for node in reversed(value.nodes()):
         is_repeated = bool(node.args) and prod(node.shape) < size
         if (node.op in ("reduce", "stored") or is_repeated) and node in value.nodes():
             scratch = View.scratch(node.shape, node.dtype)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from learner.recording.compiler.jit import Jit, jit_for
 from learner.recording.compiler.loops import generate_loops
 from learner.recording.compiler.lowering import Lowering
 from learner.recording.compiler.products import generate_product
-from learner.recording.compiler.signature import signature
+from learner.recording.compiler.signature import kernel_signature, tape_signature
 from learner.recording.compiler.statements import Statement
 from learner.recording.compiler.targets import Target
 from learner.recording.compiler.views import View
@@ -65,6 +66,9 @@ class Program(NamedTuple):
 
 # Actors in one process, and runs one after another, record the same tapes on other memory.
 _programs: dict[tuple[bytes, Target], Program] = {}
+# The tapes of one learner have most of their kernels in common. For each: its code's address, and
+# each argument as a number from its signature, or else as scratch that is the kernel's alone.
+_kernels: dict[tuple[bytes, Target], tuple[int, list[int | View]]] = {}
 
 
 class NativeRun:
@@ -92,7 +96,7 @@ def compile_steps(
 ) -> list[Callable[[], Any]]:
     """What to call, in order, to repeat the operations. Of the tensors that they made, only
     `results` are then sure to be refreshed."""
-    digest, storages = signature(operations, results)
+    digest, storages = tape_signature(operations, results)
     if (program := _programs.get((digest, target))) is None:
         if len(_programs) >= MAX_REMEMBERED_PROGRAMS:
             _programs.clear()
@@ -117,8 +121,8 @@ def _compile(
     operations: Sequence[Operation], results: Sequence[Tensor], storages: list[int], target: Target
 ) -> Program:
     plan = plan_kernels(operations, results)
-    steps = [generate(step, target) if isinstance(step, Kernel) else step for step in plan]
-    arguments = [step.arguments for step in steps if isinstance(step, Function)]
+    loaded = {id(step): _load(step, target) for step in plan if isinstance(step, Kernel)}
+    arguments = [views for _, views in loaded.values()]
     scratch_starts, scratch_bytes = place_scratch(
         [[v.buffer for v in views if v.buffer and v.buffer.is_scratch] for views in arguments]
     )
@@ -132,11 +136,24 @@ def _compile(
             return len(storages), scratch_starts[view.buffer] + offset
         return numbers[view.buffer.address], offset
 
-    def load(function: Function) -> KernelCall:
-        return KernelCall(jit_for(target).load(function.text()), [*map(locate, function.arguments)])
+    def call(code_address: int, views: list[View]) -> KernelCall:
+        return KernelCall(code_address, [*map(locate, views)])
 
-    loaded = [load(s) if isinstance(s, Function) else places[id(s.operation)] for s in steps]
-    return Program(loaded, scratch_bytes)
+    steps = [
+        call(*loaded[id(s)]) if isinstance(s, Kernel) else places[id(s.operation)] for s in plan
+    ]
+    return Program(steps, scratch_bytes)
+
+
+def _load(kernel: Kernel, target: Target) -> tuple[int, list[View]]:
+    """The address of its code, and the views whose addresses that takes."""
+    digest, starts = kernel_signature(kernel)
+    if (digest, target) not in _kernels:
+        function = generate(kernel, target)
+        places = [starts.index(view) if view in starts else view for view in function.arguments]
+        _kernels[digest, target] = jit_for(target).load(function.text()), places
+    code_address, places = _kernels[digest, target]
+    return code_address, [starts[at] if isinstance(at, int) else deepcopy(at) for at in places]
 
 
 def generate(kernel: Kernel, target: Target) -> Function:

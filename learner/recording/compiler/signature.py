@@ -1,24 +1,26 @@
-"""Identifies a tape by what its compiled code depends on, which is not its memory or its values."""
+"""Identifies tapes and kernels by what their code depends on, which is not their memory.
+
+Each is described as text, which tells 1 from 1.0 and 0.0 from -0.0, as equality would not.
+"""
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from learner.recording.compiler.fusion import Kernel
+from learner.recording.compiler.statements import Statement
+from learner.recording.compiler.views import View
 from learner.recording.operations import Operation, address
 
 
-class Signature(NamedTuple):
-    """Tapes with one digest can share code. `storages` has the address of each storage that the
-    tape uses, in the order of first use, which is the same for all of them."""
-
-    digest: bytes
-    storages: list[int]
-
-
-def signature(operations: Sequence[Operation], results: Sequence[Tensor]) -> Signature:
+def tape_signature(
+    operations: Sequence[Operation], results: Sequence[Tensor]
+) -> tuple[bytes, list[int]]:
+    """A digest, and the address of each storage that the tape uses. Tapes with one digest can
+    share code, with each storage in the place of the same number."""
     numbers: dict[int, int] = {}
 
     def describe(value: Any) -> Any:
@@ -34,6 +36,32 @@ def signature(operations: Sequence[Operation], results: Sequence[Tensor]) -> Sig
         return type(value) if isinstance(value, torch.Generator | torch.ScriptObject) else value
 
     # The number of threads decides which products are left to BLAS.
-    # The text tells 1 from 1.0, and 0.0 from -0.0, which equality would not.
-    text = repr(describe([torch.get_num_threads(), operations, results]))
-    return Signature(hashlib.sha256(text.encode()).digest(), list(numbers))
+    return _digest(describe([torch.get_num_threads(), operations, results])), list(numbers)
+
+
+def kernel_signature(kernel: Kernel) -> tuple[bytes, list[View]]:
+    """A digest, and the start of each view that the kernel uses. Kernels with one digest can
+    share code, with each start in the place of the same number."""
+    numbers: dict[View, int] = {}
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, View):
+            start = numbers.setdefault(value.start, len(numbers))
+            reach = value.buffer.is_small if value.buffer else value.offset
+            return start, reach, value.dtype, value.shape, value.strides, describe(value.lookup)
+        return [describe(item) for item in value] if isinstance(value, tuple) else value
+
+    def describe_statement(statement: Statement) -> Any:
+        places = {node: place for place, node in enumerate(statement.nodes)}
+        nodes = [
+            (node.op, node.dtype, [places[arg] for arg in node.args], describe(node.detail))
+            for node in statement.nodes
+        ]
+        target = describe(statement.target), statement.target in kernel.stored
+        return nodes, target, statement.combine, sorted(statement.reduced)
+
+    return _digest([*map(describe_statement, kernel.statements)]), list(numbers)
+
+
+def _digest(description: Any) -> bytes:
+    return hashlib.sha256(repr(description).encode()).digest()

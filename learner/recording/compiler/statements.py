@@ -28,7 +28,7 @@ class Statement:
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        return list(self.value.nodes())
+        return self.value.nodes()
 
     @cached_property
     def loads(self) -> list[View]:
@@ -44,7 +44,7 @@ class Statement:
         views = [each for view in (*self.loads, *self.factors) for each in view.with_indices()]
         return [*views, self.target.lookup.indices] if self.target.lookup else views
 
-    @property
+    @cached_property
     def cost(self) -> int:
         """Instructions for each element."""
         return sum(bool(node.args) for node in self.nodes)

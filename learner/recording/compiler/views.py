@@ -18,6 +18,11 @@ class Buffer:
     address: int = 0
     is_scratch: bool = True
 
+    @property
+    def is_small(self) -> bool:
+        """Whether 32 bits hold any offset into it."""
+        return self.size_bytes < 2**31
+
 
 class Lookup(NamedTuple):
     """Indirect addressing: each element lies `stride` further for each step of its index."""
@@ -41,6 +46,11 @@ class View(NamedTuple):
     def scratch(shape: Shape, dtype: torch.dtype) -> "View":
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return View(Buffer(prod(shape) * dtype.itemsize), dtype, 0, shape, strides)
+
+    @property
+    def start(self) -> "View":
+        """Its first element."""
+        return View(self.buffer, self.dtype, self.offset, (), ())
 
     def pick(self, axes: Sequence[int | None]) -> "View":
         """These axes in this order, with a new one of length 1 for each None."""
