@@ -38,7 +38,8 @@ BOX = spaces.Box(np.float32([[0, -10], [2, 3]]), np.float32([[1, -2], [2, 300]])
 def one_registry():
     """torch parses its whole library of operators for each export, which takes a second.
     The API example's test exports without this."""
-    with mock.patch.object(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib)):
+    once = staticmethod(cache(ONNXRegistry.from_torchlib))
+    with mock.patch.object(ONNXRegistry, "from_torchlib", once):
         yield
 
 

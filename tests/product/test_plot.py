@@ -12,7 +12,7 @@ import repertory
 from benchmarks.runs import COMMAND, eventually
 from repertory.plotting import moving_average
 from repertory.store.directory import RunDirectory
-from tests.system.support import COUNTER, start, train_inline
+from tests.system.support import SLOW_COUNTER, start, train_inline
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +149,7 @@ def test_dollar_signs_in_a_label_stay_text(tmp_path):
 @pytest.mark.slow
 def test_follow_redraws_until_the_run_ends(tmp_path):
     out, pictures = tmp_path / "plot.png", set()
-    with start(tmp_path / "run", f"{COUNTER} --inline --time-limit 100") as run:
+    with start(tmp_path / "run", f"{SLOW_COUNTER} --inline --time-limit 100") as run:
         run.until_learning()
         with subprocess.Popen([*COMMAND, "plot", run.dir, "--follow", "--out", out]) as plot:
             try:

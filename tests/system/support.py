@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 IMPORTS = {"PYTHONPATH": str(ROOT)}
 SMALL = "--set algo.hidden=16 --set algo.batch_size=32 --set replay.warmup_rows=200"
 COUNTER = f"--env tests.envs:Counter --algo td3 {SMALL}"
+# For a run that only has to stay alive: it leaves the cores to others.
+SLOW_COUNTER = f"{COUNTER} --set env.kwargs.sleep_s=0.01"
 
 
 def cli(*arguments, env=None, **options):

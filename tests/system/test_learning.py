@@ -24,6 +24,11 @@ def train(tmp_path, env, kwargs, algo, env_steps, **sections):
     return repertory.train(config, quiet=True, **sections)
 
 
+def until(mark):
+    """Ends a run once an evaluation, and a second one of the same policy, reach this return."""
+    return {"run": {"stop_return": mark}, "eval": {"every_env_steps": 256}}
+
+
 def is_discrete(name):
     return ALGORITHMS[name].algorithm.actions == "discrete"
 
@@ -61,16 +66,17 @@ def score(run_dir, **kwargs):
 @pytest.mark.parametrize("observation", OBSERVATIONS)
 def test_every_kind_of_observation_trains(tmp_path, observation):
     algo = {"name": "dqn", "lr": 0.001, "batch_size": 16, "average_rate": 0.5}
-    steps = 800 if observation in ("rgb", "stacked") else 1500
-    train(tmp_path, "Match", {"observation": observation}, algo, steps)
+    # Updates on large images are slow, so fewer come between evaluations: 150 in all, not 500.
+    steps, reuse = (1700, 2) if observation in ("rgb", "stacked") else (1500, 8)
+    sections = until(1) | {"pacing": {"samples_per_insert": reuse}}
+    train(tmp_path, "Match", {"observation": observation}, algo, steps, **sections)
     assert score(tmp_path, observation=observation) == 1
 
 
 def test_continuous_control_from_an_image_and_a_vector_with_prioritised_shards(tmp_path):
     kwargs = {"observation": "mixed", "discrete": False}
-    train(
-        tmp_path, "Match", kwargs, {"name": "sac"}, 3000, replay={"prioritized": True, "shards": 2}
-    )
+    replay = {"prioritized": True, "shards": 2}
+    train(tmp_path, "Match", kwargs, {"name": "sac"}, 3000, replay=replay, **until(0.95))
     assert score(tmp_path, **kwargs) > 0.9
 
 
