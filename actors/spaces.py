@@ -12,12 +12,20 @@ from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
 MAX_ACTION_BOUND = 1e9
 MIN_IMAGE_SIDE = 5
 MIN_GREY_IMAGE_SIDE = 16
+# Two observations of this many floats fill the largest message to a shard.
+MAX_ONE_HOT_COLUMNS = 2**25
 
 
 def describe(observation_space: Space, action_space: Space, frame_stack: int = 1) -> EnvSpec:
     leaves = tuple(_leaves(observation_space, ()))
     if not leaves:
         raise InputError(f"the observation space {observation_space} holds nothing to learn from")
+    if (columns := frame_stack * sum(sum(leaf.sizes) for leaf in leaves)) > MAX_ONE_HOT_COLUMNS:
+        raise InputError(
+            f"the observation's categories need {columns:,} one-hot columns, and a row of replay "
+            f"holds at most {MAX_ONE_HOT_COLUMNS:,}. Describe the state by its parts, with a "
+            "MultiDiscrete or a Box"
+        )
     return EnvSpec(leaves=leaves, actions=_actions(action_space), frame_stack=frame_stack)
 
 

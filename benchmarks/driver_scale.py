@@ -32,7 +32,7 @@ from replay_server.client.links import RemoteLink
 
 STEPS_PER_S, EPISODES_PER_TURN, INSERTS_PER_TURN = 10_000, 10, 20
 SETTINGS = {
-    "run": {"time_limit_s": 3600},
+    "run": {"time_limit_s": 3600, "env_steps": 10**14},
     "pacing": {"samples_per_insert": None},
     "eval": {"every_env_steps": 10**15},
     # With thousands of actors in one process, a turn waits long for its share of a core.

@@ -36,7 +36,7 @@ def load_tensors(tensors: dict[str, Tensor], arrays: Arrays) -> None:
                 f"{needed} here"
             )
     for name, tensor in tensors.items():
-        tensor.copy_(torch.tensor(arrays[name]))
+        tensor.copy_(torch.from_numpy(np.require(arrays[name], requirements=("C", "W"))))
 
 
 def prefixed(**parts: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from learner.settings import Activation, AlgorithmSettings, Initializer
+from learner.sizes import convolution_plan
 from protos.spec import VECTOR, Shapes
 
 Observation = dict[str, Tensor]
@@ -128,13 +129,8 @@ class Encoder(nn.Module):
 
 
 def _convolutions(channels: int, height: int, width: int) -> nn.Module:
-    side = min(height, width)
-    if side >= 36:  # The network of the DQN paper, which needs this much.
-        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-    else:
-        plan = [(16, 4, 2), (32, 3, 2)] if side > 16 else [(16, 3, 1)]
     layers: list[nn.Module] = []
-    for filters, kernel, stride in plan:
+    for filters, kernel, stride in convolution_plan(height, width):
         layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)]
         channels = filters
     return nn.Sequential(*layers, nn.Flatten())

@@ -16,6 +16,7 @@ from learner.precision import Bfloat16Products
 from learner.recording.update import Launch, RecordedUpdates
 from learner.scaling import ObservationScaler, RewardScaler
 from learner.settings import AlgorithmSettings
+from learner.sizes import MAX_RECORDING_BYTES, footprint
 from learner.sources.source import BatchSource, Survey, importance_weights
 from learner.trainable import Follower
 from protos.data import Arrays
@@ -92,6 +93,10 @@ class Learner:
         parts = {name: p for name, p in vars(self.algorithm).items() if hasattr(p, "tensors")}
         parts |= {"average": self.average, "scaler": self.scaler, "rewards": self.rewards}
         self.tensors = prefixed(**{name: part.tensors() for name, part in parts.items()})
+        # The estimate spares an attempt that would fail. The limit also holds for users' networks.
+        fits = footprint(spec, settings).recording_bytes <= MAX_RECORDING_BYTES
+        check_bytes = 2 * sum(tensor.nbytes for tensor in self.tensors.values())
+        self._tape_bytes = MAX_RECORDING_BYTES - check_bytes if fits else 0
         self._metrics: Metrics = {}
         self.launch_updates = launch_updates or (GPU_LAUNCH_UPDATES if device.type == "cuda" else 1)
         self._long_launch = self._upcoming(self.launch_updates)
@@ -103,7 +108,7 @@ class Learner:
         parts = self.algorithm, self.average, self.scaler, self.rewards.scale, self._beta
         update = _Update(source, *parts, self.generator, self._bf16)
         state = [*self.tensors.values(), *source.state]
-        self.update = RecordedUpdates(update, state, self.generator, self._graphs)
+        self.update = RecordedUpdates(update, state, self.generator, self._graphs, self._tape_bytes)
         policy_period = self.algorithm.policy_period
         numbers = 1, policy_period, policy_period * self.settings.target_period
         singles: list[Launch] = [(self._due(number),) for number in numbers]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from learner.layers import Dense, Encoder, Mlp, Observation
 from learner.settings import AlgorithmSettings, CriticSettings
+from learner.sizes import UserWeights, body_outputs, critic_outputs
 from protos.errors import InputError
 from protos.references import find_callable
 from protos.spec import EnvSpec
@@ -36,6 +37,23 @@ def user_module(
     if shape != (2, outputs):
         raise InputError(f"{setting}: {reference} must return [B, {outputs}], not {list(shape)}")
     return module.train()
+
+
+def count_user_weights(spec: EnvSpec, settings: AlgorithmSettings) -> UserWeights:
+    """Builds each of the user's modules once, and drops it."""
+
+    def count(reference: str | None, setting: str, *sizes: int) -> int:
+        if reference is None:
+            return 0
+        with torch.random.fork_rng([]):
+            module = user_module(reference, setting, spec, *sizes)
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    policy = count(settings.policy, "algo.policy", body_outputs(spec, settings))
+    if not isinstance(settings, CriticSettings):
+        return UserWeights(policy)
+    sizes = critic_outputs(settings), spec.actions.size
+    return UserWeights(policy, count(settings.critic, "algo.critic", *sizes))
 
 
 def policy_body(spec: EnvSpec, settings: AlgorithmSettings, outputs: int) -> nn.Module:

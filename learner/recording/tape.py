@@ -5,6 +5,7 @@ steps included. Replaying it leaves out the Python of the modules, autograd, vie
 and runs compiled kernels in place of most operations.
 """
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from learner.recording.compiler.targets import Target, host_targets
 from learner.recording.draws import DrawQueue
-from learner.recording.operations import Operation, tensors
+from learner.recording.operations import Operation, address, addresses, tensors
 from learner.recording.torch_calls import Call, in_sequence, torch_steps
 from protos.errors import InputError
 
@@ -29,11 +30,16 @@ class HostSyncError(RuntimeError):
     """The function made Python wait for a tensor's value, so it cannot be replayed."""
 
 
-class Tape(TorchDispatchMode):
-    """Collects `operations` while it is entered."""
+class TapeFullError(MemoryError):
+    """The function's intermediate results take more memory than the tape may keep."""
 
-    def __init__(self) -> None:
+
+class Tape(TorchDispatchMode):
+    """Collects `operations` while it is entered. It keeps all that they make, up to a limit."""
+
+    def __init__(self, max_bytes: float = math.inf) -> None:
         super().__init__()
+        self._bytes_left = max_bytes
         self.operations: list[Operation] = []
 
     @classmethod
@@ -51,6 +57,11 @@ class Tape(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         outputs = result if isinstance(result, tuple | list) else [result]
         self.operations.append(Operation(op, *inputs, list(_aliases(outputs))))
+        known = addresses(inputs)
+        made = (t.untyped_storage() for t in tensors(outputs) if address(t) not in known)
+        self._bytes_left -= sum(storage.nbytes() for storage in made)
+        if self._bytes_left < 0:
+            raise TapeFullError
         return result
 
 
@@ -71,9 +82,11 @@ class Replay(Generic[T]):
         return self.result
 
 
-def record(function: Callable[[], T], target: Target | None) -> Replay[T]:
+def record(
+    function: Callable[[], T], target: Target | None, max_bytes: float = math.inf
+) -> Replay[T]:
     """Runs the function once. With no target, torch repeats every operation, to the bit."""
-    with Tape() as tape:
+    with Tape(max_bytes) as tape:
         result = function()
     if target is None:
         return Replay([in_sequence(torch_steps(tape.operations))], result)

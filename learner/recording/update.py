@@ -1,6 +1,7 @@
 """Replays updates from recordings: CUDA graphs on a GPU, tapes on the CPU."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from torch import Tensor
 from learner.algorithm import Due, Metrics, Outcome
 from learner.recording.cuda import capture
 from learner.recording.draws import MAX_AHEAD
-from learner.recording.tape import Replay, find_target, record
+from learner.recording.tape import Replay, TapeFullError, find_target, record
 
 logger = logging.getLogger("repertory.learner")
 
@@ -21,6 +22,9 @@ logger = logging.getLogger("repertory.learner")
 TOLERANCE = 0.1
 # Of the values themselves, for those that hardly change.
 ROUNDING = 1e-6
+# The check compares this many elements at a time, so that it makes no more copies of the state.
+_CHECK_ELEMENTS = 2**20
+_TOO_LARGE = "eager torch, since a recording would take too much memory"
 
 Step = Callable[[], Outcome]
 # The updates that one call makes.
@@ -32,7 +36,7 @@ class RecordedUpdates:
 
     Each recording is checked against eager updates when it is first used. If one cannot be made
     or fails the check, all updates run eagerly. An outcome's tensors are overwritten by the next
-    launch of its kind.
+    launch of its kind. A tape keeps at most `max_tape_bytes` of intermediate results.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class RecordedUpdates:
         state: list[Tensor],
         generator: torch.Generator,
         enabled: bool,
+        max_tape_bytes: float = math.inf,
     ) -> None:
         self.enabled = enabled
         self._update = update
@@ -51,11 +56,13 @@ class RecordedUpdates:
         self._checked: dict[Launch, Step] = {}
         on_gpu = self._device.type == "cuda"
         self._target, self._method = (None, "CUDA graphs") if on_gpu else find_target()
+        self._max_tape_bytes = math.inf if on_gpu else max_tape_bytes
+        self._eager_method = "eager torch"
 
     @property
     def method(self) -> str:
         """How updates run, in words that follow "as"."""
-        return self._method if self.enabled else "eager torch"
+        return self._method if self.enabled else self._eager_method
 
     def record(self, launches: Iterable[Launch]) -> None:
         """Changes no state. It needs no data, so it can be done while replay warms up."""
@@ -63,6 +70,8 @@ class RecordedUpdates:
         if not self.enabled:
             return
         with self._or_eagerly():
+            if self._max_tape_bytes <= 0:
+                raise TapeFullError
             for launch in launches:
                 eager = partial(_run, self._update, launch)
                 with self._undone():
@@ -96,37 +105,33 @@ class RecordedUpdates:
     def _record(self, eager: Step) -> Step:
         if self._device.type == "cuda":
             return partial(_replay, *capture(eager, self._generator))
-        return record(eager, self._target)
+        return record(eager, self._target, self._max_tape_bytes)
 
     def _check(self, replay: Step, eager: Step) -> None:
-        wanted, found = self._results(eager), self._results(replay)
-        before = [torch.zeros_like(wanted[0]), *self._state]
+        with self._undone():
+            wanted = [tensor.clone() for tensor in (eager().priorities, *self._state)]
         excess: dict[int, float] = defaultdict(float)
-        for old, want, got in zip(before, wanted, found, strict=True):
-            if want.isfinite().all():  # Otherwise training has diverged, and will say so.
-                allowed = TOLERANCE * (want - old).abs() + ROUNDING * want.abs()
-                excess[old.untyped_storage().data_ptr()] += float(
-                    ((got - want).abs() - allowed).sum()
-                )
+        with self._undone() as before:
+            found = [replay().priorities, *self._state]
+            before = [torch.zeros_like(wanted[0]), *before]
+            for old, want, got in zip(before, wanted, found, strict=True):
+                if want.isfinite().all():  # Otherwise training has diverged, and will say so.
+                    excess[got.untyped_storage().data_ptr()] += _excess(old, want, got)
         if not all(error <= 0 for error in excess.values()):
             raise RuntimeError("a replayed update differs from an eager one")
 
-    def _results(self, step: Step) -> list[Tensor]:
-        """The priorities that `step` would give, and the state that it would leave."""
-        with self._undone():
-            return [t.to(torch.float64, copy=True) for t in (step().priorities, *self._state)]
-
     @contextmanager
-    def _undone(self) -> Iterator[None]:
-        saved = [(tensor, tensor.clone()) for tensor in self._state]
+    def _undone(self) -> Iterator[list[Tensor]]:
+        """Gives the copies from which it then restores the state."""
+        saved = [tensor.clone() for tensor in self._state]
         random_state = self._generator.get_state()
         # Users' modules may draw from torch's own generator, for dropout.
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
             try:
-                yield
+                yield saved
             finally:
                 self._generator.set_state(random_state)
-                for tensor, copy in saved:
+                for tensor, copy in zip(self._state, saved, strict=True):
                     tensor.copy_(copy)
 
     @contextmanager
@@ -134,8 +139,24 @@ class RecordedUpdates:
         try:
             yield
         except Exception as error:
-            logger.warning("Updates run eagerly, and slower: cannot replay them (%s)", str(error))
+            if isinstance(error, TapeFullError):
+                self._eager_method = _TOO_LARGE
+            else:
+                logger.warning(
+                    "Updates run eagerly, and slower: cannot replay them (%s)", str(error)
+                )
             self.enabled, self._unchecked, self._checked = False, {}, {}
+
+
+def _excess(old: Tensor, wanted: Tensor, found: Tensor) -> float:
+    """By how much the summed error exceeds what is allowed for the change from `old`."""
+    total = 0.0
+    pieces = (tensor.flatten().split(_CHECK_ELEMENTS) for tensor in (old, wanted, found))
+    for piece in zip(*pieces, strict=True):
+        before, want, got = (values.double() for values in piece)
+        allowed = TOLERANCE * (want - before).abs() + ROUNDING * want.abs()
+        total += float(((got - want).abs() - allowed).sum())
+    return total
 
 
 def _run(update: Callable[[Due], Outcome], launch: Launch) -> Outcome:

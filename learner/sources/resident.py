@@ -14,6 +14,8 @@ from protos.data import ReplayCopy
 # far, and so move ever more slowly: the gaps grow, in steps of the first, to an eighth of those.
 MIN_SURVEY_GAP, MAX_SURVEY_GAP = 32, 256
 SURVEY_ROWS, FIRST_SURVEY_ROWS = 1024, 4096
+# Wide rows are surveyed fewer at a time, but at least a batch of them.
+SURVEY_BYTES = 32 * 2**20
 
 
 class Tails(Protocol):
@@ -75,6 +77,8 @@ class ResidentReplay(BatchSource):
         if not self._is_survey_due:
             return None
         count = FIRST_SURVEY_ROWS if self._surveyed_peak is None else SURVEY_ROWS
+        row_bytes = self.copy.plan.schema.with_digests().row_bytes
+        count = min(count, max(self._batch_size, SURVEY_BYTES // row_bytes))
         self._is_survey_due, self._surveyed_peak = False, self.copy.peak_reward
         rows = self.copy.gather(self.copy.draw(count, generator), images=False)
         return Survey(rows, self._survey_gap * self._batch_size, self._surveyed_peak)

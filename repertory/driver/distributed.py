@@ -20,6 +20,8 @@ from repertory.driver.state import Phase
 from repertory.driver.supervisor import POLL_S, Slot, State
 from repertory.driver.wind_up import WindUp
 from repertory.errors import RunFailedError
+from repertory.memory import require_room_for_embedded_run
+from protos.spec import EnvSpec
 
 if TYPE_CHECKING:
     from repertory.roles.actor import ActorRole
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 def run_distributed(run: Run, backend: Backend) -> None:
     stalls = StallWatch(stall_limit(run.config.cluster))
     with closing(Fleet(run, backend)) as fleet:
-        if _Start(run, fleet, stalls).play():
+        if _Start(run, fleet, stalls, backend.is_local).play():
             with closing(_Training(run, fleet, stalls)) as training:
                 training.play()
 
@@ -37,10 +39,11 @@ class _Start:
     """Until there is a plan. Environments are built on workers only, so an actor is asked for
     the spaces."""
 
-    def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch) -> None:
+    def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch, is_local: bool) -> None:
         self._run = run
         self._fleet = fleet
         self._stalls = stalls
+        self._is_local = is_local
         self._prober: Slot[ActorRole] | None = None
         fleet.supervisor.watch("actor", self._forget)
 
@@ -58,9 +61,12 @@ class _Start:
 
     def _probe(self, slot: "Slot[ActorRole]") -> None:
         self._prober, env, supervisor = slot, self._run.config.env, self._fleet.supervisor
-        supervisor.call(
-            slot, lambda actor: actor.probe(env), supervisor.startup, self._run.settle_plan
-        )
+        supervisor.call(slot, lambda actor: actor.probe(env), supervisor.startup, self._settle)
+
+    def _settle(self, spec: EnvSpec) -> None:
+        self._run.settle_plan(spec)
+        if self._is_local:
+            require_room_for_embedded_run(self._run.config, spec)
 
     def _forget(self, slot: "Slot[ActorRole]") -> None:
         if slot is self._prober:

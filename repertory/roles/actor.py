@@ -16,6 +16,7 @@ from protos.errors import InputError
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
 from repertory.roles.plan import Plan, require_same_spaces
+from repertory.memory import require_room_for_actor
 from replay_server.client.links import Link
 from replay_server.client.writer import ReplayWriter
 
@@ -29,6 +30,7 @@ class ActorRole:
         self, plan: Plan, index: int, life: int = 0, links: dict[int, Link] | None = None
     ) -> None:
         config, rng = plan.config, plan.rng("actor", index, life)
+        require_room_for_actor(config, plan.spec)
         envs = Environments(config.env, config.actors.envs, rng, worker_index=index)
         require_same_spaces(envs.spec, plan.spec, "the first actor")
         self._connections = Connections(plan.access, links)

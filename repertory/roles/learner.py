@@ -11,6 +11,8 @@ import torch
 
 from actors import heartbeat
 from learner.learner import Learner
+from learner.networks import count_user_weights
+from learner.sizes import footprint
 from learner.sources.device_copy import OutgrownError
 from protos.data import Arrays
 from protos.errors import InputError
@@ -19,6 +21,8 @@ from repertory.roles.devices import has_usable_gpu
 from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, LearningReport
 from repertory.roles.plan import Plan
 from repertory.roles.sources import SourceChooser
+from repertory import memory
+from repertory.roles.sources import free_bytes
 from replay_server.client.links import Link
 from replay_server.client.tails import ShardChangedError
 
@@ -46,9 +50,12 @@ class LearnerRole:
         if use_gpu and config.learner.bf16 and not torch.cuda.is_bf16_supported(False):
             raise InputError(f"learner.bf16: the {torch.cuda.get_device_name()} has no bfloat16")
         seed, device = int(rng.integers(2**62)), torch.device("cuda" if use_gpu else "cpu")
+        reserved_bytes = _reserve_memory(plan, device, rows_to_come)
         self._connections = Connections(plan.access, links)
         self._connections.follow(dict(enumerate(config.replay.addresses)) or None)
-        self._sources = SourceChooser(plan, self._connections.links, device, rows_to_come, rng)
+        self._sources = SourceChooser(
+            plan, self._connections.links, device, rows_to_come, rng, reserved_bytes
+        )
         source, self._source_choice = self._sources.choose()
         self._learner = Learner(
             plan.spec,
@@ -150,6 +157,20 @@ class LearnerRole:
         self._learner.draw_from(source)
         self._source_choice = f"{choice} ({cause})"
         return None
+
+
+def _reserve_memory(plan: Plan, device: torch.device, rows_to_come: int) -> int:
+    """Refuses what does not fit. Returns the bytes that the device must keep free of replay."""
+    config, spec, on_gpu = plan.config, plan.spec, device.type == "cuda"
+    sizes = footprint(spec, config.algorithm, count_user_weights(spec, config.algorithm))
+    needs = memory.learner_needs(config, sizes)
+    on_host = [] if on_gpu else needs
+    if config.run.inline:
+        on_host = on_host + memory.other_needs(config, spec, sizes)
+        memory.require_room_for_run(config, spec, on_host, rows_to_come)
+    place = "its GPU" if on_gpu else "its machine"
+    memory.require_room(needs, free_bytes(device, config.learner.gpus), "the learner", place)
+    return memory.total_bytes(needs if on_gpu else on_host)
 
 
 @contextmanager

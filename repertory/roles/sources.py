@@ -15,6 +15,8 @@ from protos.errors import InputError
 from protos.replay_pb2 import ShardStats
 from protos.rows import Schema
 from repertory.roles.plan import Plan
+from protos.transport import MAX_MESSAGE_BYTES
+from repertory.memory import in_units
 from replay_server.client.links import (
     CALL_TIMEOUT_S,
     Link,
@@ -35,7 +37,8 @@ class _NoCopyError(Exception):
 
 
 class SourceChooser:
-    """`rows_to_come` is how many more rows the run's own shards on this machine will take."""
+    """`rows_to_come` is how many more rows the run's own shards on this machine will take, and
+    `reserved_bytes` what the networks and other roles have yet to take on the device."""
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class SourceChooser:
         device: torch.device,
         rows_to_come: int,
         rng: np.random.Generator,
+        reserved_bytes: int = 0,
     ) -> None:
         self._config, self._spec = plan.config, plan.spec
         self._schema = Schema.for_env(plan.spec)
@@ -52,7 +56,7 @@ class SourceChooser:
         self._rows_to_come = rows_to_come
         self._rng = rng
         # Measured once, since a copy that is built again takes the place of the last.
-        self._free_bytes = _free_bytes(device, plan.config.learner.gpus)
+        self._free_bytes = free_bytes(device, plan.config.learner.gpus) - reserved_bytes
         self.images_per_row = 1.0
 
     def choose(self) -> tuple[BatchSource, str]:
@@ -62,6 +66,7 @@ class SourceChooser:
         except _NoCopyError as reason:
             if self._config.learner.resident is True:
                 raise InputError(f"learner.resident is true, but {reason}") from None
+            self._require_sendable_batch(reason)
             return self.streamed(), f"Batches are drawn by the shards: {reason}"
 
     def streamed(self) -> BatchSource:
@@ -70,6 +75,17 @@ class SourceChooser:
         reader = ReplayReader(self._links, batches * batch_size, replay.warmup_rows, self._rng)
         sizes = batch_size, batches
         return StreamedReplay(reader, self._schema, *sizes, replay.prioritized, self._device)
+
+    def _require_sendable_batch(self, reason: _NoCopyError) -> None:
+        replay, batch_size = self._config.replay, self._config.algorithm.batch_size
+        size_bytes = batch_size * self._schema.row_bytes
+        limit_bytes = MAX_MESSAGE_BYTES * (len(replay.addresses) or replay.shards)
+        if size_bytes > limit_bytes:
+            raise InputError(
+                f"a batch of {batch_size:,} rows takes {in_units(size_bytes)}, and the shards "
+                f"send at most {in_units(limit_bytes)} at once: lower algo.batch_size. The "
+                f"learner cannot draw it from a copy of replay, since {reason}"
+            )
 
     def _resident(self) -> tuple[BatchSource, str]:
         config, replay = self._config, self._config.replay
@@ -85,8 +101,8 @@ class SourceChooser:
         )
         place = "GPU" if self._device.type == "cuda" else "machine"
         sizes = (
-            f"a copy of {sum(capacities):,} rows takes {_in_units(plan.size_bytes)}, and the "
-            f"learner's {place} has room for {_in_units(self._room_bytes(plan))}"
+            f"a copy of {sum(capacities):,} rows takes {in_units(plan.size_bytes)}, and the "
+            f"learner's {place} has room for {in_units(self._room_bytes(plan))}"
         )
         if not self._can_hold(plan):
             setting = "--capacity of the shards" if replay.addresses else "replay.capacity"
@@ -133,7 +149,7 @@ class SourceChooser:
         return [found.get(i, ShardStats()).capacity for i in range(len(addresses))], alphas.pop()
 
 
-def _free_bytes(device: torch.device, gpu_share: float) -> int:
+def free_bytes(device: torch.device, gpu_share: float) -> int:
     if device.type != "cuda":
         return available_bytes()
     free, total = torch.cuda.mem_get_info()
@@ -145,7 +161,3 @@ def _free_bytes(device: torch.device, gpu_share: float) -> int:
 def _is_here(address: str) -> bool:
     own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
     return address.rpartition(":")[0].strip("[]") in own | {"localhost", socket.gethostname()}
-
-
-def _in_units(size_bytes: float) -> str:
-    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"

@@ -12,6 +12,7 @@ from repertory.roles import sources
 from repertory.roles.learner import LearnerRole
 from repertory.roles.messages import LearningOrder
 from repertory.roles.plan import Plan
+from repertory.roles import learner as role_module
 from replay_server import server
 from tests.learner.support import RandomReplay, spec_for
 from tests.replay.conftest import serve  # noqa: F401
@@ -28,6 +29,12 @@ def shard(serve):  # noqa: F811
         return link
 
     return start
+
+
+def leave_for_replay(monkeypatch, free_bytes):
+    """As if this much were free once the networks have their share."""
+    monkeypatch.setattr(sources, "available_bytes", lambda: free_bytes)
+    monkeypatch.setattr(role_module, "_reserve_memory", lambda *arguments: 0)
 
 
 def learner_role(spec=SPEC, rows_to_come=0, resident="auto", **replay):
@@ -57,7 +64,7 @@ def test_a_turn_makes_exactly_its_grant_and_times_its_calls(shard, resident, cal
 
 
 def test_the_copy_leaves_room_for_the_shards_on_its_machine(shard, monkeypatch):
-    monkeypatch.setattr(sources, "available_bytes", lambda: 100e6)
+    leave_for_replay(monkeypatch, 100e6)
     million = {"capacity": 1_000_000}
     assert turn(learner_role(**million), [shard(**million)]).source_choice == (
         "Replay is resident on the learner: a copy of 1,000,000 rows takes 60.0 MB, and the "
@@ -69,9 +76,19 @@ def test_the_copy_leaves_room_for_the_shards_on_its_machine(shard, monkeypatch):
         learner_role(rows_to_come=1_000_000, resident=True, **million)
 
 
+def test_the_learner_needs_room_for_its_networks_and_the_copy_leaves_it(monkeypatch):
+    wide = spec_for("td3", (Leaf(path=(), kind="real", shape=(10_000,)),))
+    monkeypatch.setattr(sources, "available_bytes", lambda: 10e6)
+    with pytest.raises(repertory.InputError, match=r"learner needs about \d\d\.\d MB.* 10\.0 MB"):
+        learner_role(wide)
+    monkeypatch.setattr(sources, "available_bytes", lambda: 90e6)
+    with pytest.raises(repertory.InputError, match=r"copy of 1,000 rows takes 80\.0 MB"):
+        learner_role(wide, resident=True)
+
+
 @pytest.mark.parametrize(("free_bytes", "choice"), [(1e9, ""), (1e6, "Batches are drawn")])
 def test_learning_goes_on_when_images_never_repeat(shard, monkeypatch, caplog, free_bytes, choice):
-    monkeypatch.setattr(sources, "available_bytes", lambda: free_bytes)
+    leave_for_replay(monkeypatch, free_bytes)
     image = Leaf(path=(), kind="image", shape=(30, 30), dtype="uint8", peak=255)
     spec = spec_for("td3", (image,)).model_copy(update={"frame_stack": 4})
     role = learner_role(spec, capacity=160)

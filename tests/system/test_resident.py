@@ -8,9 +8,10 @@ import torch
 
 from protos.errors import InputError
 from repertory.driver import weights
-from repertory.roles import learner, sources
+from repertory.roles import learner
 from repertory.store.checkpoints import latest_checkpoint
 from tests.learner.support import same
+from tests.roles.test_learner_role import leave_for_replay
 from tests.system.support import saved_rows, train_inline
 
 
@@ -54,7 +55,7 @@ def test_a_run_learns_on_a_gpu_and_resumes_on_the_cpu(tmp_path, caplog, resident
 def test_a_copy_that_must_be_kept_and_outgrows_memory_ends_the_run_with_a_checkpoint(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sources, "available_bytes", lambda: 3.5e6)
+    leave_for_replay(monkeypatch, 3.5e6)
     # That has room for one frame a row, and episodes of one step bring two.
     film = {"id": "tests.envs:Film", "kwargs": {"side": 30, "length": 1}}
     with pytest.raises(InputError, match=r"learner\.resident is true, but a copy of 1,000 rows"):

@@ -1,0 +1,147 @@
+"""The sizes of the built-in networks and the memory that they need, worked out without torch."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from learner.settings import (
+    AlgorithmSettings,
+    CriticSettings,
+    DDPGSettings,
+    DQNSettings,
+    SACSettings,
+)
+from protos.rows import Schema
+from protos.spec import VECTOR, EnvSpec, Shapes
+
+FLOAT_BYTES = 4
+# A recording keeps every intermediate result, and its check copies the state twice: up to about
+# three times what the learner takes. Past this size, arithmetic takes nearly all of an update's
+# time on a CPU, so a recording would gain little.
+RECORDING_COPIES, MAX_RECORDING_BYTES = 3, 2**30
+# Tensors of a layer's output size that an update holds at once, backward pass included.
+_ACTIVATION_COPIES = 3
+
+
+class Network(NamedTuple):
+    weights: int = 0
+    activations: int = 0  # the outputs of all layers, for one row
+
+    def plus(self, other: "Network", times: int = 1) -> "Network":
+        return Network(*(own + times * more for own, more in zip(self, other, strict=True)))
+
+
+class UserWeights(NamedTuple):
+    """How many weights one module of `algo.policy` has, and one of `algo.critic`."""
+
+    policy: int = 0
+    critic: int = 0
+
+
+_NO_USER_WEIGHTS = UserWeights()
+
+
+class Footprint(NamedTuple):
+    """An estimate of an algorithm's memory."""
+
+    policy_bytes: int  # one copy of the policy's weights
+    acting_row_bytes: int  # what acting takes for each environment
+    state_bytes: int  # networks, targets and optimiser state: all that a checkpoint holds
+    gradient_bytes: int
+    batch_bytes: int  # one batch, and its passes through the networks
+
+    @property
+    def learner_bytes(self) -> int:
+        return self.state_bytes + self.gradient_bytes + self.batch_bytes
+
+    @property
+    def recording_bytes(self) -> int:
+        return RECORDING_COPIES * self.learner_bytes
+
+
+def convolution_plan(height: int, width: int) -> list[tuple[int, int, int]]:
+    """Each layer's filters, kernel side and stride, for images of this size."""
+    side = min(height, width)
+    if side >= 36:  # The network of the DQN paper, which needs this much.
+        return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    return [(16, 4, 2), (32, 3, 2)] if side > 16 else [(16, 3, 1)]
+
+
+def body_outputs(spec: EnvSpec, settings: AlgorithmSettings) -> int:
+    """Of the part of a policy that `algo.policy` replaces."""
+    if isinstance(settings, DQNSettings):
+        return settings.hidden[0]
+    return spec.actions.size * (1 + isinstance(settings, SACSettings))
+
+
+def critic_outputs(settings: CriticSettings) -> int:
+    return settings.atoms or 1 if isinstance(settings, DDPGSettings) else 1
+
+
+def footprint(
+    spec: EnvSpec, settings: AlgorithmSettings, user_weights: UserWeights = _NO_USER_WEIGHTS
+) -> Footprint:
+    """The layers inside users' networks are not known, so only their weights count."""
+    policy = _policy(spec, settings, user_weights.policy)
+    critics = _critics(spec, settings, user_weights.critic)
+    both, largest = policy.weights + critics.weights, max(policy.weights, critics.weights)
+    has_target_policy = settings.target_policy if isinstance(settings, SACSettings) else True
+    followers = critics.weights + policy.weights * (1 + has_target_policy)
+    # A noisy layer forms its weights anew in each pass.
+    formed = policy.weights * (isinstance(settings, DQNSettings) and settings.noisy)
+    inputs = sum(map(math.prod, spec.shapes.values()))
+    passes = 2 * inputs + _ACTIVATION_COPIES * (policy.activations + critics.activations)
+    row_bytes = Schema.for_env(spec).row_bytes + FLOAT_BYTES * passes
+    return Footprint(
+        policy_bytes=FLOAT_BYTES * policy.weights,
+        acting_row_bytes=FLOAT_BYTES * (2 * inputs + _ACTIVATION_COPIES * policy.activations),
+        state_bytes=FLOAT_BYTES * (both * (1 + _moments(settings)) + followers),
+        gradient_bytes=FLOAT_BYTES * (both + largest + formed),
+        batch_bytes=settings.batch_size * row_bytes,
+    )
+
+
+def _moments(settings: AlgorithmSettings) -> int:
+    """How many values the optimiser keeps for each weight."""
+    extras = (settings.optimizer_kwargs.get(key) for key in ("momentum", "centered", "amsgrad"))
+    return {"sgd": 0, "rmsprop": 1}.get(settings.optimizer, 2) + sum(map(bool, extras))
+
+
+def _policy(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:
+    body, features = _encoder(spec.shapes)
+    widths = [features, *settings.hidden]
+    if settings.policy:
+        body, widths = Network(user_weights), list(settings.hidden)
+    if isinstance(settings, DQNSettings):
+        head = _dense([*widths, (spec.actions.size + settings.dueling) * (settings.atoms or 1)])
+        return body.plus(head._replace(weights=head.weights * (1 + settings.noisy)))
+    return body if settings.policy else body.plus(_dense([*widths, body_outputs(spec, settings)]))
+
+
+def _critics(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:
+    if not isinstance(settings, CriticSettings):
+        return Network()
+    members, outputs = 1 if isinstance(settings, DDPGSettings) else 2, critic_outputs(settings)
+    if settings.critic:
+        return Network(members * user_weights)
+    encoder, features = _encoder(spec.shapes)
+    hidden = settings.critic_hidden or settings.hidden
+    return encoder.plus(_dense([features + spec.actions.size, *hidden, outputs]), members)
+
+
+def _dense(widths: Sequence[int]) -> Network:
+    return Network(sum((i + 1) * o for i, o in pairwise(widths)), sum(widths[1:]))
+
+
+def _encoder(shapes: Shapes) -> tuple[Network, int]:
+    """The convolutions, and how many features they and the vector give."""
+    network, features = Network(), 0
+    for name, shape in shapes.items():
+        if name != VECTOR:
+            for filters, kernel, stride in convolution_plan(*shape[1:]):
+                weights = filters * (shape[0] * kernel**2 + 1)
+                shape = (filters, *((side - kernel) // stride + 1 for side in shape[1:]))
+                network = network.plus(Network(weights, math.prod(shape)))
+        features += math.prod(shape)
+    return network, features

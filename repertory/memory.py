@@ -1,0 +1,129 @@
+"""Refuses a run that would not fit in memory, before anything large is allocated."""
+
+from typing import NamedTuple
+
+from actors.noise import PinkNoise
+from learner.settings import CriticSettings, DQNSettings
+from learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint
+from protos.data import blank_rows
+from protos.errors import InputError
+from protos.rows import Schema
+from protos.spec import EnvSpec
+from repertory.config.schema import Config
+from replay_server.memory import available_bytes, require_memory
+from replay_server.storage import stored_row_bytes
+
+# The driver holds the last snapshot, and writing it to a file copies it twice.
+_SNAPSHOT_COPIES = 3
+# Published weights: the newest, those before them, and those being evaluated.
+_PUBLISHED_COPIES = 3
+# Of each step that an actor holds, while it forms rows from them.
+_STEP_COPIES = 3
+
+
+class Need(NamedTuple):
+    size_bytes: int
+    purpose: str
+    settings: str  # those that would lower it
+
+
+def require_room(needs: list[Need], free_bytes: int, owner: str, place: str) -> None:
+    if total_bytes(needs) <= free_bytes:
+        return
+    needs = sorted(needs, reverse=True)
+    large = [need for need in needs if need.size_bytes >= total_bytes(needs) / 20]
+    parts = "; ".join(f"{in_units(need.size_bytes)} for {need.purpose}" for need in large)
+    raise InputError(
+        f"{owner} needs about {in_units(total_bytes(needs))} of memory, and {place} has "
+        f"{in_units(free_bytes)} available ({parts}): lower {needs[0].settings}"
+    )
+
+
+def require_room_for_run(
+    config: Config, spec: EnvSpec, needs: list[Need], rows_to_come: int
+) -> None:
+    """For a run whose roles share this machine, with replay that has yet to fill."""
+    free_bytes = available_bytes()
+    row_bytes = stored_row_bytes(blank_rows(spec, 0), spec.frame_stack, config.replay.prioritized)
+    require_memory(rows_to_come, row_bytes, free_bytes)
+    replay = Need(rows_to_come * row_bytes, "replay", "replay.capacity")
+    require_room([replay, *needs], free_bytes, "this run", "this machine")
+
+
+def require_room_for_embedded_run(config: Config, spec: EnvSpec) -> None:
+    """The driver's check, before its workers build anything. An inline learner makes its own."""
+    sizes, replay = footprint(spec, config.algorithm), config.replay
+    needs = other_needs(config, spec, sizes)
+    if config.learner.device == "cpu":  # Otherwise only the learner can tell where it runs.
+        needs += learner_needs(config, sizes)
+    require_room_for_run(config, spec, needs, 0 if replay.addresses else replay.capacity)
+
+
+def require_room_for_actor(config: Config, spec: EnvSpec) -> None:
+    needs = actor_needs(config, spec, footprint(spec, config.algorithm))
+    require_room(needs, available_bytes(), "an actor", "its machine")
+
+
+def other_needs(config: Config, spec: EnvSpec, sizes: Footprint) -> list[Need]:
+    """Of every role but the learner and the shards."""
+    copies_bytes = _SNAPSHOT_COPIES * sizes.state_bytes + _PUBLISHED_COPIES * sizes.policy_bytes
+    envs = min(config.eval.envs, config.eval.episodes)
+    return [
+        Need(copies_bytes, "checkpoints and published weights", _network_settings(config)),
+        *actor_needs(config, spec, sizes, config.actors.first_count),
+        Need(_acting_bytes(config, sizes), "the evaluator's policy", "algo.hidden"),
+        Need(envs * sizes.acting_row_bytes, "the evaluator's steps", "eval.envs"),
+    ]
+
+
+def learner_needs(config: Config, sizes: Footprint) -> list[Need]:
+    """On the learner's device."""
+    networks, batch = sizes.state_bytes + sizes.gradient_bytes, config.algorithm.batch_size
+    is_recorded = config.learner.graphs and sizes.recording_bytes <= MAX_RECORDING_BYTES
+    return [
+        Need(
+            sizes.recording_bytes * is_recorded,
+            "recorded updates",
+            "algo.batch_size or algo.hidden",
+        ),
+        Need(networks, "networks, targets and optimiser state", _network_settings(config)),
+        Need(sizes.batch_bytes, f"an update on {batch:,} rows", "algo.batch_size"),
+    ]
+
+
+def actor_needs(config: Config, spec: EnvSpec, sizes: Footprint, count: int = 1) -> list[Need]:
+    """Without the simulators, whose size is not known."""
+    envs = count * config.actors.envs
+    held_bytes = _STEP_COPIES * config.algorithm.n_step * Schema.for_env(spec).row_bytes
+    if config.exploration.kind == "pink":
+        held_bytes += 8 * PinkNoise.LENGTH * spec.actions.size
+    fewer = "actors.count or " * (count > 1)
+    return [
+        Need(count * _acting_bytes(config, sizes), "actors' policies", fewer + "algo.hidden"),
+        Need(
+            envs * (held_bytes + sizes.acting_row_bytes),
+            f"the steps of {envs:,} environments",
+            fewer + "actors.envs",
+        ),
+    ]
+
+
+def total_bytes(needs: list[Need]) -> int:
+    return sum(need.size_bytes for need in needs)
+
+
+def in_units(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
+
+
+def _acting_bytes(config: Config, sizes: Footprint) -> int:
+    """A noisy layer also keeps the weights that it has formed."""
+    return sizes.policy_bytes * (1 + (isinstance(config.algo, DQNSettings) and config.algo.noisy))
+
+
+def _network_settings(config: Config) -> str:
+    algo = config.algorithm
+    names = ["algo.hidden"]
+    names += ["algo.critic_hidden"] * bool(isinstance(algo, CriticSettings) and algo.critic_hidden)
+    names += ["algo.atoms"] * bool(isinstance(algo, DQNSettings) and algo.atoms)
+    return ", ".join(names) + ", or the size of the observation or action space"
