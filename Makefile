@@ -6,16 +6,22 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 # Where the system allows it, Ray runs with no route out: see scripts/sealed.
 SEALED ?= $(shell scripts/sealed true 2>/dev/null && echo scripts/sealed)
 
-.PHONY: demo install test test-fast lint generate bench
+.PHONY: demo install test test-ray test-without-ray test-fast lint generate bench
 
 demo: $(VENV)/.core
 	$(SEALED) $(BIN)/repertory train pendulum-sac --actors 2 --shards 2
 
 install: $(VENV)/.dev
 
+# Tests on Ray mostly wait, so they run beside the others.
 test: $(VENV)/.dev
-	scripts/sealed $(BIN)/pytest -m "not ray" $(PARALLEL)
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-ray test-without-ray
+
+test-ray: $(VENV)/.dev
 	scripts/sealed $(BIN)/pytest -m ray
+
+test-without-ray: $(VENV)/.dev
+	scripts/sealed nice $(BIN)/pytest -m "not ray" $(PARALLEL)
 
 test-fast: $(VENV)/.dev
 	$(SEALED) $(BIN)/pytest -m "not slow" $(PARALLEL)

@@ -4,9 +4,9 @@ from typing import Protocol
 
 import numpy as np
 
-from actors.environments import Environments
-from actors.exploration import Explorer
-from actors.n_step import TransitionBuilder
+from actors.adders.adder import Adder
+from actors.envs.environments import Environments
+from actors.exploration.explorer import Explorer
 from protos.data import Arrays, Rows, count_bytes, count_rows
 
 # A call costs the same up to a few hundred rows, and rows of images are large.
@@ -30,12 +30,12 @@ class Actor:
     """Acts at random until it is given a `policy`."""
 
     def __init__(
-        self, envs: Environments, explorer: Explorer, builder: TransitionBuilder, writer: Writer
+        self, envs: Environments, explorer: Explorer, adder: Adder, writer: Writer
     ) -> None:
         self.envs = envs
         self.explorer = explorer
         self.policy: Policy | None = None
-        self._builder = builder
+        self._adder = adder
         self._writer = writer
         self._unsent = 0
         envs.reset()
@@ -55,7 +55,7 @@ class Actor:
             chosen = self.policy.act(self.envs.obs, noise_scale)
             actions = self.explorer.perturb(chosen, env_steps, noise_scale)
         step = self.envs.step(actions)
-        self._builder.add(step)
+        self._adder.add(step)
         if step.last.any():
             self.explorer.begin_episodes(step.last)
         self._unsent += self.envs.size
@@ -66,7 +66,7 @@ class Actor:
     def flush(self, drain: bool = False) -> None:
         """Sends the finished transitions. With `drain`, the unfinished go too, shortened."""
         self._unsent = 0
-        rows = self._builder.take(drain)
+        rows = self._adder.take(drain)
         limit = 2 * self._rows_per_send
         for start in range(0, count_rows(rows), limit):
             self._writer.write({name: part[start : start + limit] for name, part in rows.items()})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from actors.actor import Policy
-from actors.environments import Environments, Episode
+from actors.envs.environments import Environments, Episode
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from protos.settings import (
+from protos.support.settings import (
     AsKeyword,
     AsList,
     Count,

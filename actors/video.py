@@ -13,10 +13,10 @@ import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
 from actors.actor import Policy
-from actors.environments import Environments
+from actors.envs.environments import Environments
 from actors.settings import EnvSettings
-from protos.errors import InputError
-from protos.extras import missing_extra, require
+from protos.support.errors import InputError
+from protos.support.extras import missing_extra, require
 
 # Each container's codec and pixel format.
 FORMATS = {"mp4": ("h264", "yuv420p"), "webm": ("vp9", "yuv420p"), "gif": ("gif", "rgb8")}

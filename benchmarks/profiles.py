@@ -21,7 +21,7 @@ from benchmarks.timing import rates, repeat
 from learner.acting import RolloutPolicy
 from protos import replay_pb2 as pb
 from protos.codec import read_rows, write_rows
-from protos.heap import keep_freed_memory
+from protos.support.heap import keep_freed_memory
 from replay_server.shard import Shard
 
 ENVS, ROUNDS, PARTS = 32, 2000, 6

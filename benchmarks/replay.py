@@ -21,7 +21,7 @@ from benchmarks.report import report
 from benchmarks.shards import cheetah_rows, served, shard
 from benchmarks.timing import rates
 from protos.data import count_bytes
-from protos.heap import keep_freed_memory
+from protos.support.heap import keep_freed_memory
 from replay_server.client.links import RemoteLink
 
 CALL_ROWS, MILLION = 4096, 1_000_000

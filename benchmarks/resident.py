@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import torch
 
-from actors.environments import Step
-from actors.n_step import TransitionBuilder
+from actors.adders.n_step import NStepAdder
+from actors.envs.environments import Step
 from benchmarks import release
 from benchmarks.made_up import ATARI, HALF_CHEETAH, made_up_tail
 from benchmarks.report import report, scratch_run
@@ -22,7 +22,7 @@ from benchmarks.runs import LiveRun
 from learner.sources.device_copy import CopyPlan, DeviceCopy
 from protos.data import Rows, count_rows
 from protos.rows import Schema
-from protos.settings import ReturnSettings
+from protos.support.settings import ReturnSettings
 from replay_server.client.links import LocalLink
 from replay_server.client.tails import TailReader
 from replay_server.shard import Shard
@@ -43,7 +43,7 @@ def cheetah_batches() -> Iterator[tuple[Rows, int]]:
 def atari_batches() -> Iterator[tuple[Rows, int]]:
     """Three-step rows of many envs, where every frame is new. Raw rows have each frame once."""
     rng, ones = np.random.default_rng(0), np.ones(ATARI_ENVS, bool)
-    builder, raw_bytes = TransitionBuilder(ReturnSettings(n_step=3), ATARI_ENVS), 0
+    builder, raw_bytes = NStepAdder(ReturnSettings(n_step=3), ATARI_ENVS), 0
 
     def frames() -> np.ndarray:
         nonlocal raw_bytes

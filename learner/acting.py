@@ -13,8 +13,8 @@ from learner.recording.tape import Replay, find_target, record
 from learner.scaling import ObservationScaler
 from learner.settings import AlgorithmSettings
 from protos.data import Arrays
-from protos.errors import InputError
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
 
 
 @contextmanager

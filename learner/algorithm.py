@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from learner.layers import Observation
 from learner.networks import PolicyNetwork
+from learner.networks.layers import Observation
 from learner.settings import AlgorithmSettings
 from learner.trainable import Trainable
 from protos.spec import EnvSpec

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, ValidationE
 from torch import Tensor
 
 from learner.settings import AlgorithmSettings
-from protos.errors import InputError
+from protos.support.errors import InputError
 
 _TORCH_OPTIMIZERS = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 # One launch of the CUDA kernel takes up to 36 tensors, and a block takes 2,048 elements at once.

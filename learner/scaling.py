@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from learner.layers import Observation
+from learner.networks.layers import Observation
 from protos.spec import VECTOR, EnvSpec
 
 MAX_DEVIATIONS = 10.0

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from learner.optimizers import make_optimizer
 from learner.settings import AlgorithmSettings
-from protos.errors import InputError
+from protos.support.errors import InputError
 
 
 def _flatten(module: nn.Module) -> Tensor:

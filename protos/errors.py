@@ -1,5 +1,3 @@
-"""Errors that every role may raise."""
+"""The earlier name of `protos.support.errors`, for algorithms that were written against it."""
 
-
-class InputError(ValueError):
-    """The user asked for something that cannot work. The message is all they need to see."""
+from protos.support.errors import *  # noqa: F403

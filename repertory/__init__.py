@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from actors.evaluator import Evaluation
-    from protos.errors import InputError
-    from repertory.config.layers import load_config
+    from protos.support.errors import InputError
+    from repertory.config.loading import load_config
     from repertory.config.schema import Config
     from repertory.errors import RunFailedError
     from repertory.export import export_onnx
@@ -42,13 +42,13 @@ _HOMES = {
     "Curves": "repertory.result",
     "Evaluation": "actors.evaluator",
     "EvaluationReport": "repertory.result",
-    "InputError": "protos.errors",
+    "InputError": "protos.support.errors",
     "Policy": "repertory.policy",
     "Result": "repertory.result",
     "RunFailedError": "repertory.errors",
     "evaluate": "repertory.policy",
     "export_onnx": "repertory.export",
-    "load_config": "repertory.config.layers",
+    "load_config": "repertory.config.loading",
     "load_curves": "repertory.result",
     "load_policy": "repertory.policy",
     "plot": "repertory.plotting",

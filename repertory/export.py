@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from protos.errors import InputError
-from protos.extras import require
 from protos.spec import VECTOR, BoxActions, Leaf
+from protos.support.errors import InputError
+from protos.support.extras import require
 from repertory.policy import Policy
 from repertory.store.directory import write_output
 

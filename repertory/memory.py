@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from actors.noise import PinkNoise
+from actors.exploration.noise import PinkNoise
 from learner.settings import CriticSettings, DQNSettings
 from learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint
 from protos.data import blank_rows
-from protos.errors import InputError
 from protos.rows import Schema
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
 from repertory.config.schema import Config
 from replay_server.memory import available_bytes, require_memory
 from replay_server.storage import stored_row_bytes

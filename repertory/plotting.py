@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from protos.errors import InputError
-from protos.extras import require
+from protos.support.errors import InputError
+from protos.support.extras import require
 from repertory.config import yaml_text
 from repertory.result import Curve, load_curves
 from repertory.store.directory import RunDirectory, write_output

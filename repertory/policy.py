@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from actors.encoding import ActionDecoder, FrameStack, ObservationEncoder
-from actors.environments import Environments
+from actors.envs.encoding import ActionDecoder, FrameStack, ObservationEncoder
+from actors.envs.environments import Environments
 from actors.evaluator import Evaluation, Evaluator
 from actors.settings import EvalSettings
 from actors.video import FORMATS, Camera, Filming
 from learner.acting import ActingPolicy
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.roles.plan import require_same_spaces
 from repertory.store.directory import RunDirectory, write_output
 from repertory.store.policy_file import StoredPolicy, read_policy

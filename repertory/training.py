@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from protos.errors import InputError
-from protos.heap import collector_paused
+from protos.support.errors import InputError
+from protos.support.heap import collector_paused
 from repertory.backends.ray.launch import cancel_launch, joins_a_cluster
-from repertory.config.layers import Source, load_config
+from repertory.config.loading import Source, load_config
 from repertory.config.schema import Config
 from repertory.driver.signals import SignalWatch
 from repertory.errors import RunFailedError
@@ -104,9 +104,9 @@ def _train(
 
 def _check_environment(config: Config) -> None:
     """So that a mistyped id need not wait for Ray to start."""
-    from actors.factory import locate
+    from actors.envs.factory import locate
     from actors.video import prepare_offscreen
-    from protos.extras import require
+    from protos.support.extras import require
 
     if config.eval.video_every_s:
         require("av")

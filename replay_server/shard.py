@@ -27,7 +27,7 @@ _ROWS_PER_TIMESTAMP = 64
 _KEY_BYTES = 16
 
 
-class Draw(NamedTuple):
+class ShardSample(NamedTuple):
     """Sampled rows, with the insert number [N] and the probability [N] of each."""
 
     rows: Rows
@@ -126,17 +126,17 @@ class Shard:
             self._inserted += length
             done += length
 
-    def sample(self, count: int) -> Draw:
+    def sample(self, count: int) -> ShardSample:
         with self._lock:
             if self._storage is None or count == 0:
-                return Draw({}, np.empty(0, np.int64), np.empty(0), self.stats())
+                return ShardSample({}, np.empty(0, np.int64), np.empty(0), self.stats())
             limit = (MAX_MESSAGE_BYTES - 2**16) // (self._storage.row_bytes + _KEY_BYTES)
             if count > limit:
                 raise MalformedError(f"one reply holds at most {limit} of these rows, not {count}")
             slots, probabilities = self._sampler.draw(count, self._size, self._rng)
             newest = self._inserted - 1
             numbers = newest - (newest - slots) % self._capacity
-            return Draw(self._storage.read(slots), numbers, probabilities, self.stats())
+            return ShardSample(self._storage.read(slots), numbers, probabilities, self.stats())
 
     def update_priorities(
         self, incarnation: int, numbers: np.ndarray, priorities: np.ndarray, max_priority: float

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from learner.algorithms import ALGORITHMS
-from protos.settings import Fixed
+from protos.support.settings import Fixed
 from repertory import Config
 from repertory.config.schema import section_types
 from repertory.monitor import prometheus

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
-from learner.layers import Dense, Encoder, Mlp, NoisyDense, Observation
 from learner.networks import PolicyNetwork, user_module
+from learner.networks.layers import Dense, Encoder, Mlp, NoisyDense, Observation
 from learner.settings import DQNSettings
 from learner.trainable import Follower, Trainable
 from learner.values import make_values

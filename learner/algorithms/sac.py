@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
-from learner.layers import Observation
 from learner.losses import squashed_gaussian, td_loss
 from learner.networks import PolicyNetwork, critics, policy_body
+from learner.networks.layers import Observation
 from learner.settings import SACSettings
 from learner.trainable import Follower, Trainable
 from protos.spec import EnvSpec

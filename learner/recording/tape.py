@@ -19,7 +19,7 @@ from learner.recording.compiler.targets import Target, host_targets
 from learner.recording.draws import DrawQueue
 from learner.recording.operations import Operation, address, addresses, tensors
 from learner.recording.torch_calls import Call, in_sequence, torch_steps
-from protos.errors import InputError
+from protos.support.errors import InputError
 
 T = TypeVar("T")
 

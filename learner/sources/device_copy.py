@@ -16,8 +16,8 @@ from learner.sources.samplers import PrioritizedSampler, UniformSampler
 from learner.sources.source import Columns
 from learner.sources.table import Table
 from protos.data import Rows, Tail, count_rows
-from protos.errors import InputError
 from protos.rows import Column, Schema
+from protos.support.errors import InputError
 
 # Room for frames beyond those expected: the first of each episode, and of each env's oldest stack.
 SPARE_FRAMES = 1.08

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from learner.sources.source import empty, upload
-from protos.errors import InputError
 from protos.rows import Column
+from protos.support.errors import InputError
 
 # On the host: an entry in a dict, a digest and a count of uses.
 _BOOKKEEPING_BYTES = 128

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.path.append(str(Path.cwd()))
 
     # As this imports `protos`, it also sets variables that the fork server must inherit.
-    from protos.errors import InputError
+    from protos.support.errors import InputError
 
     try:
         if _may_embed_ray(sys.argv[1:] if arguments is None else arguments):

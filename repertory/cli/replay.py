@@ -20,7 +20,7 @@ def replay_server(
     import numpy as np
     from pydantic import ValidationError
 
-    from protos.errors import InputError
+    from protos.support.errors import InputError
     from repertory.control.access import required_token, server_access
     from replay_server.memory import available_bytes, require_memory
     from replay_server.server import ShardServer

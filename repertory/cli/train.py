@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from protos.heap import collector_paused
+from protos.support.heap import collector_paused
 from repertory.config.presets import describe_presets
 
 
@@ -41,7 +41,7 @@ def train_or_show(
     ] = None,
 ) -> None:
     with collector_paused():
-        from repertory.config.layers import load_config, parse_assignments, to_yaml
+        from repertory.config.loading import load_config, parse_assignments, to_yaml
         from repertory.config.schema import merge
 
         gc.freeze()
@@ -75,7 +75,7 @@ def train_or_show(
         return
     config = load_config(source, **changes)
     if config.algo.name == "auto":
-        from actors.environments import read_spec
+        from actors.envs.environments import read_spec
 
         config = config.fitted_to(read_spec(config.env))
     print(to_yaml(config), end="")

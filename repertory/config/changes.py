@@ -1,6 +1,6 @@
 """Refuses the settings that cannot differ from those of a stored run.
 
-Each setting says so itself, with a `protos.settings.Fixed` in its annotation.
+Each setting says so itself, with a `protos.support.settings.Fixed` in its annotation.
 """
 
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from typing import Any
 from actors.settings import EnvSettings
 from learner.algorithms import DEFAULT_FOR_ACTIONS
 from learner.settings import AlgorithmSettings
-from protos.errors import InputError
-from protos.settings import Fixed, Section
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
+from protos.support.settings import Fixed, Section
 from repertory.config.schema import Config
 
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 from typing import Any
 
-from protos.errors import InputError
 from protos.replay_pb2 import ShardStats
-from protos.settings import ReturnSettings
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
+from protos.support.settings import ReturnSettings
 from repertory.config.schema import Config
 from replay_server.origin import DIGEST_PREFIX, Origin, conflict
 

@@ -17,9 +17,9 @@ from pydantic import (
 from actors.settings import EnvSettings, ExplorationSettings, Wrapper
 from learner.algorithms import ALGORITHMS, DEFAULT_FOR_ACTIONS
 from learner.settings import AlgorithmSettings
-from protos.errors import InputError
-from protos.settings import Section
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
+from protos.support.settings import Section
 from repertory.config import sections
 
 Layer = dict[str, dict[str, Any]]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from actors.settings import EvalSettings
-from protos.settings import (
+from protos.support.settings import (
     AsKeyword,
     AsList,
     AsNumber,
@@ -59,7 +59,7 @@ class RunSection(Section):
         return DEFAULT_ENV_STEPS if unlimited else self.env_steps
 
 
-class Placement(Section):
+class Reservation(Section):
     cpus: NonNegative = 0
     """CPUs that each process of this role reserves on a cluster."""
     gpus: NonNegative = 0
@@ -77,7 +77,7 @@ class Placement(Section):
         return value
 
 
-class ActorsSection(Placement):
+class ActorsSection(Reservation):
     count: Annotated[ActorCount | Literal["auto"], AsKeyword] = 2
     """Rollout workers, or `auto` to follow the learner's appetite."""
     min_count: ActorCount = 1
@@ -103,7 +103,7 @@ class ActorsSection(Placement):
         return self.min_count if self.count == "auto" else self.count
 
 
-class LearnerSection(Placement):
+class LearnerSection(Reservation):
     device: Annotated[Literal["auto", "cpu", "cuda"], AsKeyword] = "auto"
     """`auto` takes a GPU if any node has one."""
     threads: Annotated[ThreadCount | Literal["auto"], AsKeyword] = "auto"
@@ -124,11 +124,11 @@ class LearnerSection(Placement):
     """GPUs that the learner reserves when it runs on one. Below 1, runs can share a GPU."""
 
 
-class ReplaySection(Placement, ReplaySettings):
+class ReplaySection(Reservation, ReplaySettings):
     pass
 
 
-class EvalSection(Placement, EvalSettings):
+class EvalSection(Reservation, EvalSettings):
     pass
 
 

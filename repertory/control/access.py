@@ -6,7 +6,7 @@ import secrets
 import ssl
 from pathlib import Path
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access
 
 TOKEN_VARIABLE = "REPERTORY_TOKEN"

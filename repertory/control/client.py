@@ -12,7 +12,7 @@ import grpc
 
 from protos import control_pb2 as pb
 from protos import control_pb2_grpc
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access, explain_failure, open_channel
 from repertory.control.access import given_token, read_pem, required_token
 from repertory.control.limits import ENDED_STATUSES

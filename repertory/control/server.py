@@ -10,7 +10,7 @@ import grpc
 
 from protos import control_pb2 as pb
 from protos import control_pb2_grpc
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import SERVER_THREADS, Access, open_server
 from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
 

@@ -6,13 +6,13 @@ from datetime import timedelta
 from functools import partial
 
 from repertory.backends.clock import Clock, Jobs
-from repertory.config.layers import to_yaml
+from repertory.config.loading import to_yaml
 from repertory.config.schema import Config
 from repertory.errors import RunFailedError
 from repertory.monitor.status import SaveStatus
-from repertory.store.changes import Changes, record_changes
 from repertory.store.checkpoints import Checkpoint, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
+from repertory.store.env_changes import Changes, record_changes
 from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
 from repertory.store.saved_replay import SavedReplay

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from protos.spec import EnvSpec
 from repertory.backends.base import Backend
 from repertory.driver.controllers.actors import ActorController
 from repertory.driver.controllers.evaluator import EvaluatorController
@@ -21,7 +22,6 @@ from repertory.driver.supervisor import POLL_S, Slot, State
 from repertory.driver.wind_up import WindUp
 from repertory.errors import RunFailedError
 from repertory.memory import require_room_for_embedded_run
-from protos.spec import EnvSpec
 
 if TYPE_CHECKING:
     from repertory.roles.actor import ActorRole

@@ -5,15 +5,15 @@ import reprlib
 from dataclasses import dataclass, field
 
 from protos.data import Arrays
-from protos.errors import InputError
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
 from repertory.config.changes import check_warm_start
 from repertory.config.schema import Config
 from repertory.roles.plan import require_same_spaces
 from repertory.store.archive import DamagedFileError
-from repertory.store.changes import Changes, find_changes
 from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
 from repertory.store.directory import RunDirectory, anchor
+from repertory.store.env_changes import Changes, find_changes
 from repertory.store.policy_file import read_policy
 from repertory.store.replay_manifest import find_manifest
 
@@ -24,7 +24,7 @@ _BRIEFLY.maxstring, _BRIEFLY.maxdict, _BRIEFLY.maxlist = 120, 20, 20
 
 
 @dataclass(frozen=True)
-class Restored:
+class StoredState:
     """Stored state. For a new run from scratch, all of it is empty."""
 
     totals: Totals = field(default_factory=Totals)
@@ -40,15 +40,15 @@ class Restored:
             require_same_spaces(spec, self.spec, "the stored run")
 
 
-def restore(config: Config, directory: RunDirectory) -> Restored:
+def restore(config: Config, directory: RunDirectory) -> StoredState:
     if config.run.resume and (checkpoint := latest_checkpoint(directory.checkpoints)):
         return _resumed(config, directory, checkpoint)
     if config.run.init_from is not None:
         return _warm_started(config, RunDirectory(anchor(config.run.init_from)))
-    return Restored()
+    return StoredState()
 
 
-def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) -> Restored:
+def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) -> StoredState:
     totals = checkpoint.totals
     logger.info(f"Resuming at {totals.env_steps:,} env steps and {totals.updates:,} updates")
     if find_manifest(directory.checkpoints) is None and not config.replay.addresses:
@@ -65,10 +65,10 @@ def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) ->
     if changes:
         totals.eval_return = None
     best_return = None if changes else _best_return(directory)
-    return Restored(totals, checkpoint.spec, checkpoint.learner, None, best_return, changes)
+    return StoredState(totals, checkpoint.spec, checkpoint.learner, None, best_return, changes)
 
 
-def _warm_started(config: Config, source: RunDirectory) -> Restored:
+def _warm_started(config: Config, source: RunDirectory) -> StoredState:
     if (checkpoint := latest_checkpoint(source.checkpoints)) is None:
         raise InputError(f"--init-from: {source.path} holds no checkpoint")
     try:
@@ -77,7 +77,7 @@ def _warm_started(config: Config, source: RunDirectory) -> Restored:
         logger.warning("--init-from: only the networks' shapes can be checked: %s", error)
     else:
         check_warm_start(config, stored.env, stored.algo, stored.spec)
-    return Restored(initial_networks=checkpoint.learner)
+    return StoredState(initial_networks=checkpoint.learner)
 
 
 def _best_return(directory: RunDirectory) -> float | None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from actors.evaluator import Evaluation
-from protos.errors import InputError
 from protos.replay_pb2 import ShardStats
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
 from protos.transport import Access
 from repertory.backends.clock import Clock
 from repertory.config.schema import Config
@@ -16,7 +16,7 @@ from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.evaluations import EvaluationSchedule
 from repertory.driver.rate_limiter import RateLimiter
-from repertory.driver.restore import Restored
+from repertory.driver.restore import StoredState
 from repertory.driver.scale_limits import ScaleLimits
 from repertory.driver.signals import SignalWatch
 from repertory.driver.state import Ending, Phase, RunState
@@ -51,7 +51,7 @@ class Run:
     def __init__(
         self,
         config: Config,
-        restored: Restored,
+        restored: StoredState,
         access: Access,
         commands: Commands,
         signals: SignalWatch,

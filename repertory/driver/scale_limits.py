@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.config.schema import Config
 from replay_server.memory import available_bytes
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.backends.base import Backend, Death, Handle, Request
 from repertory.config.sections import ClusterSection
 from repertory.driver.calls import Deadline, recorded

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from protos.data import Arrays, Weights
 from repertory.backends.clock import Clock
 from repertory.config.schema import Config
-from repertory.driver.restore import Restored
+from repertory.driver.restore import StoredState
 from repertory.driver.state import RunState
 from repertory.roles.messages import LearningReport
 
@@ -23,7 +23,9 @@ class WeightStore:
     """Holds the newest weights for actors and the evaluator, and the newest snapshot for
     checkpoints and for the next learner. Both thereby outlive the learner that made them."""
 
-    def __init__(self, config: Config, state: RunState, restored: Restored, clock: Clock) -> None:
+    def __init__(
+        self, config: Config, state: RunState, restored: StoredState, clock: Clock
+    ) -> None:
         self._state = state
         self._clock = clock
         self._has_random_warmup = config.exploration.random_warmup

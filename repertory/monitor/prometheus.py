@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Histogram, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.monitor.status import Status
 
 DEFAULT_PORT = 9464

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from actors.actor import Actor
-from actors.environments import Environments, read_spec
-from actors.exploration import Explorer
+from actors.adders.n_step import NStepAdder
+from actors.envs.environments import Environments, read_spec
+from actors.exploration.explorer import Explorer
 from actors.heartbeat import StepAbandoned
-from actors.n_step import TransitionBuilder
 from learner.acting import RolloutPolicy
 from protos.data import Weights
-from protos.errors import InputError
+from protos.support.errors import InputError
+from repertory.memory import require_room_for_actor
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
 from repertory.roles.plan import Plan, require_same_spaces
-from repertory.memory import require_room_for_actor
 from replay_server.client.links import Link
 from replay_server.client.writer import ReplayWriter
 
@@ -40,8 +40,8 @@ class ActorRole:
         self._policy = RolloutPolicy(plan.spec, config.algorithm, seed=int(rng.integers(2**62)))
         self._policy_updates: int | None = None
         explorer = Explorer(config.exploration, plan.spec.actions, envs.size, rng)
-        builder = TransitionBuilder(config.algorithm, envs.size)
-        self._actor = Actor(envs, explorer, builder, self._writer)
+        adder = NStepAdder(config.algorithm, envs.size)
+        self._actor = Actor(envs, explorer, adder, self._writer)
         self._adds_noise = config.exploration.kind != "none"
         self._has_ended_episode = False
 

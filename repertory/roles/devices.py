@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 
 logger = logging.getLogger(__name__)
 

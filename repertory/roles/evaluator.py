@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import replace
 
-from actors.environments import Environments
+from actors.envs.environments import Environments
 from actors.evaluator import Evaluation, Evaluator
 from actors.video import Camera, Filming
 from learner.acting import ActingPolicy, RolloutPolicy

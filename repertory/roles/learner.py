@@ -11,18 +11,17 @@ import torch
 
 from actors import heartbeat
 from learner.learner import Learner
-from learner.networks import count_user_weights
+from learner.networks.models import count_user_weights
 from learner.sizes import footprint
 from learner.sources.device_copy import OutgrownError
 from protos.data import Arrays
-from protos.errors import InputError
+from protos.support.errors import InputError
+from repertory import memory
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.devices import has_usable_gpu
 from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, LearningReport
 from repertory.roles.plan import Plan
-from repertory.roles.sources import SourceChooser
-from repertory import memory
-from repertory.roles.sources import free_bytes
+from repertory.roles.sources import SourceChooser, free_bytes
 from replay_server.client.links import Link
 from replay_server.client.tails import ShardChangedError
 

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from protos.data import blank_rows
-from protos.errors import InputError
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
 from protos.transport import Access
 from repertory.config.origin import row_origin
 from repertory.config.schema import Config

@@ -11,12 +11,12 @@ from learner.sources.device_copy import CopyPlan, DeviceCopy
 from learner.sources.resident import ResidentReplay
 from learner.sources.source import BatchSource
 from learner.sources.streamed import StreamedReplay, batches_per_sample
-from protos.errors import InputError
 from protos.replay_pb2 import ShardStats
 from protos.rows import Schema
-from repertory.roles.plan import Plan
+from protos.support.errors import InputError
 from protos.transport import MAX_MESSAGE_BYTES
 from repertory.memory import in_units
+from repertory.roles.plan import Plan
 from replay_server.client.links import (
     CALL_TIMEOUT_S,
     Link,

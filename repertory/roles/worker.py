@@ -15,8 +15,8 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from actors import heartbeat
-from protos.errors import InputError
-from protos.heap import collector_paused
+from protos.support.errors import InputError
+from protos.support.heap import collector_paused
 from repertory.roles.cores import core_wait_s, usable_cores
 from repertory.roles.messages import HEARTBEAT_EVERY_S, Answer, Identity
 from replay_server.memory import available_bytes

@@ -13,7 +13,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from protos.data import Arrays
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.store.directory import write_atomically
 
 FORMAT = 1

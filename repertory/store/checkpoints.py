@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
 
 from protos.data import Arrays
-from protos.errors import InputError
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
 from repertory.store.archive import DamagedFileError, read_archive, write_archive
 from repertory.store.contents import CHECKPOINT, checkpoint_header
 

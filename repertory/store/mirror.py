@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.store.contents import (
     CHECKPOINT,
     CHUNK,
@@ -22,7 +22,7 @@ from repertory.store.contents import (
 )
 from repertory.store.directory import RunDirectory
 from repertory.store.fetching import Staging
-from repertory.store.mirror_index import PARTS, Index, Remote, read_blocks
+from repertory.store.mirror_index import PARTS, MirrorIndex, Remote, read_blocks
 
 logger = logging.getLogger(__name__)
 
@@ -122,14 +122,16 @@ class Mirror:
             self._require_ours(remote)
         if remote.index.revision is None:
             # From here on, the files of an upload that is cut short are known as ours.
-            remote.commit(Index(run_id=remote.index.run_id or run_id, files=remote.index.files))
+            remote.commit(
+                MirrorIndex(run_id=remote.index.run_id or run_id, files=remote.index.files)
+            )
         self._known_revision = remote.index.revision
         remote.settle()
         files = Upload(self._directory, remote, self._is_local).send()
         if remote.read_index().revision != remote.index.revision:
             raise MirrorError(f"the mirror {self.uri} was changed by others during this upload")
         obsolete = sorted(remote.index.files.keys() - files.keys())
-        remote.commit(Index(run_id=run_id, files=files, obsolete=obsolete))
+        remote.commit(MirrorIndex(run_id=run_id, files=files, obsolete=obsolete))
         self._known_revision = remote.index.revision
         remote.settle()
         needed = files.keys() | {part for entry in files.values() for part, _ in entry.parts}

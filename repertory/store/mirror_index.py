@@ -23,7 +23,7 @@ Name = Annotated[str, StringConstraints(pattern=f"^({MIRRORED})$")]
 PartName = Annotated[str, StringConstraints(pattern=f"^{PARTS}/[0-9a-f]+$")]
 
 
-class Entry(BaseModel):
+class MirroredFile(BaseModel):
     """One file of the run. One that grows goes on in further parts, each with its size."""
 
     first_bytes: NonNegativeInt
@@ -37,12 +37,12 @@ class Entry(BaseModel):
         return self.first_bytes + sum(size for _, size in self.parts)
 
 
-class Index(BaseModel):
+class MirrorIndex(BaseModel):
     format: Literal[1] = 1
     run_id: str | None = None
     # New with each upload. Unset where the mirror has no index yet.
     revision: str | None = None
-    files: dict[Name, Entry] = {}
+    files: dict[Name, MirroredFile] = {}
     # Files of the upload before, which are still to be removed.
     obsolete: list[Name] = []
 
@@ -76,22 +76,22 @@ class Remote:
         if self.index.revision is None:
             self.index = self._index_by_names()
 
-    def read_index(self) -> Index:
+    def read_index(self) -> MirrorIndex:
         self._fs.invalidate_cache()
         try:
-            return Index.model_validate_json(self._fs.cat_file(self.path(INDEX)))
+            return MirrorIndex.model_validate_json(self._fs.cat_file(self.path(INDEX)))
         except FileNotFoundError:
-            return Index()
+            return MirrorIndex()
 
-    def _index_by_names(self) -> Index:
+    def _index_by_names(self) -> MirrorIndex:
         """For a mirror that the first release wrote, or a run that was copied here by hand."""
         found = Contents(self.sizes, self.open)
         if not found.is_ours():
-            return Index()
+            return MirrorIndex()
         names = set(found.matching(MIRRORED)) - set(found.matching(CHECKPOINT))
         names.update(found.checkpoints())
-        files = {name: Entry(first_bytes=self.sizes[name]) for name in sorted(names)}
-        return Index(run_id=found.identity(), files=files)
+        files = {name: MirroredFile(first_bytes=self.sizes[name]) for name in sorted(names)}
+        return MirrorIndex(run_id=found.identity(), files=files)
 
     def contents(self) -> Contents:
         """The run's files that are really there. Of one in parts, it reads only the first."""
@@ -132,7 +132,7 @@ class Remote:
                 self._on_progress()
         self.sizes[name] = size_bytes
 
-    def commit(self, index: Index) -> None:
+    def commit(self, index: MirrorIndex) -> None:
         index.revision, staged = os.urandom(8).hex(), new_part_name()
         self.write(staged, [index.model_dump_json(exclude_none=True).encode()])
         self._move(staged, INDEX)

@@ -9,7 +9,13 @@ from typing import BinaryIO
 
 from repertory.store.contents import APPENDED, CHECKPOINT, CHUNK, EVENTS, MIRRORED, REPLAY, VIDEO
 from repertory.store.directory import RunDirectory
-from repertory.store.mirror_index import Entry, Remote, fingerprint, new_part_name, read_blocks
+from repertory.store.mirror_index import (
+    MirroredFile,
+    Remote,
+    fingerprint,
+    new_part_name,
+    read_blocks,
+)
 from repertory.store.replay_manifest import find_manifest, parse_manifest
 
 # A log's last part is sent again with the new bytes unless it is twice their size, which keeps
@@ -26,7 +32,7 @@ class Upload:
         self._remote = remote
         self._can_append = can_append
 
-    def send(self) -> dict[str, Entry]:
+    def send(self) -> dict[str, MirroredFile]:
         """Returns the files of the next index."""
         # Replay takes longest, so the rest is fresher if it comes after.
         replay = self._send_replay()
@@ -61,14 +67,14 @@ class Upload:
                 opened[name] = stack.enter_context((self._directory.path / name).open("rb"))
         return opened
 
-    def _send_replay(self) -> dict[str, Entry]:
+    def _send_replay(self) -> dict[str, MirroredFile]:
         """A save that ends meanwhile prunes files. What it shares with this one is sent by then."""
         for _ in range(_ATTEMPTS):
             if (manifest := self._read_manifest()) is None:
                 return {}
             path, text = manifest
             names = [f"checkpoints/{name}" for name in sorted(parse_manifest(path, text).files())]
-            files: dict[str, Entry] = {}
+            files: dict[str, MirroredFile] = {}
             for name in names:
                 files |= self._send_if_there(name)
             if len(files) == len(names) or self._read_manifest() == manifest:
@@ -80,17 +86,17 @@ class Upload:
         path = find_manifest(self._directory.checkpoints)
         return (path, path.read_bytes()) if path else None
 
-    def _send_if_there(self, name: str) -> dict[str, Entry]:
+    def _send_if_there(self, name: str) -> dict[str, MirroredFile]:
         with ExitStack() as stack:
             return {key: self._send(key, file) for key, file in self._open(stack, [name]).items()}
 
-    def _send(self, name: str, file: BinaryIO) -> Entry:
+    def _send(self, name: str, file: BinaryIO) -> MirroredFile:
         remote, size = self._remote, file.seek(0, os.SEEK_END)
         if re.fullmatch(CHUNK, name):
             # No reader looks for it yet, and an upload that was cut short may have sent it.
             if remote.sizes.get(name) != size:
                 remote.write(name, read_blocks(file, 0, size))
-            return Entry(first_bytes=size)
+            return MirroredFile(first_bytes=size)
         if name in remote.sizes and name not in remote.index.files:
             raise FileExistsError(f"{name} is there already, and this run did not write it")
         entry = None
@@ -100,12 +106,14 @@ class Upload:
             if re.fullmatch(APPENDED, name):
                 entry = self._append(name, file, earlier, size)
         if entry is None:
-            entry = Entry(first_bytes=size, staged_as=(staged := new_part_name()))
+            entry = MirroredFile(first_bytes=size, staged_as=(staged := new_part_name()))
             remote.write(staged, read_blocks(file, 0, size))
         entry.fingerprint = fingerprint(file, size)
         return entry
 
-    def _append(self, name: str, file: BinaryIO, earlier: Entry, size: int) -> Entry | None:
+    def _append(
+        self, name: str, file: BinaryIO, earlier: MirroredFile, size: int
+    ) -> MirroredFile | None:
         """Sends the end of a log. Returns None where sending it whole is as good."""
         start, parts = earlier.size_bytes, list(earlier.parts)
 
@@ -123,6 +131,6 @@ class Upload:
                 target.writelines(read_blocks(file, start, size))
                 target.truncate()
             self._remote.sizes[name] = size
-            return Entry(first_bytes=size)
+            return MirroredFile(first_bytes=size)
         self._remote.write(part := new_part_name(), read_blocks(file, start, size))
-        return Entry(first_bytes=earlier.first_bytes, parts=[*parts, (part, size - start)])
+        return MirroredFile(first_bytes=earlier.first_bytes, parts=[*parts, (part, size - start)])

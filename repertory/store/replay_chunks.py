@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from protos.data import Arrays, Rows, concatenate, count_bytes, count_rows
-from protos.errors import InputError
 from protos.rows import Schema
+from protos.support.errors import InputError
 from repertory.store.archive import read_archive
 from repertory.store.replay_manifest import Segment
 
@@ -55,7 +55,7 @@ class ChunkBuilder:
         return ({"frames": tables} if tables else {}), arrays
 
 
-class Batch(NamedTuple):
+class SavedRows(NamedTuple):
     """Saved rows as a shard takes them, few enough for one insert."""
 
     segment: Segment
@@ -63,7 +63,7 @@ class Batch(NamedTuple):
     priorities: np.ndarray | None
 
 
-def read_batches(folder: Path, segments: Iterable[Segment]) -> Iterator[Batch]:
+def read_batches(folder: Path, segments: Iterable[Segment]) -> Iterator[SavedRows]:
     """A damaged file costs its rows or its priorities, with a warning."""
 
     @lru_cache(maxsize=2)  # Neighbouring segments share a chunk, or a file of priorities.
@@ -90,4 +90,4 @@ def read_batches(folder: Path, segments: Iterable[Segment]) -> Iterator[Batch]:
             rows = {name: column[piece.start :][: piece.rows] for name, column in columns.items()}
             rows |= {name: arrays[table][rows[name]] for name, table in tables.items()}
             own = None if priorities is None else priorities[piece.priorities_start :][: piece.rows]
-            yield Batch(piece, rows, own)
+            yield SavedRows(piece, rows, own)

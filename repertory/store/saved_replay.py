@@ -30,7 +30,7 @@ from repertory.store.replay_manifest import (
 from replay_server.client.links import Link, ShardRefusedError, ShardUnavailableError
 
 
-class Restored(NamedTuple):
+class RestoredRows(NamedTuple):
     rows: int
     # Since the shard's part was saved.
     age_s: float
@@ -69,7 +69,7 @@ class SavedReplay:
     def exists(self) -> bool:
         return find_manifest(self._folder) is not None
 
-    def restore(self, shard: int, link: Link, cancelled: Callable[[], bool]) -> Restored:
+    def restore(self, shard: int, link: Link, cancelled: Callable[[], bool]) -> RestoredRows:
         """Fills an empty shard with its part of the last save. A failing link's error is raised."""
         stats = link.stats().result(WAIT_S)
         with self._lock:
@@ -90,7 +90,7 @@ class SavedReplay:
                 if self._restoring.get(shard) is claim:
                     del self._restoring[shard]
                     self._on_disk[shard] = _OnDisk(claim.incarnation, known)
-        return Restored(rows, max(0.0, time.time() - part.saved_at_unix_s) if rows else 0.0)
+        return RestoredRows(rows, max(0.0, time.time() - part.saved_at_unix_s) if rows else 0.0)
 
     def save(
         self,

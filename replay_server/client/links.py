@@ -12,9 +12,9 @@ from protos import replay_pb2 as pb
 from protos import replay_pb2_grpc
 from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
 from protos.data import Rows
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access, explain_failure, open_channel
-from replay_server.shard import Chunk, Draw, Page, Shard
+from replay_server.shard import Chunk, Page, Shard, ShardSample
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class LocalLink:
     ) -> Future[pb.ShardStats]:
         return self._call(self._shard.insert, writer, sequence, rows, priorities, origin)
 
-    def sample(self, count: int) -> Future[Draw]:
+    def sample(self, count: int) -> Future[ShardSample]:
         return self._call(self._shard.sample, count)
 
     def update_priorities(
@@ -130,7 +130,7 @@ class RemoteLink:
             write_array(request.priorities, priorities)
         return self._call("Insert", request)
 
-    def sample(self, count: int) -> Future[Draw]:
+    def sample(self, count: int) -> Future[ShardSample]:
         return self._call("Sample", pb.SampleRequest(rows=count), _read_draw)
 
     def update_priorities(
@@ -227,9 +227,9 @@ def _read_priorities(reply: pb.ExportReply | pb.FollowReply) -> np.ndarray | Non
     return read_array(reply.priorities) if reply.HasField("priorities") else None
 
 
-def _read_draw(reply: pb.SampleReply) -> Draw:
+def _read_draw(reply: pb.SampleReply) -> ShardSample:
     numbers, probabilities = read_array(reply.numbers), read_array(reply.probabilities)
-    return Draw(read_rows(reply.columns), numbers, probabilities, _read_stats(reply))
+    return ShardSample(read_rows(reply.columns), numbers, probabilities, _read_stats(reply))
 
 
 def _read_chunk(reply: pb.ExportReply) -> Chunk:

@@ -12,7 +12,7 @@ import numpy as np
 from protos.data import Sample, concatenate
 from protos.replay_pb2 import ShardStats
 from replay_server.client.links import Link, LocalLink, answer
-from replay_server.shard import Draw
+from replay_server.shard import ShardSample
 
 LATE_AFTER_S = 0.5
 PROBE_EVERY_S = 0.02
@@ -37,7 +37,7 @@ class _Part(NamedTuple):
     shard: int
     peer: _Peer
     share: float
-    call: Future[Draw]
+    call: Future[ShardSample]
 
 
 @dataclass

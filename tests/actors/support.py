@@ -1,12 +1,12 @@
 import numpy as np
 
 from actors.actor import Actor
-from actors.environments import Environments
-from actors.exploration import Explorer
-from actors.n_step import TransitionBuilder
+from actors.adders.n_step import NStepAdder
+from actors.envs.environments import Environments
+from actors.exploration.explorer import Explorer
 from actors.settings import EnvSettings, ExplorationSettings
 from protos.data import concatenate
-from protos.settings import ReturnSettings
+from protos.support.settings import ReturnSettings
 
 
 class ListWriter(list):
@@ -25,7 +25,7 @@ def make_actor(envs, **returns):
     explorer = Explorer(
         ExplorationSettings(), envs.spec.actions, envs.size, np.random.default_rng(0)
     )
-    builder = TransitionBuilder(ReturnSettings(**{"n_step": 1} | returns), envs.size)
+    builder = NStepAdder(ReturnSettings(**{"n_step": 1} | returns), envs.size)
     writer = ListWriter()
     return Actor(envs, explorer, builder, writer), writer
 

@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from actors.encoding import ActionDecoder, ObservationEncoder
-from actors.environments import Environments, NonFiniteError
+from actors.envs.encoding import ActionDecoder, ObservationEncoder
+from actors.envs.environments import Environments, NonFiniteError
+from actors.envs.spaces import describe
 from actors.evaluator import Evaluator
 from actors.settings import EnvSettings
-from actors.spaces import describe
 from protos.data import blank_rows
-from protos.errors import InputError
+from protos.support.errors import InputError
 from tests.actors.support import collect, environments, make_actor
 from tests.envs import OBSERVATIONS, UNIT
 

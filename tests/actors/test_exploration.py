@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from actors.exploration import Explorer
+from actors.exploration.explorer import Explorer
 from actors.settings import ExplorationSettings
 from protos.spec import BoxActions, DiscreteActions
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.environments import Step
-from actors.n_step import RewardStandardizer, TransitionBuilder
+from actors.adders.n_step import NStepAdder, RewardStandardizer
+from actors.envs.environments import Step
 from protos.data import count_rows
-from protos.settings import ReturnSettings
+from protos.support.settings import ReturnSettings
 from tests.actors.support import collect, environments
 
 
@@ -56,7 +56,7 @@ def naive(history, n, gamma, segments):
 @given(st.integers(0, 2**32), st.integers(1, 6), st.booleans(), st.booleans(), st.floats(0, 1))
 def test_the_builder_equals_a_naive_one(seed, n, segments, reset_steps, flush_chance):
     rng, envs = np.random.default_rng(seed), 3
-    builder = TransitionBuilder(ReturnSettings(gamma=0.9, n_step=n, segments=segments), envs)
+    builder = NStepAdder(ReturnSettings(gamma=0.9, n_step=n, segments=segments), envs)
     histories, batches, last = [[] for _ in range(envs)], [], np.zeros(envs, bool)
     for time in range(30):
         valid = ~last if reset_steps else np.ones(envs, bool)

@@ -2,7 +2,7 @@ import pytest
 
 from repertory import Config, InputError, load_config
 from repertory.config import yaml_text
-from repertory.config.layers import parse_assignments, to_yaml
+from repertory.config.loading import parse_assignments, to_yaml
 from repertory.config.presets import describe_presets
 
 CLEAN = """\

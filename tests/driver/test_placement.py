@@ -2,7 +2,7 @@
 
 import pytest
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory import Config
 from repertory.backends.base import Node, Resources
 from repertory.driver import scale_limits

@@ -7,8 +7,8 @@ import torch
 from learner.acting import ActingPolicy
 from learner.algorithms import ALGORITHMS
 from learner.errors import DivergedError
-from protos.errors import InputError
-from protos.settings import ReturnSettings
+from protos.support.errors import InputError
+from protos.support.settings import ReturnSettings
 from tests.learner import reference
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 

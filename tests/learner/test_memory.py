@@ -11,10 +11,10 @@ from gymnasium import spaces
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import repertory
-from actors.spaces import describe
+from actors.envs.spaces import describe
 from learner import learner as learner_module
 from learner.algorithms import ALGORITHMS
-from learner.networks import count_user_weights
+from learner.networks.models import count_user_weights
 from learner.recording.operations import tensors
 from learner.sizes import footprint
 from learner.sources.resident import SURVEY_BYTES

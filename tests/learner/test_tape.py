@@ -20,7 +20,7 @@ from learner.recording.compiler.targets import host_targets
 from learner.recording.tape import HostSyncError, Tape, find_target, record
 from learner.recording.torch_calls import torch_steps
 from protos.data import blank_rows
-from protos.errors import InputError
+from protos.support.errors import InputError
 from tests.learner.support import (
     BATCH,
     CASES,

@@ -14,7 +14,7 @@ import pytest
 from benchmarks.runs import eventually
 from protos import control_pb2 as pb
 from protos.control_pb2_grpc import ControlStub
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access, open_channel
 from repertory.cli import main
 from repertory.control import client

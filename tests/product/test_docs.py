@@ -18,7 +18,7 @@ from learner.algorithms import ALGORITHMS
 from repertory.cli import main
 from repertory.cli.app import app
 from repertory.config import yaml_text
-from repertory.config.layers import parse_assignments
+from repertory.config.loading import parse_assignments
 from repertory.config.schema import section_types
 from repertory.settings import DQN, TD3, Env, Run
 from tests.system.support import ROOT, train_inline

@@ -11,9 +11,9 @@ from gymnasium import spaces
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import repertory
-from actors.encoding import ObservationEncoder
+from actors.envs.encoding import ObservationEncoder
+from actors.envs.spaces import describe
 from actors.settings import EnvSettings
-from actors.spaces import describe
 from learner.algorithms import ALGORITHMS
 from learner.learner import Learner
 from protos.data import Weights

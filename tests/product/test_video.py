@@ -8,8 +8,8 @@ import pytest
 from gymnasium.error import DependencyNotInstalled
 
 import repertory
-from actors.environments import Environments
-from actors.factory import make_env
+from actors.envs.environments import Environments
+from actors.envs.factory import make_env
 from actors.settings import EnvSettings
 from actors.video import Camera
 from tests.system.support import ROOT, require, train_inline

@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import resource, sys
-from protos.heap import keep_freed_memory
+from protos.support.heap import keep_freed_memory
 
 if sys.argv[1] == "keep":
     keep_freed_memory()

@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.runs import eventually
-from protos.errors import InputError
 from protos.spec import BoxActions, EnvSpec, Leaf
+from protos.support.errors import InputError
 from repertory.config.origin import require_same_origin, row_origin
 from repertory.config.schema import Config
 from replay_server.client.links import ShardRefusedError

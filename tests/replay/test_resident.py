@@ -14,8 +14,8 @@ from learner.sources.device_copy import CopyPlan, DeviceCopy, OutgrownError
 from learner.sources.resident import ResidentReplay
 from learner.sources.samplers import PrioritizedSampler, UniformSampler
 from protos.data import count_rows, to_rows
-from protos.errors import InputError
 from protos.rows import Schema
+from protos.support.errors import InputError
 from replay_server.client import tails
 from replay_server.client.links import LocalLink
 from replay_server.client.reader import ReplayReader

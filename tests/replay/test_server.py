@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from protos import replay_pb2 as pb
 from protos.codec import MalformedError, read_rows, write_rows
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import MAX_MESSAGE_BYTES, Access, open_channel
 from repertory.control.access import server_access
 from replay_server.client.links import RemoteLink, ShardRefusedError, ShardUnavailableError

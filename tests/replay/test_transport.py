@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.runs import eventually
 from protos import transport
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.config.schema import Config
 from replay_server.client.links import RemoteLink
 from replay_server.client.writer import ReplayWriter

@@ -8,11 +8,11 @@ import repertory
 from benchmarks.runs import eventually
 from protos.data import blank_rows
 from protos.spec import Leaf
+from repertory.roles import learner as role_module
 from repertory.roles import sources
 from repertory.roles.learner import LearnerRole
 from repertory.roles.messages import LearningOrder
 from repertory.roles.plan import Plan
-from repertory.roles import learner as role_module
 from replay_server import server
 from tests.learner.support import RandomReplay, spec_for
 from tests.replay.conftest import serve  # noqa: F401

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from unittest.mock import patch
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access
 from repertory.backends.base import Node, Resources
 from repertory.control.server import Commands

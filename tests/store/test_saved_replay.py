@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from protos.data import concatenate, count_rows, to_rows
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access
 from repertory.store import archive, directory, replay_export, saved_replay
 from repertory.store.saved_replay import SavedReplay

@@ -20,7 +20,7 @@ import yaml
 
 from benchmarks.runs import eventually
 from protos import control_pb2
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access, open_channel
 from repertory.control.client import RunClient
 from tests.system.support import SMALL, require, start

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.driver import weights
 from repertory.roles import learner
 from repertory.store.checkpoints import latest_checkpoint

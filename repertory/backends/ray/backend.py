@@ -21,7 +21,7 @@ from typing import Any, TypeVar, cast
 import ray
 from ray.exceptions import ActorUnavailableError, ActorUnschedulableError, RayError
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import Access
 from repertory.backends.base import (
     Cluster,

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.backends.ray.embedded import embedded_ray
 from repertory.backends.ray.launch import joins_a_cluster
 from repertory.backends.ray.shipping import stage_local_code

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from unittest.mock import patch
 
-from protos.heap import collector_paused
+from protos.support.heap import collector_paused
 from repertory.backends.ray.compat import (
     on_loopback,
     quick_start,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from repertory.config.schema import Config
 from repertory.shadowing import PACKAGES
 

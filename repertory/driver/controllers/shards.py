@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 from protos.transport import is_wildcard
 from repertory.backends.clock import Jobs
 from repertory.config.origin import require_same_origin

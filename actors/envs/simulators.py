@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from actors import heartbeat
-from actors.dm_adapter import DISCOUNT
-from actors.encoding import ObservationEncoder
+from actors.envs.dm_adapter import DISCOUNT
+from actors.envs.encoding import ObservationEncoder
 from protos.data import Arrays
 
 
-class Outcome(NamedTuple):
+class SimulatorStep(NamedTuple):
     """What one step did to N environments. Every array is [N, ...]."""
 
     frames: Arrays  # at an episode's end, its true final observation
@@ -45,7 +45,7 @@ class EnvList:
     def suspend(self, index: int) -> None:
         self._running = self._running & (np.arange(self.size) != index)
 
-    def step(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> SimulatorStep:
         rewards, continuations, dones = [0.0] * self.size, [1.0] * self.size, [False] * self.size
         # Discrete actions go as plain ints. Indexing with an ellipsis keeps a 0-d Box an array.
         discrete = actions.dtype.kind == "i"
@@ -58,18 +58,20 @@ class EnvList:
             continuations[i] = 0.0 if terminated else info.get(DISCOUNT, 1.0)
             dones[i] = bool(terminated or truncated)
         frames, acted = self._encoder.encode_each(self._leaves), self._running
-        return Outcome(frames, np.array(rewards), np.array(continuations), np.array(dones), acted)
+        return SimulatorStep(
+            frames, np.array(rewards), np.array(continuations), np.array(dones), acted
+        )
 
-    def carry_on(self, outcome: Outcome, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
+    def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """Starts the episodes that are due, and new ones in place of those to `abandon`.
 
         Returns the frames to act on next, and which of them begin an episode.
         """
-        first = outcome.done | abandon
+        first = result.done | abandon
         if not np.count_nonzero(first):
-            return outcome.frames, first
+            return result.frames, first
         indices = np.flatnonzero(first)
-        return _overlay(outcome.frames, first, self._reset(indices, [None] * len(indices))), first
+        return _overlay(result.frames, first, self._reset(indices, [None] * len(indices))), first
 
     def _reset(self, indices: np.ndarray, seeds: list[Any]) -> Arrays:
         for index, seed in zip(indices, seeds, strict=True):
@@ -116,7 +118,7 @@ class VectorSimulator:
     def suspend(self, index: int) -> None:
         """A `VectorEnv` steps all of its environments or none."""
 
-    def step(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> SimulatorStep:
         heartbeat.beat()
         obs, reward, terminated, truncated, info = self._env.step(actions)
         terminated = np.array(terminated, bool)
@@ -126,22 +128,22 @@ class VectorSimulator:
         if self._mode == AutoresetMode.SAME_STEP and done.any():
             frames = _overlay(frames, done, self._final_frames(info["final_obs"], done))
         reward = np.where(acted, np.reshape(reward, self.size), 0.0).astype(np.float64)
-        return Outcome(frames, reward, 1.0 - terminated, done, acted)
+        return SimulatorStep(frames, reward, 1.0 - terminated, done, acted)
 
-    def carry_on(self, outcome: Outcome, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
+    def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """As `EnvList.carry_on`, but one abandoned episode restarts them all: a simulator with
         many agents need not be able to reset one."""
         if abandon.any():
             return self._reset_all(None), np.ones(self.size, bool)
         if self._mode == AutoresetMode.NEXT_STEP:
-            first, self._resetting = self._resetting, outcome.done
+            first, self._resetting = self._resetting, result.done
             return self._frames, first
-        if self._mode == AutoresetMode.DISABLED and outcome.done.any():
+        if self._mode == AutoresetMode.DISABLED and result.done.any():
             heartbeat.beat()
-            obs, _ = self._env.reset(options={"reset_mask": outcome.done.copy()})
-            fresh = {name: part[outcome.done] for name, part in self._encode(obs).items()}
-            return _overlay(self._frames, outcome.done, fresh), outcome.done
-        return self._frames, outcome.done
+            obs, _ = self._env.reset(options={"reset_mask": result.done.copy()})
+            fresh = {name: part[result.done] for name, part in self._encode(obs).items()}
+            return _overlay(self._frames, result.done, fresh), result.done
+        return self._frames, result.done
 
     def _final_frames(self, final: Any, done: np.ndarray) -> Arrays:
         if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from gymnasium import Space, spaces
 
-from protos.errors import InputError
 from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
+from protos.support.errors import InputError
 
 # Simulators write "no limit" as float32's maximum, or as some other huge number.
 MAX_ACTION_BOUND = 1e9

@@ -5,7 +5,7 @@ import shlex
 from importlib import metadata
 from importlib.util import find_spec
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 
 _EXTRA_OF_PACKAGE = {
     "ale_py": "atari",

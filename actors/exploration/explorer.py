@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from actors.noise import GaussianNoise, OrnsteinUhlenbeckNoise, PinkNoise
+from actors.exploration.noise import GaussianNoise, OrnsteinUhlenbeckNoise, PinkNoise
 from actors.settings import ExplorationSettings
 from protos.spec import BoxActions, DiscreteActions
 

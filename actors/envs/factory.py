@@ -8,12 +8,12 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 
-from actors.dm_adapter import DmEnvAdapter, is_dm_env
+from actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
+from actors.envs.suites import prepare_suite, quieten_mujoco
 from actors.settings import EnvSettings
-from actors.suites import prepare_suite, quieten_mujoco
-from protos.errors import InputError
-from protos.extras import missing_extra
-from protos.references import find_callable, import_module
+from protos.support.errors import InputError
+from protos.support.extras import missing_extra
+from protos.support.references import find_callable, import_module
 
 
 def locate(env_id: str) -> str | Callable[..., Any]:

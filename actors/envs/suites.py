@@ -9,9 +9,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from protos.errors import InputError
-from protos.extras import missing_extra
-from protos.references import import_module
+from protos.support.errors import InputError
+from protos.support.extras import missing_extra
+from protos.support.references import import_module
 
 logger = logging.getLogger("repertory.actors")
 

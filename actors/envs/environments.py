@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from actors import heartbeat
-from actors.encoding import ActionDecoder, FrameStack, ObservationEncoder
-from actors.factory import make_env
+from actors.envs.encoding import ActionDecoder, FrameStack, ObservationEncoder
+from actors.envs.factory import make_env
+from actors.envs.simulators import EnvList, SimulatorStep, VectorSimulator
+from actors.envs.spaces import describe
 from actors.settings import EnvSettings
-from actors.simulators import EnvList, Outcome, VectorSimulator
-from actors.spaces import describe
 from protos.data import Arrays
 from protos.spec import EnvSpec
 
@@ -103,22 +103,22 @@ class Environments:
 
     def step(self, actions: np.ndarray) -> Step:
         obs = self.obs
-        outcome = self._simulator.step(self._decode(actions))
-        next_obs = self._stack.peek(outcome.frames)
-        self._lengths += outcome.acted
-        dropped = self._find_faults(outcome)
-        valid = outcome.acted & ~dropped
-        self._returns += np.where(valid, outcome.reward, 0)
-        ended = valid & (outcome.done | (self._lengths >= self._cap))
+        result = self._simulator.step(self._decode(actions))
+        next_obs = self._stack.peek(result.frames)
+        self._lengths += result.acted
+        dropped = self._find_faults(result)
+        valid = result.acted & ~dropped
+        self._returns += np.where(valid, result.reward, 0)
+        ended = valid & (result.done | (self._lengths >= self._cap))
         for env in ended.nonzero()[0].tolist():
             total, length = float(self._returns[env]), int(self._lengths[env])
-            self.episodes.append(Episode(env, total, length, not outcome.done[env]))
+            self.episodes.append(Episode(env, total, length, not result.done[env]))
             self._drops[env] = 0
-        frames, first = self._simulator.carry_on(outcome, dropped | (ended & ~outcome.done))
-        last = outcome.done | first
+        frames, first = self._simulator.carry_on(result, dropped | (ended & ~result.done))
+        last = result.done | first
         self._returns[last] = self._lengths[last] = 0
         self._observe(frames, first)
-        reward, continuation = outcome.reward, outcome.continuation
+        reward, continuation = result.reward, result.continuation
         return Step(obs, actions, reward, continuation, next_obs, valid, last, dropped)
 
     def render(self) -> Any:
@@ -141,10 +141,10 @@ class Environments:
             }
         self.obs = self._stack.push(frames, first)
 
-    def _find_faults(self, outcome: Outcome) -> np.ndarray:
+    def _find_faults(self, result: SimulatorStep) -> np.ndarray:
         # Nearly always all is well, so that is checked in bulk, by NumPy's cheapest calls.
-        total = sum(map(abs, outcome.reward.tolist() + outcome.continuation.tolist()))
-        floats = (part for part in outcome.frames.values() if part.dtype.kind == "f")
+        total = sum(map(abs, result.reward.tolist() + result.continuation.tolist()))
+        floats = (part for part in result.frames.values() if part.dtype.kind == "f")
         is_finite = total <= _FLOAT32_MAX and all(
             np.count_nonzero(np.isfinite(part)) == part.size for part in floats
         )
@@ -152,9 +152,9 @@ class Environments:
             return self._bad_start
         fields = {
             "first observation": self._bad_start,
-            "observation": _non_finite(outcome.frames, self.size),
-            "reward": ~(np.abs(outcome.reward) <= _FLOAT32_MAX),
-            "discount": ~np.isfinite(outcome.continuation),
+            "observation": _non_finite(result.frames, self.size),
+            "reward": ~(np.abs(result.reward) <= _FLOAT32_MAX),
+            "discount": ~np.isfinite(result.continuation),
         }
         dropped: np.ndarray = np.logical_or.reduce(list(fields.values()))
         for env in np.flatnonzero(dropped):

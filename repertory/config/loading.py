@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from protos.errors import InputError
-from protos.settings import ShapesNetworks
+from protos.support.errors import InputError
+from protos.support.settings import ShapesNetworks
 from repertory.config import yaml_text
 from repertory.config.changes import cannot_change, check_resume, fixed_settings
 from repertory.config.presets import preset_files

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from learner.layers import Dense, Encoder, Mlp, Observation
+from learner.networks.layers import Dense, Encoder, Mlp, Observation
 from learner.settings import AlgorithmSettings, CriticSettings
 from learner.sizes import UserWeights, body_outputs, critic_outputs
-from protos.errors import InputError
-from protos.references import find_callable
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
+from protos.support.references import find_callable
 
 
 class PolicyNetwork(nn.Module, ABC):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from protos.data import Arrays
-from protos.errors import InputError
 from protos.spec import VECTOR, BoxActions, DiscreteActions, EnvSpec, Leaf
+from protos.support.errors import InputError
 
 
 class ObservationEncoder:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from protos.errors import InputError
+from protos.support.errors import InputError
 
 
 def import_module(name: str, setting: str) -> ModuleType:

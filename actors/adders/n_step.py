@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from actors.environments import Step
+from actors.envs.environments import Step
 from protos.data import Arrays, Rows, to_rows
-from protos.settings import ReturnSettings
+from protos.support.settings import ReturnSettings
 
 
 class RewardStandardizer:
@@ -25,8 +25,10 @@ class RewardStandardizer:
         return (rewards - self._mean) / max(deviation, 1e-8)
 
 
-class TransitionBuilder:
-    """Each valid step starts one window, which closes after n steps or at a cut.
+class NStepAdder:
+    """An `Adder` of n-step transitions.
+
+    Each valid step starts one window, which closes after n steps or at a cut.
 
     A cut is the end of an episode or of a segment. `add` only buffers: `take` does the
     arithmetic for all buffered steps at once.

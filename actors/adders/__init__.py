@@ -1,0 +1,1 @@
+"""Adders turn an actor's steps into rows for replay."""

@@ -1,0 +1,23 @@
+"""The interface of an adder."""
+
+from typing import Protocol
+
+from actors.envs.environments import Step
+from protos.data import Rows
+
+
+class Adder(Protocol):
+    """Collects the steps of N environments, and gives out the rows that they have completed.
+
+    while acting:
+        adder.add(envs.step(policy.act(envs.obs)))
+        if it is time to send:
+            writer.write(adder.take())
+    writer.write(adder.take(drain=True))
+    """
+
+    def add(self, step: Step) -> None: ...
+
+    def take(self, drain: bool = False) -> Rows:
+        """`drain` also completes the rows that still wait for later steps."""
+        ...

@@ -1,0 +1,1 @@
+"""The edge between environments and Repertory: building, describing and stepping them."""

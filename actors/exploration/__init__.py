@@ -1,0 +1,1 @@
+"""Exploration: noise processes, and how they change a policy's actions."""

@@ -1,0 +1,1 @@
+"""What every package needs: errors, pip hints, references to user code, and setting types."""

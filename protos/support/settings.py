@@ -1,0 +1,107 @@
+"""The base of every config section, and value types that read numbers as people type them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    TypeAdapter,
+    WrapValidator,
+)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if not isinstance(value, str):
+        return value
+    if "," in value:
+        raise ValueError("write numbers without commas, as in 0.99 or 1_000_000")
+    try:
+        return int(value)
+    except ValueError:
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("expected a number") from None
+
+
+def _items(value: Any) -> Any:
+    """Accepts `a,b` for a list, since `ray submit` cannot pass brackets or spaces."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
+    return [value] if isinstance(value, int | float | dict) else value
+
+
+def _keyword(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+AsNumber = BeforeValidator(_number)
+AsList = BeforeValidator(_items)
+AsKeyword = BeforeValidator(_keyword)
+
+Real = Annotated[float, AsNumber]
+Positive = Annotated[float, Field(gt=0), AsNumber]
+NonNegative = Annotated[float, Field(ge=0), AsNumber]
+Share = Annotated[float, Field(ge=0, le=1), AsNumber]
+Rate = Annotated[float, Field(gt=0, le=1), AsNumber]
+Count = Annotated[int, Field(ge=1, le=10**15), AsNumber]
+Natural = Annotated[int, Field(ge=0, lt=2**63), AsNumber]
+Reference = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")]
+# Validated apart from their section, which would strip white space from the user's strings.
+_KWARGS = TypeAdapter(
+    dict[str, JsonValue], config=ConfigDict(allow_inf_nan=False, defer_build=True)
+)
+Kwargs = Annotated[
+    dict[str, JsonValue], WrapValidator(lambda given, _: _KWARGS.validate_python(given))
+]
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """Marks a setting that cannot change on resume: `Annotated[int, Fixed("why not")]`."""
+
+    reason: str
+    # How it must compare with the source run's, with `--init-from`.
+    warm_start: Literal["free", "same", "same if given", "set in both"] = "free"
+    # A switch in the same section. While that is off, the setting may change.
+    only_with: str | None = None
+    # The setting in the same section whose value it takes when it is unset.
+    unset_means: str | None = None
+
+
+ShapesRows = Fixed("the stored rows were made with it")
+ShapesNetworks = Fixed("the stored networks were trained with it", "same")
+
+
+class Section(BaseModel):
+    """One section of the config. A field's docstring is its entry in the reference."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+class ReturnSettings(Section):
+    """The algorithm's settings that actors apply, since they form the transitions."""
+
+    gamma: Annotated[Share, ShapesRows] = 0.99
+    """Discount per env step."""
+    n_step: Annotated[Count, Field(le=1000), ShapesRows] = 3
+    """Rewards summed in one transition."""
+    segments: Annotated[bool, ShapesRows] = False
+    """Cut experience every `n_step` steps, and bootstrap each step from its segment's end."""
+    standardize_rewards: Annotated[bool, ShapesRows] = False
+    """Standardise each reward by a running mean and deviation. Subtracting the mean changes the
+    best policy wherever episodes can end early."""
