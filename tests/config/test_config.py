@@ -4,6 +4,7 @@ from repertory import Config, InputError, load_config
 from repertory.config import yaml_text
 from repertory.config.loading import parse_assignments, to_yaml
 from repertory.config.presets import describe_presets
+from repertory.store.directory import RunDirectory
 
 CLEAN = """\
 env:
@@ -163,8 +164,7 @@ def test_every_preset_resolves_and_is_named_for_its_task_and_algorithm(name):
 def test_a_run_begun_with_a_preset_resumes_by_it_after_the_preset_is_retuned(tmp_path):
     earlier = load_config("halfcheetah-sac", algo={"gamma": 0.99}, run={"env_steps": 5})
     (tmp_path / "config.yaml").write_text(to_yaml(earlier))
-    (tmp_path / "checkpoints").mkdir()
-    (tmp_path / "checkpoints/00000001.safetensors").touch()
+    RunDirectory(tmp_path).record(id="a run")
     resume = {"dir": tmp_path, "resume": True}
     resumed, preset = load_config("halfcheetah-sac", run=resume), load_config("halfcheetah-sac")
     assert resumed.algo.gamma == 0.99 != preset.algo.gamma

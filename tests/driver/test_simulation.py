@@ -19,7 +19,7 @@ SEEDS = 200
 
 
 @pytest.fixture(autouse=True)
-def _no_log(caplog):
+def _no_log():
     logging.disable()
     yield
     logging.disable(logging.NOTSET)

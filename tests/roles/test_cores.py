@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from repertory import Config
-from repertory.backends.ray.cluster import Cluster
+from repertory.driver.placement import Placement
 from repertory.roles.cores import usable_cores
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
@@ -54,5 +54,9 @@ def test_the_learner_gets_a_thread_for_each_core_of_its_own(
     learner, embedded, cores, hyperthreads, actors, threads, monkeypatch
 ):
     monkeypatch.setattr("repertory.roles.cores._hyperthreads", lambda: hyperthreads)
-    cluster = SimpleNamespace(_config=Config(env="a", learner=learner), is_embedded=embedded)
-    assert Cluster.learner_threads(cluster, cores, actors) == threads
+    placement = SimpleNamespace(
+        _config=Config(env="a", learner=learner),
+        _backend=SimpleNamespace(is_local=embedded),
+        _pool=SimpleNamespace(wanted=actors),
+    )
+    assert Placement.learner_threads(placement, cores) == threads

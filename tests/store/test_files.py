@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import safetensors.numpy
-from repertory.store.saver import Lane
 
+from benchmarks.runs import eventually
 from repertory import InputError, load_policy
+from repertory.backends.clock import SystemClock
 from repertory.store import archive
 from repertory.store.checkpoints import latest_checkpoint, read_checkpoint
 from repertory.store.journal import read_journal
@@ -61,10 +62,11 @@ def test_the_journal_leaves_out_cut_lines_and_steps_that_were_lost(tmp_path):
     assert read_journal(tmp_path / "journal") == [{"wall_s": 1}, {"wall_s": 3}]
 
 
-def test_a_lane_reports_a_failed_job_and_goes_on():
-    lane, done = Lane(), []
-    lane.submit("a", lambda: 1 / 0)
-    lane.submit("b", lambda: done.append(True))
+def test_a_queue_reports_a_failed_job_and_goes_on():
+    jobs, done = SystemClock().jobs(), []
+    jobs.submit("a", lambda: 1 / 0)
+    jobs.submit("b", lambda: done.append(True))
+    eventually(lambda: jobs.is_idle, 10)
     with pytest.raises(ZeroDivisionError):
-        lane.wait(10)
+        jobs.check()
     assert done == [True]
