@@ -40,7 +40,10 @@ class RateLimiter:
         """`env_steps_then` and `unstored_rows`, which actors held, are from when it was asked."""
         if size < self._warmup_rows:
             self._origin_env_steps = env_steps_then + self._warmup_rows - size
-            self._origin_updates, self._late_rows = self.updates, unstored_rows
+            # Held rows may have earned their updates already, before replay was lost.
+            spent = math.ceil(self.updates / self._band[1]) if self._band else 0
+            self._late_rows = min(unstored_rows, max(0, env_steps_then - spent))
+            self._origin_updates = self.updates
         elif not self.is_warm:
             # Rows that were only held up earn their updates. Rows from a save earn none.
             filled_at = env_steps_then + self._warmup_rows - size

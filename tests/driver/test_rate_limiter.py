@@ -73,3 +73,14 @@ def test_the_actor_count_settles_without_oscillating(needed, count):
 )
 def test_the_bottleneck_is_the_role_that_the_others_wait_for(shares, bottleneck):
     assert Measures(wait_shares=dict(zip(WAITS, shares, strict=True))).bottleneck == bottleneck
+
+
+@pytest.mark.parametrize(("updates", "allowed"), [(0, 50), (280, 20)])
+def test_rows_that_actors_held_earn_their_updates_once(updates, allowed):
+    limiter = RateLimiter((8,), batch_size=8, warmup_rows=10)
+    limiter.count(env_steps=300)
+    limiter.observe_replay(250, 300, unstored_rows=50)
+    limiter.count(updates=updates)
+    limiter.observe_replay(0, 300, unstored_rows=50)
+    limiter.observe_replay(300, 300)
+    assert limiter.updates_allowed() == allowed - 10
