@@ -8,6 +8,7 @@ from actors.adders.adder import Adder
 from actors.envs.environments import Environments
 from actors.exploration.explorer import Explorer
 from protos.data import Arrays, Rows, count_bytes, count_rows
+from protos.spec import MASK
 
 # A call costs the same up to a few hundred rows, and rows of images are large.
 ROWS_PER_SEND = 512
@@ -49,11 +50,12 @@ class Actor:
         """
         if not self._writer.has_room():
             return None
+        mask = self.envs.obs.get(MASK)
         if self.policy is None:
-            actions = self.explorer.random_actions()
+            actions = self.explorer.random_actions(mask)
         else:
             chosen = self.policy.act(self.envs.obs, noise_scale)
-            actions = self.explorer.perturb(chosen, env_steps, noise_scale)
+            actions = self.explorer.perturb(chosen, env_steps, noise_scale, mask)
         step = self.envs.step(actions)
         self._adder.add(step)
         if step.last.any():

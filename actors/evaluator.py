@@ -5,16 +5,23 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from actors.actor import Policy
-from actors.envs.environments import Environments, Episode
+from actors.envs.environments import Environments
+from actors.envs.episodes import Episode, TaskReport
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The episodes of one evaluation."""
+
     returns: tuple[float, ...]
     env_steps: int
     capped_episodes: int
     # One more episode, as an MP4 file.
     video: bytes | None = field(default=None, repr=False)
+    # None if no episode's last `info` has `is_success` or `success`.
+    success_rate: float | None = None
+    # The mean of each of `env.info_keys`.
+    info: dict[str, float] = field(default_factory=dict, hash=False)
 
     @property
     def mean_return(self) -> float:
@@ -35,7 +42,7 @@ class Evaluator:
     def __init__(self, envs: Environments, policy: Policy, episodes: int) -> None:
         self._envs = envs
         self._policy = policy
-        self._owed = (episodes + np.arange(envs.size)[::-1]) // envs.size
+        self._owed = (episodes + np.arange(envs.copies)[::-1]) // envs.copies
         self._episodes: list[Episode] = []
         envs.reset()
 
@@ -55,4 +62,5 @@ class Evaluator:
             returns=tuple(episode.total_reward for episode in self._episodes),
             env_steps=sum(episode.length for episode in self._episodes),
             capped_episodes=sum(episode.capped for episode in self._episodes),
+            **TaskReport.of(self._episodes)._asdict(),
         )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from protos.support.settings import (
     AsKeyword,
@@ -12,6 +12,7 @@ from protos.support.settings import (
     NonNegative,
     Positive,
     Rate,
+    Real,
     Reference,
     Section,
     ShapesNetworks,
@@ -29,6 +30,14 @@ class Wrapper(Section):
         return {"id": value} if isinstance(value, str) else value
 
 
+Keys = Annotated[tuple[Annotated[str, Field(min_length=1), BeforeValidator(str)], ...], AsList]
+Reading = Annotated[Literal["vector", "channels_first", "channels_last"], AsKeyword]
+Bound = Real | tuple[Real, ...]
+
+# What a config or a policy of format 1 means, since it has none of these keys.
+FORMAT_1_ENV = {"action_masks": False, "legacy_reading": True}
+
+
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1), ShapesRows]
     """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`."""
@@ -40,6 +49,24 @@ class EnvSettings(Section):
     """Consecutive observations that the networks see together."""
     max_episode_steps: Count | None = None
     """Truncate episodes at this length, in place of a registered limit."""
+    critic_only: Annotated[Keys, ShapesNetworks] = ()
+    """Keys of the observation that only critics see. Dots reach nested ones, as in `arm.force`."""
+    ignore: Annotated[Keys, ShapesNetworks] = ()
+    """Keys of the observation that nothing sees. They may be of any space."""
+    read_as: Annotated[dict[str, Reading] | Reading | None, ShapesNetworks] = None
+    """`vector`, `channels_first` or `channels_last`, for arrays of two or more axes: for all, or by
+    key. Unset: by shape and bounds."""
+    action_bounds: Annotated[Annotated[tuple[Bound, Bound], AsList] | None, ShapesRows] = None
+    """`low,high`, for where a Box of actions has no bound. Each is a number, or a list with one
+    for each element."""
+    action_masks: Annotated[bool, ShapesRows] = True
+    """Apply the environment's action mask, if it has one."""
+    info_keys: Annotated[Keys, Field(max_length=32)] = ()
+    """Numbers in the `info` of an episode's last step to report. Dots reach nested ones."""
+    one_per_process: bool = False
+    """The simulator allows only one copy in a process. `actors.envs` and `eval.envs` are then 1."""
+    legacy_reading: Annotated[bool, ShapesRows] = False
+    """Read images and vector environments as format 1 did. Files of that format set it."""
 
 
 class ExplorationSettings(Section):

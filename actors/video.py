@@ -13,7 +13,8 @@ import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
 from actors.actor import Policy
-from actors.envs.environments import Environments
+from actors.envs.copies import Purpose
+from actors.envs.environments import Environments, Expected
 from actors.settings import EnvSettings
 from protos.support.errors import InputError
 from protos.support.extras import missing_extra, require
@@ -37,12 +38,18 @@ def prepare_offscreen() -> None:
 class Camera:
     """An environment of its own that draws. One that cannot is refused here, at the start."""
 
-    def __init__(self, settings: EnvSettings, rng: np.random.Generator, max_steps: int) -> None:
+    def __init__(
+        self,
+        settings: EnvSettings,
+        rng: np.random.Generator,
+        max_steps: int,
+        expected: Expected,
+        copy_index: int = 0,
+    ) -> None:
         require("av")
         prepare_offscreen()
-        self.envs = Environments(
-            settings, 1, rng, evaluation=True, max_episode_steps=max_steps, render_mode="rgb_array"
-        )
+        purpose = Purpose(evaluation=True, first_copy_index=copy_index, render_mode="rgb_array")
+        self.envs = Environments(settings, 1, rng, purpose, expected, max_steps)
         self.envs.reset()
         try:
             self.frame()
@@ -56,8 +63,9 @@ class Camera:
         if picture is None:
             if not self.envs.spec.images:
                 raise InputError('it draws nothing. A factory must take render_mode="rgb_array"')
-            channels = self.envs.spec.images["image0"].planes[0]
-            planes = self.envs.obs["image0"][0, -channels:] / self.envs.spec.images["image0"].peak
+            name, image = next(iter(self.envs.spec.images.items()))
+            channels = image.planes[0]
+            planes = self.envs.obs[name][0, -channels:] / image.peak
             picture = np.moveaxis(planes, 0, -1) if channels == 3 else planes.max(0)
         return _as_rgb(np.asarray(picture))
 
@@ -89,7 +97,8 @@ class Filming:
         frame = av.VideoFrame.from_ndarray(self._camera.frame(), format="rgb24")
         self._container.mux(self._stream.encode(frame))
         envs = self._camera.envs
-        if not envs.step(self._policy.act(envs.obs)).last[0]:
+        envs.step(self._policy.act(envs.obs))
+        if not envs.has_ended[0]:
             return None
         with closing(self._container):
             self._container.mux(self._stream.encode())

@@ -15,7 +15,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from actors.envs.environments import Episode
+from actors.envs.episodes import Episode
 from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import eventually

@@ -5,6 +5,7 @@ import torch
 
 from learner.sources.device_copy import CopyPlan, DeviceCopy
 from learner.sources.resident import ResidentReplay
+from protos.actions import NestedActions
 from protos.data import ReplayCopy, Tail
 from protos.rows import Schema
 from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
@@ -24,9 +25,20 @@ ATARI = EnvSpec(
 
 
 def with_actions(robot: EnvSpec, kind: str) -> EnvSpec:
-    """For a discrete algorithm, it has a choice for each of its joints."""
-    choices = DiscreteActions(size=robot.actions.size)
-    return robot.model_copy(update={"actions": choices}) if kind == "discrete" else robot
+    """For a discrete algorithm, it has an option for each of its joints. For a mixed one, both."""
+    choice = DiscreteActions(size=robot.actions.size)
+    mixed = NestedActions(container="tuple", children=((0, choice), (1, robot.actions)))
+    actions = {"continuous": robot.actions, "discrete": choice, "mixed": mixed}
+    return robot.model_copy(update={"actions": actions[kind]})
+
+
+def random_actions(spec: EnvSpec, count: int, rng: np.random.Generator) -> np.ndarray:
+    actions = spec.actions
+    choices = rng.integers(actions.choices or 1, size=(count, len(actions.choices)))
+    amounts = 2 * rng.random((count, actions.amounts), np.float32) - 1
+    if actions.amounts:
+        return np.concatenate([amounts, choices], axis=1, dtype=np.float32)
+    return choices[:, 0] if isinstance(actions, DiscreteActions) else choices
 
 
 def made_up_tail(spec: EnvSpec, count: int) -> Tail:
@@ -43,8 +55,8 @@ def made_up_tail(spec: EnvSpec, count: int) -> Tail:
             for digest in set(np.unique(rows[column.name]).tolist()) - frames.keys():
                 pixels = rng.integers(256, size=column.shape[1:], dtype=np.uint8)
                 frames[digest] = pixels.astype(column.dtype).tobytes()
-        elif column.dtype.kind == "i":
-            rows[column.name] = rng.integers(spec.actions.size, size=shape)
+        elif column.role == "action":
+            rows[column.name] = random_actions(spec, count, rng)
         else:
             rows[column.name] = 2 * rng.random(shape, np.float32) - 1
     rows["discount"][:] = 0.99

@@ -1,7 +1,5 @@
 """A policy as actors, the evaluator and users run it: NumPy in and out, on the CPU."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -9,20 +7,15 @@ import torch
 from torch import Tensor
 
 from learner.algorithms import ALGORITHMS
+from learner.networks.users import import_networks
+from learner.recording.python_values import users_modules
 from learner.recording.tape import Replay, find_target, record
 from learner.scaling import ObservationScaler
 from learner.settings import AlgorithmSettings
+from learner.torch_state import seeded_initializers, torch_defaults
 from protos.data import Arrays
-from protos.spec import EnvSpec
+from protos.spec import MASK, EnvSpec
 from protos.support.errors import InputError
-
-
-@contextmanager
-def seeded_initializers(seed: int) -> Iterator[None]:
-    """Modules draw their first weights from torch's global generator. This only borrows it."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def load_tensors(tensors: dict[str, Tensor], arrays: Arrays) -> None:
@@ -44,11 +37,15 @@ def prefixed(**parts: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class ActingPolicy:
+    """It reads only the parts that a policy may see, and an action mask if it is given one."""
+
     def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0) -> None:
-        with seeded_initializers(seed):
+        import_networks(settings)
+        with torch_defaults(), seeded_initializers(seed):
             self.network = ALGORITHMS[settings.name].algorithm.Policy(spec, settings)
+            self.scaler = ObservationScaler(spec.seen, settings.normalize_obs)
         self.network.requires_grad_(False).eval()
-        self.scaler = ObservationScaler(spec, settings.normalize_obs)
+        self._parts = (*spec.shapes, MASK)
         self._generator = torch.Generator().manual_seed(seed)
         self._tensors = prefixed(policy=self.network.state_dict(), scaler=self.scaler.tensors())
 
@@ -56,20 +53,25 @@ class ActingPolicy:
         load_tensors(self._tensors, arrays)
 
     def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
-        tensors = {name: torch.from_numpy(part) for name, part in obs.items()}
-        return self._forward(tensors, noise_scale).numpy()
+        return self._forward(self._tensors_of(obs), noise_scale).numpy()
+
+    def _tensors_of(self, obs: Arrays) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(obs[name]) for name in self._parts if name in obs}
 
     def _forward(self, obs: dict[str, Tensor], noise_scale: float) -> Tensor:
-        with torch.no_grad():
+        with torch_defaults(), torch.no_grad():
             return self.network.act(self.scaler(obs), noise_scale, self._generator)
 
 
 class RolloutPolicy(ActingPolicy):
-    """For one thread, and batches of one size. The built-in networks then run from a tape."""
+    """For one thread, and batches of one size. The built-in networks then run from a tape.
+
+    Users' own do not, since a tape would freeze the Python values that they read.
+    """
 
     def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0) -> None:
         super().__init__(spec, settings, seed)
-        self._is_built_in = settings.policy is None
+        self._is_built_in = settings.policy is None and not users_modules(self.network)
         self._taped_scale: float | None = None
         self._inputs: Arrays = {}
 
@@ -77,16 +79,16 @@ class RolloutPolicy(ActingPolicy):
         if not self._is_built_in:
             return super().act(obs, noise_scale)
         if noise_scale == self._taped_scale:
-            for name, part in obs.items():
-                self._inputs[name][...] = part
+            for name, part in self._inputs.items():
+                part[...] = obs[name]
             self._replay()
         else:
             self._record(obs, noise_scale)
         return self._actions.copy()
 
     def _record(self, obs: Arrays, noise_scale: float) -> None:
-        self._inputs = {name: part.copy() for name, part in obs.items()}
-        tensors = {name: torch.from_numpy(part) for name, part in self._inputs.items()}
-        forward = partial(self._forward, tensors, noise_scale)
-        self._replay: Replay[Tensor] = record(forward, find_target()[0])
+        self._inputs = {name: obs[name].copy() for name in self._parts if name in obs}
+        forward = partial(self._forward, self._tensors_of(self._inputs), noise_scale)
+        with torch_defaults():
+            self._replay: Replay[Tensor] = record(forward, find_target()[0])
         self._actions, self._taped_scale = self._replay.result.numpy(), noise_scale

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from learner.networks import PolicyNetwork
 from learner.networks.layers import Observation
 from learner.settings import AlgorithmSettings
 from learner.trainable import Trainable
+from protos.actions import ActionKind
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
 
 Metrics = dict[str, Tensor]
 
@@ -20,7 +22,7 @@ class Batch(NamedTuple):
     """A field for each role in the row schema. Observations and rewards are already scaled."""
 
     obs: Observation
-    action: Tensor  # [B, A] in [-1, 1], or [B] indices
+    action: Tensor  # internal, as protos/actions.py has it
     reward: Tensor  # [B]
     discount: Tensor  # [B]
     next_obs: Observation
@@ -55,7 +57,7 @@ class Algorithm(ABC):
 
     Settings: ClassVar[type[AlgorithmSettings]]
     Policy: ClassVar[type[PolicyNetwork]]  # built from the spec and the settings
-    actions: ClassVar[Literal["continuous", "discrete"]]
+    actions: ClassVar[ActionKind]  # one for mixed actions takes discrete ones too
 
     policy: Trainable
     policy_period = 1
@@ -67,6 +69,10 @@ class Algorithm(ABC):
     def update(self, batch: Batch, due: Due) -> Outcome:
         """One update. It is recorded and replayed, so it changes only tensors, in place, and
         never reads a tensor's value in Python."""
+
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        """The learned value [B] of each action, in scaled rewards."""
+        raise InputError(f"{type(self).__name__} has no method `q` to give values")
 
     def reapply_settings(self) -> None:  # noqa: B027
         """Once stored tensors are loaded, resets those that a setting decides, in place."""

@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.acting import load_tensors, prefixed, seeded_initializers
-from learner.algorithm import Algorithm, Batch, Context, Due, Metrics, Outcome
-from learner.algorithms import ALGORITHMS
+from learner.algorithm import Batch, Due, Metrics, Outcome
 from learner.errors import DivergedError
+from learner.parts import Parts
 from learner.precision import Bfloat16Products
+from learner.recording.python_values import ValueWatch, global_random_state, is_users, users_modules
 from learner.recording.update import Launch, RecordedUpdates
-from learner.scaling import ObservationScaler, RewardScaler
 from learner.settings import AlgorithmSettings
 from learner.sizes import MAX_RECORDING_BYTES, footprint
 from learner.sources.source import BatchSource, Survey, importance_weights
-from learner.trainable import Follower
 from protos.data import Arrays
 from protos.rows import OBSERVATION_ROLES, by_role
 from protos.spec import EnvSpec
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
 GPU_LAUNCH_UPDATES = 8
+# Updates between two checks of a recording of users' code.
+FIRST_CHECK_GAP, MAX_CHECK_GAP = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,7 @@ class _Update:
     """
 
     source: BatchSource
-    algorithm: Algorithm
-    average: Follower
-    scaler: ObservationScaler
-    reward_scale: Tensor
+    parts: Parts
     beta: Tensor
     generator: torch.Generator
     bf16: bool
@@ -47,16 +44,16 @@ class _Update:
     def __call__(self, due: Due) -> Outcome:
         rows, chances = self.source.draw(self.generator)
         fields = by_role(rows)
-        fields |= {role: self.scaler(fields[role]) for role in OBSERVATION_ROLES}
-        fields["reward"] = reward = fields["reward"] * self.reward_scale
+        fields |= {role: self.parts.scale(fields[role]) for role in OBSERVATION_ROLES}
+        fields["reward"] = reward = self.parts.rewards(fields["reward"])
         weight = (
             torch.ones_like(reward) if chances is None else importance_weights(chances, self.beta)
         )
         with Bfloat16Products() if self.bf16 else nullcontext():
-            priorities, metrics = self.algorithm.update(Batch(**fields, weight=weight), due)
+            priorities, metrics = self.parts.algorithm.update(Batch(**fields, weight=weight), due)
         self.source.report(priorities.detach())
         if due.policy:
-            self.average.follow()
+            self.parts.average.follow()
         return Outcome(priorities.detach(), {name: t.detach() for name, t in metrics.items()})
 
 
@@ -82,17 +79,13 @@ class Learner:
         # The `meta` device, on which tests look for stray CPU tensors, has no generator.
         self.generator = torch.Generator("cpu" if device.type == "meta" else device)
         self.generator.manual_seed(seed)
-        self.scaler = ObservationScaler(spec, settings.normalize_obs).to(device)
-        self.rewards = RewardScaler(settings.scale_rewards, device)
         self._beta = torch.full((), settings.beta, device=device)
-        context = Context(spec, device, self.generator, self.rewards.scale)
-        with seeded_initializers(seed + 1):
-            self.algorithm = ALGORITHMS[settings.name].algorithm(settings, context)
-        self.average = Follower(self.algorithm.policy, settings.average_rate)
-
-        parts = {name: p for name, p in vars(self.algorithm).items() if hasattr(p, "tensors")}
-        parts |= {"average": self.average, "scaler": self.scaler, "rewards": self.rewards}
-        self.tensors = prefixed(**{name: part.tensors() for name, part in parts.items()})
+        self._parts = parts = Parts(spec, settings, device, self.generator, seed + 1)
+        self.algorithm, self.average, self.rewards = parts.algorithm, parts.average, parts.rewards
+        self.scaler, self.tensors = parts.scalers["scaler"], parts.tensors
+        watched: list[object] = [self.algorithm] if is_users(type(self.algorithm)) else []
+        self._watch = ValueWatch([*watched, *(m for n in parts.networks for m in users_modules(n))])
+        self._check_gap = self._updates_to_check = FIRST_CHECK_GAP
         # The estimate spares an attempt that would fail. The limit also holds for users' networks.
         fits = footprint(spec, settings).recording_bytes <= MAX_RECORDING_BYTES
         check_bytes = 2 * sum(tensor.nbytes for tensor in self.tensors.values())
@@ -105,14 +98,17 @@ class Learner:
     def draw_from(self, source: BatchSource) -> None:
         """Records each kind of update on this source, which need not have any rows yet."""
         self.source, self._layout = source, source.layout
-        parts = self.algorithm, self.average, self.scaler, self.rewards.scale, self._beta
-        update = _Update(source, *parts, self.generator, self._bf16)
+        update = _Update(source, self._parts, self._beta, self.generator, self._bf16)
         state = [*self.tensors.values(), *source.state]
         self.update = RecordedUpdates(update, state, self.generator, self._graphs, self._tape_bytes)
         policy_period = self.algorithm.policy_period
         numbers = 1, policy_period, policy_period * self.settings.target_period
         singles: list[Launch] = [(self._due(number),) for number in numbers]
+        random_state = global_random_state()
         self.update.record(dict.fromkeys([*singles, self._long_launch]))
+        if self._watch and global_random_state() != random_state:
+            self.update.give_up("they draw from Python's or NumPy's random generator")
+        self._watch_python_values(0)
 
     def drop_source(self) -> None:
         """Frees the source's memory, to make room for the next."""
@@ -132,6 +128,7 @@ class Learner:
             self.draw_from(self.source)
         if survey := self.source.take_survey(self.generator):
             self._observe(survey)
+        self._watch_python_values(made)
         goal, long_launch = self.updates + made, self._long_launch
         launches = []
         while self.updates < goal:
@@ -142,6 +139,18 @@ class Learner:
             self.updates += len(launch)
         self._metrics |= self.update(launches)
         return made
+
+    def _watch_python_values(self, updates: int) -> None:
+        """Users' code may read values that change, which a recording has taken as constants."""
+        if not (self._watch and self.update.enabled):
+            return
+        if name := self._watch.changed():
+            self.update.give_up(f"the Python value {name} changes. A tensor or a buffer may")
+        # Others, such as the time, show only in their effect.
+        self._updates_to_check -= updates
+        if self._updates_to_check <= 0:
+            self._check_gap = self._updates_to_check = min(2 * self._check_gap, MAX_CHECK_GAP)
+            self.update.check_again()
 
     def _upcoming(self, count: int) -> Launch:
         return tuple(map(self._due, range(self.updates + 1, self.updates + 1 + count)))
@@ -154,12 +163,13 @@ class Learner:
     def _observe(self, survey: Survey) -> None:
         """Moves the statistics and the schedules on."""
         fields = by_role(survey.rows)
-        self.scaler.observe(fields.get("obs", {}), survey.stands_for)
-        self.rewards.observe(fields["reward"], survey.stands_for, survey.peak_reward)
+        for scaler in self._parts.scalers.values():
+            scaler.observe(fields["obs"], survey.stands_for)
+        self.rewards.observe(fields["reward"], survey.stands_for, survey.largest_rewards)
         progress = min(1, self.updates / self.settings.beta_updates)
         self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
         if not self._is_calibrated:
-            self.algorithm.calibrate(fields["reward"], fields["discount"])
+            self.algorithm.calibrate(self.rewards.clip(fields["reward"]), fields["discount"])
             self._is_calibrated = True
 
     def metrics(self) -> dict[str, float]:
@@ -174,7 +184,7 @@ class Learner:
 
     def weights(self) -> Arrays:
         """What an `ActingPolicy` loads."""
-        return self._download(prefixed(policy=self.average.tensors(), scaler=self.scaler.tensors()))
+        return self._download(self._parts.published)
 
     def state(self) -> Arrays:
         random_state = {f"rng.{self.device.type}": self.generator.get_state().numpy()}
@@ -182,8 +192,7 @@ class Learner:
 
     def restore(self, state: Arrays) -> None:
         """Continues from `state`. Random state carries over only within a kind of device."""
-        # New `optimizer_kwargs` may add a moment, which then starts at zero, or drop one.
-        self._load(state, left_out=set(filter(_is_moment, self.tensors.keys() ^ state.keys())))
+        self._parts.load(state, with_moments=True)
         if (random_state := state.get(f"rng.{self.device.type}")) is not None:
             self.generator.set_state(torch.tensor(random_state))
         self.updates = int(state["updates"])
@@ -191,16 +200,8 @@ class Learner:
 
     def adopt_networks(self, state: Arrays) -> None:
         """Starts from another run's networks and statistics, with fresh optimisers."""
-        self._load(state, left_out=set(filter(_is_moment, self.tensors.keys() | state.keys())))
+        self._parts.load(state, with_moments=False)
         self._is_calibrated = int(state["updates"]) > 0
-
-    def _load(self, state: Arrays, left_out: set[str]) -> None:
-        left_out = left_out | {name for name in state if name.startswith(("rng.", "updates"))}
-        load_tensors(
-            {name: tensor for name, tensor in self.tensors.items() if name not in left_out},
-            {name: array for name, array in state.items() if name not in left_out},
-        )
-        self.algorithm.reapply_settings()
 
     def _download(self, tensors: dict[str, Tensor]) -> Arrays:
         arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
@@ -208,7 +209,3 @@ class Learner:
             if not np.isfinite(array).all():
                 raise DivergedError(f"{name} after update {self.updates}")
         return arrays
-
-
-def _is_moment(name: str) -> bool:
-    return ".optimizer." in name

@@ -1,19 +1,27 @@
 """Brings observations and rewards to a size that networks learn well from."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from learner.networks.layers import Observation
-from protos.spec import VECTOR, EnvSpec
+from protos.spec import Layout, Leaf
+from protos.support.notices import warn_once
 
 MAX_DEVIATIONS = 10.0
 # An element that hardly moves must not have its rounding errors blown up to unit size.
 MIN_DEVIATION, MIN_RELATIVE_DEVIATION = 1e-6, 1e-4
 MAX_SCALED_REWARD = 10.0
+# A rare value this many times the size of the others is an outlier, and sets no scale.
+OUTLIER_RATIO = 100.0
+# Of an observation's values in a survey, fewer than this share are rare.
+RARE_SHARE = 0.02
+# A reward is no outlier once it has come more often than this.
+RARE_REWARDS = 2
 
 
 class ObservationScaler(nn.Module):
-    """Standardises the real elements of the vector, and scales images to [0, 1]."""
+    """Standardises the real elements of a layout's vector, and scales its images to [0, 1]."""
 
     count: Tensor
     mean: Tensor
@@ -22,13 +30,19 @@ class ObservationScaler(nn.Module):
     shift: Tensor
     is_real: Tensor
 
-    def __init__(self, spec: EnvSpec, normalize: bool) -> None:
+    def __init__(self, layout: Layout, normalize: bool) -> None:
         super().__init__()
-        is_real = [leaf.kind == "real" for leaf in spec.vector_leaves for _ in range(leaf.width)]
+        is_real = [leaf.kind == "real" for leaf in layout.vector_leaves for _ in range(leaf.width)]
+        self._layout, self._vector = layout, layout.vector
         self._normalize = normalize and any(is_real)
-        self._peaks = {name: leaf.peak for name, leaf in spec.images.items()}
-        width = len(is_real) * spec.frame_stack
-        mask = torch.tensor(is_real * spec.frame_stack, dtype=torch.bool)
+        self.images = nn.ModuleDict(
+            {
+                name: _ImageScaler(leaf, layout.shapes[name][0], normalize)
+                for name, leaf in layout.images.items()
+            }
+        )
+        width = len(is_real) * layout.frame_stack
+        mask = torch.tensor(is_real * layout.frame_stack, dtype=torch.bool)
         self.register_buffer("is_real", mask, persistent=False)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
@@ -37,47 +51,131 @@ class ObservationScaler(nn.Module):
         self.register_buffer("gain", torch.ones(width))
 
     def forward(self, obs: Observation) -> Observation:
-        scaled = {name: obs[name] / peak for name, peak in self._peaks.items()}
+        scaled = {name: scale(obs[name]) for name, scale in self.images.items()}
         if self._normalize:
-            standard = (obs[VECTOR] - self.shift).mul_(self.gain)
-            scaled[VECTOR] = standard.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            standard = (obs[self._vector] - self.shift).mul_(self.gain)
+            scaled[self._vector] = standard.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
         return obs | scaled
 
     def observe(self, obs: Observation, count: int) -> None:
         """Adds observations [N, ...] to the statistics, as a sample of `count` of them."""
+        for name, scaler in self.images.items():
+            assert isinstance(scaler, _ImageScaler)
+            scaler.observe(obs[name])
         if not self._normalize:
             return
-        values = obs[VECTOR].double()
+        values = self._without_outliers(obs[self._vector].double())
         mean = values.mean(0)
         variance = (values - mean).square_().mean(0)
         self.count += count
         share, delta = count / self.count, mean - self.mean
         self.variance.lerp_(variance, share).add_(delta.square() * share * (1 - share))
         self.mean += share * delta
-        floor = MIN_DEVIATION + MIN_RELATIVE_DEVIATION * self.mean.abs()
         self.shift.copy_(self.mean * self.is_real)
-        self.gain.copy_(torch.where(self.is_real, 1 / self.variance.sqrt().maximum(floor), 1))
+        self.gain.copy_(torch.where(self.is_real, 1 / self._deviation(), 1))
 
     def tensors(self) -> dict[str, Tensor]:
         return dict(self.state_dict())
+
+    def _deviation(self) -> Tensor:
+        floor = MIN_DEVIATION + MIN_RELATIVE_DEVIATION * self.mean.abs()
+        return self.variance.sqrt().maximum(floor)
+
+    def _without_outliers(self, values: Tensor) -> Tensor:
+        """[N, D], with the median in place of each."""
+        if values.is_meta:
+            return values
+        known = self._deviation()
+        is_suspect = ((values - self.mean).abs().amax(0) > OUTLIER_RATIO * known) & self.is_real
+        columns = is_suspect.nonzero()[:, 0]
+        if not len(columns):
+            return values
+        suspects = values[:, columns]
+        median = suspects.median(0).values
+        distances = (suspects - median).abs()
+        # Most values of a sparse element are the median itself, and say nothing of its size.
+        usual = distances.where(distances > 0, torch.nan).nanquantile(0.9, 0, interpolation="lower")
+        is_far = distances > OUTLIER_RATIO * usual.maximum(known[columns])
+        is_outlier = is_far & (is_far.double().mean(0) < RARE_SHARE)
+        for row, column in is_outlier.nonzero()[:1].tolist():
+            warn_once(
+                f"{self._name(int(columns[column]))} has an outlier, {suspects[row, column]:g}, "
+                "which is left out of the observation's statistics",
+                topic="observation outlier",
+            )
+        values[:, columns] = torch.where(is_outlier, median, suspects)
+        return values
+
+    def _name(self, column: int) -> str:
+        column %= len(self.mean) // self._layout.frame_stack
+        for leaf in self._layout.vector_leaves:
+            if column < leaf.width:
+                break
+            column -= leaf.width
+        return leaf.name + "".join(f"[{i}]" for i in np.unravel_index(column, leaf.shape))
+
+
+class _ImageScaler(nn.Module):
+    """Divides each channel by the highest value that is usual in it, or else by the space's bound.
+
+    A board whose bytes are codes from 0 to 10 would be all but black when divided by 255.
+    """
+
+    peak: Tensor
+
+    def __init__(self, leaf: Leaf, channels: int, normalize: bool) -> None:
+        super().__init__()
+        self._bound = leaf.peak
+        self._floor = 1.0 if leaf.dtype == "uint8" else leaf.peak / 255
+        self._is_fitted = normalize and leaf.is_fitted and self._bound > self._floor
+        if self._is_fitted:  # 0 until the first survey.
+            self.register_buffer("peak", torch.zeros(channels, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self._is_fitted:
+            return images / self._bound
+        gain = 1 / torch.where(self.peak > 0, self.peak, self._bound)
+        return (images * gain).clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+
+    def observe(self, images: Tensor) -> None:
+        if self._is_fitted:
+            peaks = (images.abs() if images.is_floating_point() else images).amax((2, 3)).float()
+            usual = peaks.sort(0).values[int((1 - RARE_SHARE) * len(peaks))]
+            self.peak.clamp_(min=usual.clamp(min=self._floor)[:, None, None])
 
 
 class RewardScaler:
     """`scale` brings rewards to a root mean square of 1, or less where a few are far larger.
 
-    A positive factor leaves the best policy as it is.
+    A positive factor leaves the best policy as it is. While there are outliers, rewards are
+    clipped to ±`limit` first. One reward is in up to `n_step` rows.
     """
 
-    def __init__(self, enabled: bool, device: torch.device) -> None:
+    def __init__(self, enabled: bool, n_step: int, device: torch.device) -> None:
         self._enabled = enabled
+        self._rare_rows = RARE_REWARDS * n_step
         self.scale = torch.ones((), device=device)
+        self.limit = torch.full((), torch.inf, device=device)
         self._count, self._mean_square, self._peak = torch.zeros(3, dtype=torch.float64).to(device)
 
-    def observe(self, rewards: Tensor, count: int, peak: float) -> None:
-        """Adds rewards [N] as a sample of `count` of them, whose largest size is `peak`."""
+    def __call__(self, rewards: Tensor) -> Tensor:
+        return self.clip(rewards) * self.scale
+
+    def clip(self, rewards: Tensor) -> Tensor:
+        return rewards.minimum(self.limit).maximum(-self.limit)
+
+    def observe(self, rewards: Tensor, count: int, largest: np.ndarray) -> None:
+        """Adds rewards [N] as a sample of `count` of them. `largest` has the sizes of the largest
+        in replay, in falling order."""
         if not self._enabled:
             return
-        rewards = rewards.double()
+        rewards, peak = rewards.double(), float(largest[0]) if len(largest) else 0.0
+        usual = float(largest[: self._rare_rows + 1][-1]) if len(largest) else 0.0
+        self.limit.fill_(torch.inf)
+        if peak > OUTLIER_RATIO * usual:
+            outlier, peak = peak, float(largest[largest <= OUTLIER_RATIO * usual][0])
+            self._set_aside(outlier, peak)
+            rewards = rewards.clamp(-peak, peak)
         self._count += count
         self._mean_square.lerp_(rewards.square().mean(), count / self._count)
         self._peak.clamp_(min=peak)
@@ -91,3 +189,17 @@ class RewardScaler:
             "mean_square": self._mean_square,
             "peak": self._peak,
         }
+
+    def _set_aside(self, outlier: float, peak: float) -> None:
+        limit = MAX_SCALED_REWARD * peak
+        self.limit.fill_(limit)
+        # It may have come before any other reward, and so have set the scale.
+        is_sound = self._peak <= OUTLIER_RATIO * peak
+        for statistic in self._count, self._peak:
+            statistic.mul_(is_sound)
+        warn_once(
+            f"A reward of size {outlier:g} is an outlier, over {OUTLIER_RATIO:g} times any usual "
+            f"one. It is learned from as {limit:g}, until such rewards have come "
+            f"{RARE_REWARDS + 1} times",
+            topic="reward outlier",
+        )

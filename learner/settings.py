@@ -44,7 +44,7 @@ StartsTemperature = Fixed(
 
 class AlgorithmSettings(ReturnSettings):
     name: Annotated[str, Fixed(ShapesNetworks.reason)] = "auto"
-    """The algorithm. Unset: `sac` for continuous actions, `rainbow` for discrete ones."""
+    """The algorithm. Unset: the one that suits the action space."""
     batch_size: Annotated[Count, Field(le=65_536)] = 256
     """Rows in one update."""
     hidden: Annotated[Widths, ShapesNetworks] = (128, 128)
@@ -142,7 +142,9 @@ class TD3Settings(DeterministicSettings):
     """Critic updates for each update of the policy and the targets."""
 
 
-class SACSettings(CriticSettings):
+class EntropySettings(CriticSettings):
+    """For algorithms whose policy is paid for its entropy."""
+
     temperature: Annotated[Positive, StartsTemperature] = 0.05
     """The entropy's weight against scaled rewards: its first value, or its only one."""
     learn_temperature: bool = True
@@ -150,14 +152,22 @@ class SACSettings(CriticSettings):
     temperature_lr: Positive | None = None
     """Its learning rate. Unset: `lr`."""
     target_entropy: Real | None = None
-    """Unset: minus the number of action elements."""
+    """Of the amounts. Unset: minus their number."""
+
+    def companion_defaults(self) -> dict[str, dict[str, Any]]:
+        return {"exploration": {"kind": "none"}}
+
+
+class SACSettings(EntropySettings):
     target_policy: Annotated[bool, ShapesNetworks] = False
     """Draw next actions from a target policy."""
     policy_through_target: bool = False
     """Take the policy loss through the target critics."""
 
-    def companion_defaults(self) -> dict[str, dict[str, Any]]:
-        return {"exploration": {"kind": "none"}}
+
+class HybridSACSettings(EntropySettings):
+    choice_entropy: Annotated[Rate, Field(lt=1)] = 0.3
+    """The choices' target entropy while exploring, as a share of that of random legal ones."""
 
 
 class DDPGSettings(CategoricalSettings, DeterministicSettings):

@@ -1,7 +1,7 @@
 """The sizes of the built-in networks and the memory that they need, worked out without torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from learner.settings import (
     CriticSettings,
     DDPGSettings,
     DQNSettings,
+    HybridSACSettings,
     SACSettings,
 )
 from protos.rows import Schema
@@ -60,22 +61,50 @@ class Footprint(NamedTuple):
         return RECORDING_COPIES * self.learner_bytes
 
 
-def convolution_plan(height: int, width: int) -> list[tuple[int, int, int]]:
-    """Each layer's filters, kernel side and stride, for images of this size."""
-    side = min(height, width)
-    if side >= 36:  # The network of the DQN paper, which needs this much.
-        return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-    return [(16, 4, 2), (32, 3, 2)] if side > 16 else [(16, 3, 1)]
+class Convolution(NamedTuple):
+    channels: int
+    filters: int
+    kernel: int
+    stride: int
+    padding: tuple[int, int]
+    output: tuple[int, int, int]
+
+
+def convolution_plan(shape: tuple[int, ...], padded: bool) -> Iterator[Convolution]:
+    """The layers for images [C, H, W]. Unless they are `padded`, a stride can step over the last
+    rows and columns."""
+    channels, *sides = shape
+    if min(sides) >= 36:  # The network of the DQN paper, which needs this much.
+        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    else:
+        layers = [(16, 4, 2), (32, 3, 2)] if min(sides) > 16 else [(16, 3, 1)]
+    for filters, kernel, stride in layers:
+        pads = [_padding(side, kernel, stride) if padded else 0 for side in sides]
+        sides = [
+            (side + 2 * pad - kernel) // stride + 1 for side, pad in zip(sides, pads, strict=True)
+        ]
+        output = filters, sides[0], sides[1]
+        yield Convolution(channels, filters, kernel, stride, (pads[0], pads[1]), output)
+        channels = filters
+
+
+def _padding(side: int, kernel: int, stride: int) -> int:
+    """The least with which the kernel's last position leaves out nothing but padding."""
+    return next(pad for pad in range(stride) if (side + 2 * pad - kernel) % stride <= pad)
 
 
 def body_outputs(spec: EnvSpec, settings: AlgorithmSettings) -> int:
     """Of the part of a policy that `algo.policy` replaces."""
     if isinstance(settings, DQNSettings):
         return settings.hidden[0]
+    if isinstance(settings, HybridSACSettings):
+        return sum(spec.actions.choices) + settings.hidden[-1] * bool(spec.actions.amounts)
     return spec.actions.size * (1 + isinstance(settings, SACSettings))
 
 
-def critic_outputs(settings: CriticSettings) -> int:
+def critic_outputs(spec: EnvSpec, settings: CriticSettings) -> int:
+    if isinstance(settings, HybridSACSettings):
+        return 1 + sum(spec.actions.choices)
     return settings.atoms or 1 if isinstance(settings, DDPGSettings) else 1
 
 
@@ -86,11 +115,13 @@ def footprint(
     policy = _policy(spec, settings, user_weights.policy)
     critics = _critics(spec, settings, user_weights.critic)
     both, largest = policy.weights + critics.weights, max(policy.weights, critics.weights)
-    has_target_policy = settings.target_policy if isinstance(settings, SACSettings) else True
+    has_target_policy = getattr(
+        settings, "target_policy", not isinstance(settings, HybridSACSettings)
+    )
     followers = critics.weights + policy.weights * (1 + has_target_policy)
     # A noisy layer forms its weights anew in each pass.
     formed = policy.weights * (isinstance(settings, DQNSettings) and settings.noisy)
-    inputs = sum(map(math.prod, spec.shapes.values()))
+    inputs = sum(map(math.prod, spec.critic_shapes.values()))
     passes = 2 * inputs + _ACTIVATION_COPIES * (policy.activations + critics.activations)
     row_bytes = Schema.for_env(spec).row_bytes + FLOAT_BYTES * passes
     return Footprint(
@@ -109,39 +140,44 @@ def _moments(settings: AlgorithmSettings) -> int:
 
 
 def _policy(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:
-    body, features = _encoder(spec.shapes)
+    body, features = _encoder(spec.shapes, spec.pads_images)
     widths = [features, *settings.hidden]
     if settings.policy:
         body, widths = Network(user_weights), list(settings.hidden)
     if isinstance(settings, DQNSettings):
         head = _dense([*widths, (spec.actions.size + settings.dueling) * (settings.atoms or 1)])
         return body.plus(head._replace(weights=head.weights * (1 + settings.noisy)))
-    return body if settings.policy else body.plus(_dense([*widths, body_outputs(spec, settings)]))
+    outputs = body_outputs(spec, settings)
+    body = body if settings.policy else body.plus(_dense([*widths, outputs]))
+    if isinstance(settings, HybridSACSettings) and spec.actions.amounts:
+        return body.plus(_dense([outputs, settings.hidden[-1], 2 * spec.actions.amounts]))
+    return body
 
 
 def _critics(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:
     if not isinstance(settings, CriticSettings):
         return Network()
-    members, outputs = 1 if isinstance(settings, DDPGSettings) else 2, critic_outputs(settings)
+    members, outputs = (
+        1 if isinstance(settings, DDPGSettings) else 2,
+        critic_outputs(spec, settings),
+    )
     if settings.critic:
         return Network(members * user_weights)
-    encoder, features = _encoder(spec.shapes)
+    encoder, features = _encoder(spec.critic_shapes, spec.pads_images)
     hidden = settings.critic_hidden or settings.hidden
-    return encoder.plus(_dense([features + spec.actions.size, *hidden, outputs]), members)
+    return encoder.plus(_dense([features + spec.actions.amounts, *hidden, outputs]), members)
 
 
 def _dense(widths: Sequence[int]) -> Network:
     return Network(sum((i + 1) * o for i, o in pairwise(widths)), sum(widths[1:]))
 
 
-def _encoder(shapes: Shapes) -> tuple[Network, int]:
+def _encoder(shapes: Shapes, padded: bool) -> tuple[Network, int]:
     """The convolutions, and how many features they and the vector give."""
     network, features = Network(), 0
     for name, shape in shapes.items():
-        if name != VECTOR:
-            for filters, kernel, stride in convolution_plan(*shape[1:]):
-                weights = filters * (shape[0] * kernel**2 + 1)
-                shape = (filters, *((side - kernel) // stride + 1 for side in shape[1:]))
-                network = network.plus(Network(weights, math.prod(shape)))
+        for layer in convolution_plan(shape, padded) if name != VECTOR else ():
+            weights, shape = layer.filters * (layer.channels * layer.kernel**2 + 1), layer.output
+            network = network.plus(Network(weights, math.prod(shape)))
         features += math.prod(shape)
     return network, features

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,8 +13,8 @@ from protos.support.errors import InputError
 
 
 def _flatten(module: nn.Module) -> Tensor:
-    """Makes the module's parameters views of one tensor, and returns it."""
-    parameters = list(module.parameters())
+    """Makes the module's trainable parameters views of one tensor, and returns it."""
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
     for parameter, part in zip(
         parameters, flat.split([p.numel() for p in parameters]), strict=True
@@ -26,8 +27,9 @@ class Follower:
     """A frozen copy of a network that trails it: a target, or the published average."""
 
     def __init__(self, leader: "Trainable", rate: float) -> None:
-        self.module = copy.deepcopy(leader.module).requires_grad_(False).eval()
+        self.module = copy.deepcopy(leader.module).eval()
         self._flat = _flatten(self.module)
+        self.module.requires_grad_(False)
         self._leader_flat = leader.flat
         self._rate = rate
         own, theirs = self.module.state_dict(), leader.module.state_dict()
@@ -47,6 +49,8 @@ class Follower:
 
 
 class Trainable:
+    """A network and its optimiser, which never touches a frozen parameter."""
+
     def __init__(
         self, module: nn.Module, settings: AlgorithmSettings, lr: float, device: torch.device
     ) -> None:
@@ -57,9 +61,8 @@ class Trainable:
         self._parameters = [p for p in module.parameters() if p.requires_grad]
         self._max_grad_norm = settings.max_grad_norm
         self._grad = torch.zeros_like(self.flat)
-        parts = self._grad.split([p.numel() for p in module.parameters()])
-        pairs = zip(module.parameters(), parts, strict=True)
-        self._grads = [part.view_as(p) for p, part in pairs if p.requires_grad]
+        parts = self._grad.split([p.numel() for p in self._parameters])
+        self._grads = [part.view_as(p) for p, part in zip(self._parameters, parts, strict=True)]
         self.flat.grad = self._grad
         self._optimizer = make_optimizer(self.flat, lr, settings)
 
@@ -78,3 +81,11 @@ class Trainable:
     def tensors(self) -> dict[str, Tensor]:
         moments = {f"optimizer.{name}": t for name, t in self._optimizer.state.items()}
         return {**self.module.state_dict(), **moments}
+
+    def without_frozen(self, moment: np.ndarray) -> np.ndarray:
+        """An optimiser's stored moment. Format 1 has elements for frozen parameters too."""
+        parameters = list(self.module.parameters())
+        is_trained = np.repeat(
+            [p.requires_grad for p in parameters], [p.numel() for p in parameters]
+        )
+        return moment[is_trained] if moment.shape == is_trained.shape else moment

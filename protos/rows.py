@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from protos.spec import EnvSpec
+from protos.spec import MASK, DiscreteActions, EnvSpec
 
 T = TypeVar("T")
 
@@ -51,15 +51,21 @@ class Schema(tuple[Column, ...]):
     def for_env(cls, spec: EnvSpec) -> Self:
         real = np.dtype(np.float32)
         dtypes = {part: np.dtype(leaf.dtype) for part, leaf in spec.images.items()}
+        shapes, actions = spec.seen.shapes | spec.critic_only.shapes, spec.actions
+        if spec.mask:
+            shapes[MASK], dtypes[MASK] = (sum(actions.choices),), np.dtype(np.uint8)
         observations = [
             Column(role, part, dtypes.get(part, real), shape)
             for role in OBSERVATION_ROLES
-            for part, shape in spec.shapes.items()
+            for part, shape in shapes.items()
         ]
-        action = (
-            Column("action", "", np.dtype(np.int64), ())
-            if spec.actions.kind == "discrete"
-            else Column("action", "", real, (spec.actions.size,))
+        action = Column(
+            "action",
+            "",
+            real if actions.amounts else np.dtype(np.int64),
+            ()
+            if isinstance(actions, DiscreteActions)
+            else (actions.amounts + len(actions.choices),),
         )
         returns = [Column(role, "", real, ()) for role in ("reward", "discount")]
         return cls([*observations, action, *returns])

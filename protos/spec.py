@@ -1,32 +1,44 @@
 """An environment's spaces, described without Gymnasium so that any role or file can hold them."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import PositiveInt
 
-VECTOR = "vector"
+from protos.actions import Actions, BoxActions, DiscreteActions, Frozen, Path, subscripts
+
+__all__ = ["BoxActions", "DiscreteActions", "EnvSpec", "Layout", "Leaf", "MaskSource", "Shapes"]
+
+VECTOR, MASK = "vector", "mask"
+# Starts the names of the parts that only critics see.
+CRITIC = "critic_"
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Leaf(_Frozen):
+class Leaf(Frozen):
     """One array in a possibly nested observation."""
 
-    path: tuple[str | int, ...]
+    path: Path
     kind: Literal["real", "binary", "categorical", "image"]
     shape: tuple[PositiveInt, ...]
+    is_critic_only: bool = False
+    # A Box's bounds in words, to compare spaces by. Format 1 has none.
+    bounds: str = ""
     # Of each categorical element: how many values it has, and the first.
     sizes: tuple[PositiveInt, ...] = ()
     starts: tuple[int, ...] = ()
-    # Of an image: its layout, how it is stored, and the value that means full brightness.
+    # Of an image: its layout, how it is stored, and its space's upper bound.
     channels_last: bool = False
     dtype: Literal["uint8", "float32"] = "float32"
     peak: float = 1.0
+    # Whether convolutions are padded to reach every pixel, and the scale follows the values seen.
+    # Format 1 has neither.
+    is_fitted: bool = False
+
+    @property
+    def name(self) -> str:
+        return subscripts("obs", self.path)
 
     @property
     def width(self) -> int:
@@ -40,35 +52,32 @@ class Leaf(_Frozen):
         return math.prod(self.shape) // (height * width), height, width
 
 
-class BoxActions(_Frozen):
-    kind: Literal["continuous"] = "continuous"
-    shape: tuple[PositiveInt, ...]
-    dtype: Literal["float16", "float32", "float64"]
-    low: tuple[float, ...]
-    high: tuple[float, ...]
+class MaskSource(Frozen):
+    """Where an environment says which actions are legal."""
+
+    place: Literal["obs", "info", "method"]
+    path: Path = ()
 
     @property
-    def size(self) -> int:
-        return len(self.low)
+    def name(self) -> str:
+        return "env.action_masks()" if self.place == "method" else subscripts(self.place, self.path)
 
 
-class DiscreteActions(_Frozen):
-    kind: Literal["discrete"] = "discrete"
-    size: PositiveInt
-    start: int = 0
-
-
-class EnvSpec(_Frozen):
-    """Inside Repertory an observation is a dict of parts.
+class Layout(NamedTuple):
+    """How leaves become parts.
 
     `vector` [D] holds every leaf that is not an image, flattened in the space's order, and
     `image0`, `image1`, ... [C, H, W] hold the images. Stacked frames lie along the first axis,
-    oldest first.
+    oldest first. Each name starts with `prefix`.
     """
 
     leaves: tuple[Leaf, ...]
-    actions: BoxActions | DiscreteActions
-    frame_stack: PositiveInt = 1
+    frame_stack: int
+    prefix: str = ""
+
+    @property
+    def vector(self) -> str:
+        return self.prefix + VECTOR
 
     @property
     def vector_leaves(self) -> list[Leaf]:
@@ -77,12 +86,59 @@ class EnvSpec(_Frozen):
     @property
     def images(self) -> dict[str, Leaf]:
         images = (leaf for leaf in self.leaves if leaf.kind == "image")
-        return {f"image{index}": leaf for index, leaf in enumerate(images)}
+        return {f"{self.prefix}image{index}": leaf for index, leaf in enumerate(images)}
 
     @property
     def shapes(self) -> Shapes:
         shapes: Shapes = {}
         if width := sum(leaf.width for leaf in self.vector_leaves):
-            shapes[VECTOR] = (width,)
+            shapes[self.vector] = (width,)
         shapes |= {name: leaf.planes for name, leaf in self.images.items()}
         return {name: (shape[0] * self.frame_stack, *shape[1:]) for name, shape in shapes.items()}
+
+
+class EnvSpec(Frozen):
+    """Inside Repertory an observation is a dict of parts: those of the `seen` layout, those of the
+    `critic_only` one, and with an action mask, `mask` [S]."""
+
+    leaves: tuple[Leaf, ...]
+    actions: Actions
+    frame_stack: PositiveInt = 1
+    mask: MaskSource | None = None
+    # With many agents, the spaces are those of each.
+    is_multi_agent: bool = False
+
+    @property
+    def seen(self) -> Layout:
+        """What the policy sees."""
+        leaves = tuple(leaf for leaf in self.leaves if not leaf.is_critic_only)
+        return Layout(leaves, self.frame_stack)
+
+    @property
+    def critic_only(self) -> Layout:
+        leaves = tuple(leaf for leaf in self.leaves if leaf.is_critic_only)
+        return Layout(leaves, self.frame_stack, CRITIC)
+
+    @property
+    def images(self) -> dict[str, Leaf]:
+        return self.seen.images | self.critic_only.images
+
+    @property
+    def shapes(self) -> Shapes:
+        """Of the policy's input."""
+        return self.seen.shapes
+
+    @property
+    def critic_shapes(self) -> Shapes:
+        """Of a critic's input, whose `vector` is both vectors end to end."""
+        shapes = self.seen.shapes | self.critic_only.shapes
+        width = sum(shapes.pop(name, (0,))[0] for name in (VECTOR, CRITIC + VECTOR))
+        return {VECTOR: (width,), **shapes} if width else shapes
+
+    @property
+    def pads_images(self) -> bool:
+        return any(leaf.is_fitted for leaf in self.leaves)
+
+    def for_policy(self) -> "EnvSpec":
+        """Without the leaves that only critics see."""
+        return self.model_copy(update={"leaves": self.seen.leaves})

@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from repertory.export import export_onnx
     from repertory.plotting import plot
     from repertory.policy import Policy, evaluate, load_policy, record_video
-    from repertory.result import Curve, Curves, EvaluationReport, Result, load_curves
+    from repertory.result import (
+        Curve,
+        Curves,
+        EvaluationReport,
+        Result,
+        load_curves,
+        load_task_curves,
+    )
     from repertory.training import train
 
 __all__ = [
@@ -30,6 +37,7 @@ __all__ = [
     "load_config",
     "load_curves",
     "load_policy",
+    "load_task_curves",
     "plot",
     "record_video",
     "train",
@@ -51,6 +59,7 @@ _HOMES = {
     "load_config": "repertory.config.loading",
     "load_curves": "repertory.result",
     "load_policy": "repertory.policy",
+    "load_task_curves": "repertory.result",
     "plot": "repertory.plotting",
     "record_video": "repertory.policy",
     "train": "repertory.training",

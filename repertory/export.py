@@ -1,6 +1,7 @@
 """A policy as one ONNX file: raw observations in, actions in the environment's units out."""
 
 import logging
+import math
 import os
 import warnings
 from pathlib import Path
@@ -8,44 +9,67 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from protos.spec import VECTOR, BoxActions, Leaf
+from actors.envs.action_codec import middle_and_radius
+from learner.torch_state import torch_defaults
+from protos.actions import ActionPart, BoxActions, action_columns, action_parts, dotted
+from protos.spec import MASK, VECTOR, EnvSpec, Leaf
 from protos.support.errors import InputError
 from protos.support.extras import require
 from repertory.policy import Policy
 from repertory.store.directory import write_output
 
 OPSET = 18
+MASK_INPUT = "action_mask"
 
 
 class _Deployed(nn.Module):
-    """Does in tensors what `actors.encoding` does in arrays, around the policy's network."""
+    """Does in tensors what `actors.envs` does in arrays, around the policy's network."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self._spec = policy.stored.spec
+        self._spec = policy.stored.spec.for_policy()
         self.scaler, self.network = policy.acting.scaler, policy.acting.network
         self._generator = torch.Generator()
 
-    def forward(self, leaves: list[Tensor]) -> Tensor:
-        spec = self._spec
-        vector, images = [], []
-        for leaf, values in zip(spec.leaves, leaves, strict=True):
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        spec, mask_leaves = self._spec, _mask_leaves(self._spec)
+        vector, images, mask = [], [], list(inputs[len(spec.leaves) :])
+        for leaf, values in zip(spec.leaves, inputs, strict=False):
             values = (values if spec.frame_stack > 1 else values[:, None]).float()
+            flat = values.reshape(values.shape[0], spec.frame_stack, -1)
             if leaf.kind == "image":
                 planes = values.movedim(-1, -3) if leaf.channels_last else values
                 images.append(planes.reshape(values.shape[0], -1, *leaf.planes[1:]))
             else:
-                flat = values.reshape(values.shape[0], spec.frame_stack, -1)
                 vector.append(_one_hot(leaf, flat) if leaf.sizes else flat)
+            if leaf in mask_leaves:
+                mask.append(flat[:, -1])
         obs = dict(zip(spec.images, images, strict=True))
         if vector:
             obs[VECTOR] = torch.cat(vector, dim=2).flatten(1)
+        if mask:
+            obs[MASK] = torch.cat(mask, dim=1)
         action = self.network.act(self.scaler(obs), 0.0, self._generator)
-        if not isinstance(spec.actions, BoxActions):
-            return action + spec.actions.start
-        low, high = torch.tensor(spec.actions.low), torch.tensor(spec.actions.high)
-        scaled = ((high + low) / 2 + (high - low) / 2 * action).maximum(low).minimum(high)
-        return scaled.reshape(action.shape[0], *spec.actions.shape)
+        table = action.reshape(action.shape[0], -1)
+        return [
+            _decode(part, table[:, columns]).reshape(table.shape[0], *part.shape)
+            for _, part, columns in action_columns(spec.actions)
+            if part.size
+        ]
+
+
+def _mask_leaves(spec: EnvSpec) -> list[Leaf]:
+    """The leaves of the observation that make up its action mask, with an entry for each option.
+    Where there are none, a mask is an input of its own."""
+    if spec.mask is None or spec.mask.place != "obs":
+        return []
+    path = spec.mask.path
+    leaves = [leaf for leaf in spec.leaves if leaf.path[: len(path)] == path]
+    keys = [leaf.path[len(path) :] for leaf in leaves]
+    parts = [key for key, part in action_parts(spec.actions) if part.choices]
+    is_in_order = len(leaves) == 1 or len(parts) == 1 or keys == parts
+    is_whole = sum(math.prod(leaf.shape) for leaf in leaves) == sum(spec.actions.choices)
+    return leaves if is_in_order and is_whole else []
 
 
 def _one_hot(leaf: Leaf, values: Tensor) -> Tensor:
@@ -59,33 +83,50 @@ def _one_hot(leaf: Leaf, values: Tensor) -> Tensor:
     return (values.index_select(2, elements) == categories).float()
 
 
+def _decode(part: ActionPart, values: Tensor) -> Tensor:
+    """Its columns of an internal action → the environment's units."""
+    if not isinstance(part, BoxActions):
+        return values.long() + torch.tensor(part.starts)
+    middle, radius = (torch.tensor(each.tolist()) for each in middle_and_radius(part))
+    scaled = (middle + radius * values).clamp(torch.tensor(part.low), torch.tensor(part.high))
+    return scaled.round().long() if part.is_rounded else scaled
+
+
+def output_names(spec: EnvSpec) -> list[str]:
+    """One for each array of the action."""
+    return [dotted("action", *path) for path, part in action_parts(spec.actions) if part.size]
+
+
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, str]:
     """Writes the model, and returns a description of each of its inputs by name.
 
     There is one input for each array of the observation, `obs` or `obs.KEY.KEY`, with a batch
-    axis first. With `env.frame_stack`, the frames follow on a second axis, oldest first.
+    axis first. With `env.frame_stack`, the frames follow on a second axis, oldest first. An action
+    mask that is not among them is the input `action_mask`.
     """
     require("onnx", "onnxscript")
-    spec = policy.stored.spec
+    spec = policy.stored.spec.for_policy()
     frames = (spec.frame_stack,) if spec.frame_stack > 1 else ()
-    examples = {
-        ".".join(map(str, ("obs", *leaf.path))): torch.zeros(
-            2, *frames, *leaf.shape, dtype=getattr(torch, leaf.dtype)
-        )
-        for leaf in spec.leaves
+    inputs = {
+        dotted("obs", *leaf.path): (leaf.dtype, (*frames, *leaf.shape)) for leaf in spec.leaves
     }
-    batch = torch.export.Dim("batch")
+    if spec.mask and not _mask_leaves(spec):
+        inputs[MASK_INPUT] = "float32", (sum(spec.actions.choices),)
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
         logger.setLevel(logging.ERROR)  # It warns of torchvision's absence, among other things.
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch_defaults():
+            examples = [
+                torch.zeros(2, *shape, dtype=getattr(torch, dtype))
+                for dtype, shape in inputs.values()
+            ]
             program = torch.onnx.export(
                 _Deployed(policy).eval(),
-                (list(examples.values()),),
-                input_names=list(examples),
-                output_names=["action"],
-                dynamic_shapes=([{0: batch}] * len(examples),),
+                (examples,),
+                input_names=list(inputs),
+                output_names=output_names(spec),
+                dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(inputs),),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -100,6 +141,6 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, str]:
         del node.metadata_props[:]  # Stack traces, with this machine's paths in them.
     write_output(Path(path), model.SerializeToString())
     return {
-        name: f"{leaf.dtype} [{', '.join(map(str, ('batch', *frames, *leaf.shape)))}]"
-        for name, leaf in zip(examples, spec.leaves, strict=True)
+        name: f"{dtype} [{', '.join(map(str, ('batch', *shape)))}]"
+        for name, (dtype, shape) in inputs.items()
     }

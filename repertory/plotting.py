@@ -12,7 +12,7 @@ import numpy as np
 from protos.support.errors import InputError
 from protos.support.extras import require
 from repertory.config import yaml_text
-from repertory.result import Curve, load_curves
+from repertory.result import RETURN, Curve, load_task_curves
 from repertory.store.directory import RunDirectory, write_output
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ Paths = Sequence[str | os.PathLike[str]]
 Axis = Literal["steps", "time"]
 
 SIZE_INCHES = (11, 4.2)
+ROW_INCHES = 2.0
 REDRAW_EVERY_S = 2.0
 _BAND_POINTS = 200
 _BAND_NOTE = "Thick line: mean of the seeds. Band: from the lowest seed to the highest."
@@ -43,6 +44,7 @@ def plot(
 ) -> "Figure":
     """Training and evaluation returns, side by side. A band spans the seeds' lowest to highest.
 
+    Below them, the success rate and each of `env.info_keys` get a row of their own.
     `window` is the number of points in the moving average. Unset: a twentieth of them.
     """
     require("matplotlib")
@@ -52,20 +54,31 @@ def plot(
     if not run_dirs or x not in ("steps", "time") or (window is not None and window < 1):
         raise InputError("a plot needs a run, steps or time for x, and a window of 1 or more")
     groups = _group(run_dirs)
+    traces = [[_read_traces(run, x, window) for run in runs] for _, runs in groups]
+    names = list(dict.fromkeys(name for runs in traces for run in runs for name in run))
     figure = figure or Figure(SIZE_INCHES, dpi=120)
     figure.clear()
     figure.set_layout_engine("constrained")
-    training, evaluation = figure.subplots(1, 2, sharex=True, sharey=True)
+    if len(names) > 1:
+        figure.set_figheight(SIZE_INCHES[1] + ROW_INCHES * (len(names) - 1))
+    rows = figure.subplots(len(names), 2, sharex=True, sharey="row", squeeze=False)
     lines = []
-    for index, (_, runs) in enumerate(groups):
-        episodes, evaluations = zip(*(_read_traces(run, x, window) for run in runs), strict=True)
-        style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
-        lines.append(_draw(training, episodes, style))
-        _draw(evaluation, evaluations, style | {"marker": "." if len(runs) == 1 else ""})
-    training.set(title="Training episodes, moving average", ylabel="return")
-    evaluation.set(title="Evaluation, without noise")
-    for axes in training, evaluation:
+    for name, (training, evaluation) in zip(names, rows, strict=True):
+        for index, runs in enumerate(traces):
+            pairs = [run[name] for run in runs if name in run]
+            style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
+            line = _draw(training, [episodes for episodes, _ in pairs], style)
+            lines += [line] * (name == RETURN)
+            style |= {"marker": "." if len(runs) == 1 else ""}
+            _draw(evaluation, [evaluations for _, evaluations in pairs], style)
+        label = "success rate" if name == "success_rate" else name.removeprefix("info/")
+        training.set_ylabel(label, parse_math=False)
+    training, evaluation = rows[0]
+    training.set_title("Training episodes, moving average")
+    evaluation.set_title("Evaluation, without noise")
+    for axes in rows[-1]:
         axes.set_xlabel("env steps" if x == "steps" else "seconds")
+    for axes in rows.flat:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
@@ -207,9 +220,11 @@ class _Trace(NamedTuple):
     average: np.ndarray
 
 
-def _read_traces(run_dir: Path, x: Axis, window: int | None) -> tuple[_Trace, _Trace]:
-    episodes, evaluations = load_curves(run_dir)
-    return _trace(episodes, x, window), _trace(evaluations, x, 1)
+def _read_traces(run_dir: Path, x: Axis, window: int | None) -> dict[str, tuple[_Trace, _Trace]]:
+    return {
+        name: (_trace(episodes, x, window), _trace(evaluations, x, 1))
+        for name, (episodes, evaluations) in load_task_curves(run_dir).items()
+    }
 
 
 def _trace(curve: Curve, x: Axis, window: int | None) -> _Trace:

@@ -1,45 +1,119 @@
 """A trained policy, outside training. It starts no Ray, and acting needs no simulator."""
 
 import os
-from contextlib import closing
+from collections import deque
+from collections.abc import Hashable, Mapping
+from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from actors.envs.encoding import ActionDecoder, FrameStack, ObservationEncoder
-from actors.envs.environments import Environments
-from actors.evaluator import Evaluation, Evaluator
-from actors.settings import EvalSettings
-from actors.video import FORMATS, Camera, Filming
+from actors.envs.action_codec import ActionCodec
+from actors.envs.encoding import FrameStack
 from learner.acting import ActingPolicy
+from learner.valuing import StoredCritic
 from protos.support.errors import InputError
-from repertory.roles.plan import require_same_spaces
-from repertory.store.directory import RunDirectory, write_output
+from protos.wording import differences
+from repertory.policy_inputs import PolicyInputs
+from repertory.scoring import evaluate, record_video
+from repertory.store.checkpoints import latest_checkpoint
+from repertory.store.directory import RunDirectory
 from repertory.store.policy_file import StoredPolicy, read_policy
+
+__all__ = ["Policy", "evaluate", "load_policy", "record_video"]
 
 
 class Policy:
-    def __init__(self, stored: StoredPolicy) -> None:
+    """Takes raw observations, and gives deterministic actions in the environment's own space.
+
+    An observation needs no key of `env.critic_only` or `env.ignore`. `run_dir` is where `q` looks
+    for a checkpoint.
+    """
+
+    def __init__(self, stored: StoredPolicy, run_dir: Path | None = None) -> None:
         self.stored = stored
         self.acting = ActingPolicy(stored.spec, stored.algo)
         self.acting.load(stored.weights.arrays)
-        self._encoder = ObservationEncoder(stored.spec)
-        self._decode = ActionDecoder(stored.spec.actions)
-        self._stack = FrameStack(stored.spec.frame_stack)
-        self._is_first = True
+        self._run_dir = run_dir
+        self._inputs = PolicyInputs(stored.spec.for_policy())
+        self._codec = ActionCodec(stored.spec.actions)
+        self._depth = stored.spec.frame_stack
+        self.reset()
 
-    def act(self, obs: Any) -> Any:
-        """One raw observation → the deterministic action, in the environment's own space."""
-        frames = self._encoder.encode_each([self._encoder.copy_leaves(obs)])
-        stacked = self._stack.push(frames, np.array([self._is_first]))
-        self._is_first = False
-        actions = self._decode(self.acting.act(stacked))
-        return int(actions[0]) if self.stored.spec.actions.kind == "discrete" else actions[0, ...]
+    def act(self, obs: Any, mask: Any = None, *, agent: Hashable = None) -> Any:
+        """One observation → one action, among those that `mask` allows.
+
+        A mask in the observation is applied without being passed. With many agents and
+        `env.frame_stack`, `agent` says whose frames these are.
+        """
+        frames = self._inputs.read_one(obs, mask)
+        if self._depth > 1:
+            if self.stored.spec.is_multi_agent and agent is None:
+                raise InputError("each agent has its own stack of frames: pass agent=its name")
+            is_first = agent not in self._stacks
+            stack = self._stacks.setdefault(agent, FrameStack(self._depth))
+            frames = stack.push(frames, np.array([is_first]))
+            history = self._histories.setdefault(agent, deque(maxlen=self._depth))
+            history.append(deepcopy(obs))
+        return self._codec.decode_each(self.acting.act(frames))[0]
+
+    def act_batch(self, obs: Any, mask: Any = None, *, first: Any = None) -> Any:
+        """N observations → N actions, with a first axis on each array as a `VectorEnv` takes them.
+
+        `obs` and `mask` are batched likewise, or are lists. With `env.frame_stack`, `first` [N]
+        marks the observations that begin an episode.
+        """
+        frames = self._inputs.read_batch(obs, mask)
+        count = len(next(iter(frames.values())))
+        if self._depth > 1:
+            is_first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
+            if is_first.shape != (count,) or self._batch_count not in (None, count):
+                raise InputError(
+                    "with env.frame_stack, every batch and its `first` must have the same length "
+                    "until reset() is called"
+                )
+            frames = self._batch_stack.push(frames, is_first | (self._batch_count is None))
+            self._batch_count: int | None = count
+        return self._codec.decode_batch(self.acting.act(frames))
+
+    def q(self, obs: Any, action: Any, *, agent: Hashable = None) -> float:
+        """The discounted return that the run's last checkpoint expects, in the task's own units.
+
+        `obs` needs its critic-only keys. With `env.frame_stack`, the frames before it are those
+        that `act` was given, and `obs` may be the last of them or the next.
+        """
+        critic, inputs = self._critic
+        history = [inputs.read_one(each, None) for each in self._histories.get(agent, ())]
+        frames = inputs.read_one(obs, None)
+        if not history or not _are_equal(history[-1], frames):
+            history.append(frames)
+        stack = FrameStack(self._depth)
+        for place, each in enumerate(history):
+            frames = stack.push(each, np.array([place == 0]))
+        return float(critic.q(frames, self._codec.encode(action))[0])
 
     def reset(self) -> None:
         """Call it when an episode begins, if the policy was trained with `env.frame_stack`."""
-        self._is_first = True
+        self._stacks: dict[Hashable, FrameStack] = {}
+        self._histories: dict[Hashable, deque[Any]] = {}
+        self._batch_stack, self._batch_count = FrameStack(self._depth), None
+
+    @cached_property
+    def _critic(self) -> tuple[StoredCritic, PolicyInputs]:
+        spec, algo = self.stored.spec, self.stored.algo
+        if algo.standardize_rewards:
+            raise InputError("with algo.standardize_rewards, Q is not in the task's units")
+        folder = self._run_dir and RunDirectory(self._run_dir).checkpoints
+        checkpoint = latest_checkpoint(folder) if folder else None
+        if checkpoint is None or any(differences(checkpoint.spec, spec)):
+            raise InputError(
+                "a policy file holds no critic, so q needs its run's checkpoint, and there is none"
+                + (f" in {folder}" if folder else "")
+            )
+        inputs = PolicyInputs(spec.model_copy(update={"mask": None}))
+        return StoredCritic(spec, algo, checkpoint.learner), inputs
 
 
 def load_policy(path: str | os.PathLike[str], best: bool = False) -> Policy:
@@ -49,42 +123,8 @@ def load_policy(path: str | os.PathLike[str], best: bool = False) -> Policy:
         file = RunDirectory(file).best if best else RunDirectory(file).policy
     if not file.is_file():
         raise InputError(f"there is no policy at {file}")
-    return Policy(read_policy(file))
+    return Policy(read_policy(file), file.absolute().parent)
 
 
-def evaluate(
-    policy: Policy, episodes: int = 10, seed: int = 0, max_episode_steps: int | None = None
-) -> Evaluation:
-    """Scores the policy on the environment that it was trained on, in this process."""
-    if episodes < 1 or seed < 0:
-        raise InputError("an evaluation needs at least one episode, and a seed of 0 or more")
-    defaults = EvalSettings()
-    envs = Environments(
-        policy.stored.env,
-        min(episodes, defaults.envs),
-        np.random.default_rng(seed),
-        evaluation=True,
-        max_episode_steps=max_episode_steps or defaults.max_episode_steps,
-    )
-    with closing(envs):
-        require_same_spaces(envs.spec, policy.stored.spec, "the policy")
-        evaluator = Evaluator(envs, policy.acting, episodes)
-        while (evaluation := evaluator.step()) is None:
-            pass
-    return evaluation
-
-
-def record_video(
-    policy: Policy, path: str | os.PathLike[str], seed: int = 0, max_steps: int | None = None
-) -> None:
-    """Films one episode into an .mp4, .webm or .gif file. It needs no display."""
-    container = Path(path).suffix.lower().removeprefix(".")
-    if container not in FORMATS:
-        raise InputError(f"{path} must end in one of: .{', .'.join(FORMATS)}")
-    steps = max_steps or EvalSettings().video_steps
-    with closing(Camera(policy.stored.env, np.random.default_rng(seed), steps)) as camera:
-        require_same_spaces(camera.envs.spec, policy.stored.spec, "the policy")
-        filming = Filming(camera, policy.acting, container)
-        while (video := filming.step()) is None:
-            pass
-    write_output(Path(path), video)
+def _are_equal(one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:
+    return all(np.array_equal(one[name], other[name]) for name in one)

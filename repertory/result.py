@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 from array import array
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +13,11 @@ import numpy as np
 
 from repertory.store.directory import RunDirectory
 from repertory.store.journal import JournalSnapshot, parse_records
+
+RETURN = "return"
+# A figure's key in the journal is one of these, an underscore, and its name.
+_PHASES = ("episode", "eval")
+_FIGURE = re.compile(r"(episode|eval)_(return|success_rate|info/.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,9 @@ class EvaluationReport:
     wall_s: float
     mean_return: float
     std_return: float
+    # As in `Evaluation`.
+    success_rate: float | None = None
+    info: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 class Curve(NamedTuple):
@@ -52,6 +62,9 @@ class Result:
     wall_s: float
     eval_return: float | None
     curves: Curves = field(repr=False, compare=False)
+    # Of the last evaluation, as in `Evaluation`.
+    success_rate: float | None = None
+    eval_info: dict[str, float] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of_run(
@@ -63,11 +76,14 @@ class Result:
         updates: int,
         wall_s: float,
         eval_return: float | None,
+        *reported: Any,
     ) -> "Result":
         """The result of a run that has just ended. Its journal is parsed when `curves` is first
         used, since a week's takes seconds."""
         journal: Any = JournalSnapshot(RunDirectory(run_dir).journal)
-        return cls(run_dir, status, reason, env_steps, updates, wall_s, eval_return, journal)
+        return cls(
+            run_dir, status, reason, env_steps, updates, wall_s, eval_return, journal, *reported
+        )
 
     # Not a property, because `curves` must stay a field for the constructor, asdict and replace.
     if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
@@ -75,7 +91,7 @@ class Result:
         def __getattribute__(self, name: str) -> Any:
             value = object.__getattribute__(self, name)
             if isinstance(value, JournalSnapshot):
-                value = _read_curves(value)
+                value = _read_curves(value, RETURN)[RETURN]
                 object.__setattr__(self, name, value)
             return value
 
@@ -85,21 +101,40 @@ class Result:
 
 def load_curves(run_dir: str | os.PathLike[str]) -> Curves:
     """The returns so far of a live run, or all those of one that has ended."""
-    return _read_curves(JournalSnapshot(RunDirectory(Path(run_dir).expanduser()).journal))
+    return _read_curves(_journal(run_dir), RETURN)[RETURN]
 
 
-def _read_curves(journal: JournalSnapshot) -> Curves:
+def load_task_curves(run_dir: str | os.PathLike[str]) -> dict[str, Curves]:
+    """Those of `return`, and of what the task reports: `success_rate`, and `info/KEY` for each of
+    `env.info_keys`. Each figure's values are in its curves' `returns`."""
+    return _read_curves(_journal(run_dir))
+
+
+def _journal(run_dir: str | os.PathLike[str]) -> JournalSnapshot:
+    return JournalSnapshot(RunDirectory(Path(run_dir).expanduser()).journal)
+
+
+def _read_curves(journal: JournalSnapshot, only: str | None = None) -> dict[str, Curves]:
     """Keeps 24 bytes for each point, and nothing of the other records."""
-    # Each is flat: env steps, wall_s and return of the first point, then of the second, and so on.
-    points = {"episode_return": array("d"), "eval_return": array("d")}
-    latest_s = 0.0
+    # Each is flat: env steps, wall_s and value of the first point, then of the second, and so on.
+    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    names, latest_s = {RETURN: None}, 0.0
+    is_wanted: dict[str, bool] = {}
     for record in parse_records(journal.lines()):
         wall_s = record["wall_s"]
-        for key, flat in points.items():
-            while wall_s < latest_s and flat and flat[-2] > wall_s:  # A resume undid these.
+        for flat in points.values() if wall_s < latest_s else ():
+            while flat and flat[-2] > wall_s:  # A resume undid these.
                 del flat[-3:]
-            if key in record:
-                value = record[key]
-                flat.extend((record["env_steps"], wall_s, math.nan if value is None else value))
+        for key in [key for key in record if key not in is_wanted]:
+            figure = _FIGURE.fullmatch(key)
+            is_wanted[key] = bool(figure and only in (None, figure[2]))
+            names |= {figure[2]: None} if figure and is_wanted[key] else {}
+        for key in filter(is_wanted.get, record):
+            value = record[key]
+            points[key].extend((record["env_steps"], wall_s, math.nan if value is None else value))
         latest_s = wall_s
-    return Curves(*(Curve(*np.frombuffer(flat).reshape(-1, 3).T) for flat in points.values()))
+
+    def curve(key: str) -> Curve:
+        return Curve(*np.frombuffer(points[key]).reshape(-1, 3).T)
+
+    return {name: Curves(*(curve(f"{phase}_{name}") for phase in _PHASES)) for name in names}

@@ -7,6 +7,7 @@ from actors.settings import EnvSettings as Env
 from actors.settings import ExplorationSettings as Exploration
 from learner.settings import DDPGSettings as DDPG
 from learner.settings import DQNSettings as DQN
+from learner.settings import HybridSACSettings as HybridSAC
 from learner.settings import SACSettings as SAC
 from learner.settings import TD3Settings as TD3
 from repertory.config.sections import ActorsSection as Actors
@@ -30,6 +31,7 @@ __all__ = [
     "Env",
     "Eval",
     "Exploration",
+    "HybridSAC",
     "Learner",
     "Metrics",
     "Pacing",

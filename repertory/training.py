@@ -9,8 +9,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from learner.errors import DivergedError
 from protos.support.errors import InputError
 from protos.support.heap import collector_paused
+from protos.support.notices import forget_warnings
+from protos.support.tracebacks import modules_in
 from repertory.backends.ray.launch import cancel_launch, joins_a_cluster
 from repertory.config.loading import Source, load_config
 from repertory.config.schema import Config
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
     from repertory.driver.run import Run
 
 logger = logging.getLogger(__name__)
+
+_SAVING_MODULES = ("repertory.store.", "repertory.monitor.", "repertory.driver.checkpointer")
 
 Callback = Callable[[EvaluationReport], object]
 
@@ -47,12 +52,15 @@ def train(
     resolved = load_config(config, **changes)
     directory = RunDirectory(anchor(resolved.run.dir or fresh_name(resolved.env.id)))
     signals = SignalWatch()
+    forget_warnings()
     try:
         run = _train(resolved, directory, signals, on_evaluation, quiet)
-    except FloatingPointError as error:
+    except DivergedError as error:
         raise RunFailedError(str(error)) from None
     except OSError as error:
-        if error.errno is None or isinstance(error, ConnectionError):
+        # One from the user's environment, networks or callback stays as they raised it.
+        is_a_save = any(name.startswith(_SAVING_MODULES) for name in modules_in(error))
+        if error.errno is None or isinstance(error, ConnectionError) or not is_a_save:
             raise
         raise RunFailedError(
             f"cannot write {error.filename or directory.path}: {error.strerror}. The last "
@@ -64,7 +72,8 @@ def train(
     ending, totals = run.state.ending, run.state.totals()
     assert ending
     counters = totals.env_steps, totals.updates, totals.wall_s, totals.eval_return
-    return Result.of_run(directory.path, ending.status, ending.reason, *counters)
+    reported = totals.success_rate, totals.eval_info
+    return Result.of_run(directory.path, ending.status, ending.reason, *counters, *reported)
 
 
 def _train(

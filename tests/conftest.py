@@ -8,6 +8,8 @@ import subprocess
 import pytest
 import torch
 
+from protos.support.notices import forget_warnings
+
 HAS_GPU, _is_available = torch.cuda.is_available(), torch.cuda.is_available
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
 
@@ -27,6 +29,7 @@ def pytest_runtest_setup(item):
     if needs_gpu and not HAS_GPU:
         pytest.skip("needs a GPU")
     _show_gpu(needs_gpu)
+    forget_warnings()
     if item.get_closest_marker("ray") and not _is_sealed():
         pytest.fail("this test starts Ray: run it under scripts/sealed", pytrace=False)
 

@@ -47,9 +47,9 @@ class DmEnvAdapter(gym.Env):
 
 def _space(spec: Any, is_action: bool = False) -> gym.Space:
     if isinstance(spec, Mapping):
-        return gym.spaces.Dict([(key, _space(child)) for key, child in spec.items()])
+        return gym.spaces.Dict([(key, _space(child, is_action)) for key, child in spec.items()])
     if isinstance(spec, tuple | list):
-        return gym.spaces.Tuple([_space(child) for child in spec])
+        return gym.spaces.Tuple([_space(child, is_action) for child in spec])
     if hasattr(spec, "num_values"):
         return gym.spaces.Discrete(int(spec.num_values))
     dtype = np.dtype(spec.dtype)

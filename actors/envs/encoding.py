@@ -1,66 +1,117 @@
-"""The environment's edge: raw observations in, raw actions out. Training and saved policies
-share it, so they cannot disagree."""
+"""Turns raw observations into parts. Training and saved policies share it, so they cannot
+disagree."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from protos.actions import Path, subscripts
 from protos.data import Arrays
-from protos.spec import VECTOR, BoxActions, DiscreteActions, EnvSpec, Leaf
+from protos.spec import MASK, EnvSpec, Leaf
 from protos.support.errors import InputError
 
 
+def reach(value: Any, path: Path, root: str) -> Any:
+    try:
+        for key in path:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        whole = "observation" if root == "obs" else root
+        raise InputError(f"the {whole} has no {subscripts(root, path)}") from None
+    return value
+
+
+def from_tensor(value: Any) -> Any:
+    """A torch tensor as an array, from whichever device. Anything else stays as it is."""
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+
+
+def as_array(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
+    """A copy. An integer `dtype` must hold the values exactly."""
+    value = from_tensor(value)
+    try:
+        if value is None:  # NumPy would make NaN of it.
+            raise TypeError
+        if dtype.kind == "f":
+            return np.array(value, dtype)
+        if (given := np.array(value)).dtype == dtype:
+            return given
+        with np.errstate(invalid="ignore"):
+            converted = given.astype(dtype)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} is {reprlib.repr(value)}, not an array of numbers") from None
+    if (is_changed := converted != given).any():
+        held = "floats" if given.dtype.kind == "f" else "values"
+        raise InputError(
+            f"{name} holds {held} such as {given[is_changed].flat[0]}, where its space declares "
+            f"whole numbers ({dtype}). Return those, or declare a Box of float32"
+        )
+    return converted
+
+
 class ObservationEncoder:
+    """Works in two stages, so that N observations are copied one by one and encoded at once."""
+
     def __init__(self, spec: EnvSpec) -> None:
         self._leaves = spec.leaves
-        self._dtypes = [np.dtype("int64" if leaf.sizes else leaf.dtype) for leaf in spec.leaves]
-        self._is_one_array = not spec.leaves[0].path
+        self._readings = [
+            (leaf.path, np.dtype("int64" if leaf.sizes else leaf.dtype), leaf.name)
+            for leaf in spec.leaves
+        ]
+        images = {leaf.path: name for name, leaf in spec.images.items()}
+        self._parts = [
+            images.get(leaf.path) or (spec.critic_only if leaf.is_critic_only else spec.seen).vector
+            for leaf in spec.leaves
+        ]
 
     def copy_leaves(self, obs: Any) -> list[np.ndarray]:
         """Copies, because environments may write their next observation into the same array."""
-        if self._is_one_array:
-            return [np.array(obs, self._dtypes[0])]
-        copies = []
-        for leaf, dtype in zip(self._leaves, self._dtypes, strict=True):
-            value = obs
-            try:
-                for key in leaf.path:
-                    value = value[key]
-            except (KeyError, IndexError, TypeError):
-                raise InputError(f"the observation has no {_name(leaf)}") from None
-            copies.append(np.array(value, dtype))
-        return copies
+        return [
+            as_array(reach(obs, path, "obs") if path else obs, dtype, name)
+            for path, dtype, name in self._readings
+        ]
 
     def encode_each(self, copies: Sequence[list[np.ndarray]]) -> Arrays:
-        """Encodes the leaves of N single observations."""
-        return self.encode([np.array(values) for values in zip(*copies, strict=True)])
+        """Encodes the leaves of N single observations. What follows the leaves is left out."""
+        columns = zip(self._leaves, zip(*copies, strict=True), strict=False)
+        return self.encode([_stack(leaf, values) for leaf, values in columns])
 
     def encode(self, batches: list[np.ndarray]) -> Arrays:
         """Encodes leaves whose first axis runs over N environments."""
-        vector, images = [], []
-        for leaf, values in zip(self._leaves, batches, strict=True):
-            count = len(values)
-            if values.shape[1:] != leaf.shape:
+        pieces: dict[str, list[np.ndarray]] = {}
+        for leaf, part, values in zip(self._leaves, self._parts, batches, strict=True):
+            if values.shape[1:] != leaf.shape or not values.ndim:
                 values = _squeeze_to_fit(leaf, values)
             if leaf.kind == "image":
                 planes = np.moveaxis(values, -1, -3) if leaf.channels_last else values
-                images.append(np.ascontiguousarray(planes).reshape(count, *leaf.planes))
+                piece = np.ascontiguousarray(planes).reshape(len(values), *leaf.planes)
             else:
-                flat = values.reshape(count, -1)
-                vector.append(_one_hot(leaf, flat) if leaf.sizes else flat)
-        parts = {VECTOR: np.concatenate(vector, axis=1)} if vector else {}
-        return parts | {f"image{index}": image for index, image in enumerate(images)}
+                flat = values.reshape(len(values), -1)
+                piece = _one_hot(leaf, flat) if leaf.sizes else flat
+            pieces.setdefault(part, []).append(piece)
+        if len({len(values) for values in batches}) > 1:
+            raise InputError("the arrays of a batch of observations differ in length")
+        return {
+            part: own[0] if len(own) == 1 else np.concatenate(own, axis=1)
+            for part, own in pieces.items()
+        }
 
 
-def _name(leaf: Leaf) -> str:
-    return "obs" + "".join(f"[{key!r}]" for key in leaf.path)
+def _stack(leaf: Leaf, values: Sequence[np.ndarray]) -> np.ndarray:
+    try:
+        return np.array(values)
+    except ValueError:  # Their shapes differ.
+        return np.concatenate([_squeeze_to_fit(leaf, each[None]) for each in values])
 
 
 def _squeeze_to_fit(leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    if not values.ndim:
+        raise InputError(f"{leaf.name} is one number, where a batch of them is needed")
     shape = values.shape[1:]
     if [length for length in shape if length != 1] != [n for n in leaf.shape if n != 1]:
-        raise InputError(f"{_name(leaf)} has shape {shape}, but its space declares {leaf.shape}")
+        raise InputError(f"{leaf.name} has shape {shape}, but its space declares {leaf.shape}")
     return values.reshape(len(values), *leaf.shape)
 
 
@@ -68,33 +119,17 @@ def _one_hot(leaf: Leaf, values: np.ndarray) -> np.ndarray:
     indices = values - leaf.starts
     outside = (indices < 0) | (indices >= leaf.sizes)
     if outside.any():
-        raise InputError(f"{_name(leaf)} holds {values[outside][0]}, which is outside its space")
+        raise InputError(f"{leaf.name} holds {values[outside][0]}, which is outside its space")
     encoded = np.zeros((len(values), leaf.width), np.float32)
     np.put_along_axis(encoded, indices + np.cumsum((0, *leaf.sizes[:-1])), 1, axis=1)
     return encoded
 
 
-class ActionDecoder:
-    """Maps [N, A] in [-1, 1] to the Box's bounds, shape and dtype, or offsets [N] indices."""
-
-    def __init__(self, actions: BoxActions | DiscreteActions) -> None:
-        self._actions = actions
-        if isinstance(actions, BoxActions):
-            self._low, self._high = np.array(actions.low), np.array(actions.high)
-            self._middle = (self._high + self._low) / 2
-            self._radius = (self._high - self._low) / 2
-
-    def __call__(self, actions: np.ndarray) -> np.ndarray:
-        if isinstance(self._actions, DiscreteActions):
-            return actions + self._actions.start
-        scaled = np.minimum(
-            np.maximum(self._middle + self._radius * actions, self._low), self._high
-        )
-        return scaled.astype(self._actions.dtype).reshape(len(actions), *self._actions.shape)
-
-
 class FrameStack:
-    """Joins each environment's latest frames. An episode's first stands in for earlier ones."""
+    """Joins each environment's latest frames. An episode's first stands in for earlier ones.
+
+    An action mask is no frame: only the newest counts.
+    """
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
@@ -104,20 +139,25 @@ class FrameStack:
         """The stacks with these frames added, without keeping them."""
         if self._depth == 1:
             return frames
-        return {
-            name: np.concatenate([self._stacks[name][:, frame.shape[1] :], frame], axis=1)
-            for name, frame in frames.items()
+        return frames | {
+            name: np.concatenate([stack[:, frames[name].shape[1] :], frames[name]], axis=1)
+            for name, stack in self._stacks.items()
         }
 
     def push(self, frames: Arrays, first: np.ndarray) -> Arrays:
         """`first` [N] marks the frames that begin an episode."""
         if self._depth == 1:
             return frames
-        fresh = {name: np.concatenate([f[first]] * self._depth, 1) for name, f in frames.items()}
+        fresh = {
+            name: np.concatenate([frame[first]] * self._depth, axis=1)
+            for name, frame in frames.items()
+            if name != MASK
+        }
         if first.all():
             self._stacks = fresh
         else:
-            self._stacks = self.peek(frames)
+            stacks = self.peek(frames)
+            self._stacks = {name: stacks[name] for name in fresh}
             for name, stack in self._stacks.items():
                 stack[first] = fresh[name]
-        return self._stacks
+        return frames | self._stacks

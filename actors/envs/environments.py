@@ -4,49 +4,48 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from actors import heartbeat
-from actors.envs.encoding import ActionDecoder, FrameStack, ObservationEncoder
-from actors.envs.factory import make_env
-from actors.envs.simulators import EnvList, SimulatorStep, VectorSimulator
-from actors.envs.spaces import describe
+from actors.envs.copies import Copies, Purpose, draw_seed
+from actors.envs.encoding import FrameStack
+from actors.envs.env_list import EnvList
+from actors.envs.episodes import Episode, read_info, read_success
+from actors.envs.faults import FaultWatch
+from actors.envs.multi_agent import MultiAgentSimulator
+from actors.envs.observer import Observer
+from actors.envs.simulator import Simulator, SimulatorStep
+from actors.envs.vector import VectorSimulator
 from actors.settings import EnvSettings
 from protos.data import Arrays
 from protos.spec import EnvSpec
+from protos.support.notices import warn_once
+from protos.wording import require_same_spaces
 
-MAX_DROPS_IN_A_ROW = 5
-# An episode that lasted this long shows that the environment mostly works.
-HEALTHY_EPISODE_STEPS = 10_000
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-class NonFiniteError(RuntimeError):
-    """An environment keeps producing NaN or infinity."""
-
-
-class Episode(NamedTuple):
-    env: int
-    total_reward: float
-    length: int
-    capped: bool
+_TRAINING = Purpose()
 
 
 class Step(NamedTuple):
-    """One step of N environments. Every array is [N, ...]."""
+    """One step of N streams. Every array is [N, ...]."""
 
     obs: Arrays
     action: np.ndarray
     reward: np.ndarray
     continuation: np.ndarray  # 0 on termination, else 1 or the environment's own discount
     next_obs: Arrays
-    valid: np.ndarray  # false for reset steps and faulty ones
-    last: np.ndarray  # the episode went no further, for whatever reason
-    dropped: np.ndarray  # the episode produced a value that is not finite
+    valid: np.ndarray  # false for reset steps, faulty ones, and streams without an agent
+    last: np.ndarray  # the stream went no further, for whatever reason
+    dropped: np.ndarray  # its episode has a fault
+
+
+class Expected(NamedTuple):
+    """The spec that environments must have, and whose it is."""
+
+    spec: EnvSpec
+    owner: str
 
 
 class Environments:
-    """`count` environments, or the one `VectorEnv` that their factory returns.
+    """`copies` environments, which give `size` streams of experience: one for each agent.
 
     Finished episodes gather in `episodes`, and a line for each dropped one in `faults`, until
     the caller takes them. An episode is cut at `max_episode_steps`.
@@ -57,130 +56,114 @@ class Environments:
         settings: EnvSettings,
         count: int,
         rng: np.random.Generator,
-        worker_index: int = 0,
-        evaluation: bool = False,
+        purpose: Purpose = _TRAINING,
+        expected: Expected | None = None,
         max_episode_steps: int | None = None,
-        render_mode: str | None = None,
     ) -> None:
-        context: dict[str, Any] = {"worker_index": worker_index, "evaluation": evaluation}
-        if render_mode:
-            context["render_mode"] = render_mode
-        envs: list = []
-        while len(envs) < count and not (envs and isinstance(envs[0], VectorEnv)):
-            heartbeat.beat()
-            envs.append(make_env(settings, env_index=len(envs), seed=_seed(rng), **context))
-        env = self._first = envs[0]
-        self.fps: float | None = env.metadata.get("render_fps")
-        self._simulator: EnvList | VectorSimulator
-        if isinstance(env, VectorEnv):
-            spaces = env.single_observation_space, env.single_action_space
-            self.spec = describe(*spaces, settings.frame_stack)
-            self._simulator = VectorSimulator(env, ObservationEncoder(self.spec))
-        else:
-            self.spec = describe(env.observation_space, env.action_space, settings.frame_stack)
-            self._simulator = EnvList(envs, ObservationEncoder(self.spec))
-        self.size = self._simulator.size
+        self._settings = settings
+        self._rng = rng
+        self._built = Copies(settings, 1 if settings.one_per_process else count, rng, purpose)
+        try:
+            self._simulator, self.spec = self._connect(expected)
+        except BaseException:
+            self.close()
+            raise
+        self.copies = self._simulator.copies
+        self.size = self.copies * self._simulator.streams_each
+        self.fps: float | None = getattr(self._built.envs[0], "metadata", {}).get("render_fps")
         self.obs: Arrays = {}
         self.episodes: list[Episode] = []
         self.faults: list[str] = []
-        self._rng = rng
-        self._decode = ActionDecoder(self.spec.actions)
+        # Which copies [copies] have ended an episode in the last step, for whatever reason.
+        self.has_ended = np.zeros(self.copies, bool)
         self._stack = FrameStack(settings.frame_stack)
+        self._watch = FaultWatch(self.spec, self.copies, self._simulator.streams_each)
         self._cap = max_episode_steps or np.inf
-        self._returns = np.zeros(self.size)
-        self._lengths = np.zeros(self.size, np.int64)
-        self._drops = np.zeros(self.size, np.int64)
+        self._returns = np.zeros(self.copies)
+        self._lengths = np.zeros(self.copies, np.int64)
 
     def reset(self) -> None:
-        frames = self._simulator.reset([_seed(self._rng) for _ in range(self.size)])
+        frames = self._simulator.reset([draw_seed(self._rng) for _ in range(self.copies)])
         self._returns[:] = self._lengths[:] = 0
         self.episodes.clear()
         self._observe(frames, np.ones(self.size, bool))
 
-    def suspend(self, index: int) -> None:
+    def suspend(self, copy: int) -> None:
         """Leaves one environment out of every step until `reset`, if the simulator can."""
-        self._simulator.suspend(index)
+        self._simulator.suspend(copy)
 
     def step(self, actions: np.ndarray) -> Step:
-        obs = self.obs
-        result = self._simulator.step(self._decode(actions))
-        next_obs = self._stack.peek(result.frames)
-        self._lengths += result.acted
-        dropped = self._find_faults(result)
-        valid = result.acted & ~dropped
-        self._returns += np.where(valid, result.reward, 0)
-        ended = valid & (result.done | (self._lengths >= self._cap))
-        for env in ended.nonzero()[0].tolist():
-            total, length = float(self._returns[env]), int(self._lengths[env])
-            self.episodes.append(Episode(env, total, length, not result.done[env]))
-            self._drops[env] = 0
-        frames, first = self._simulator.carry_on(result, dropped | (ended & ~result.done))
+        obs, each = self.obs, self._simulator.streams_each
+        result = self._simulator.step(actions)
+        next_obs, progress = self._stack.peek(result.frames), result.episodes
+        self._lengths += progress.acted
+        is_faulty = self._watch.find(result, self._lengths, self.faults)
+        counts = progress.acted & ~is_faulty
+        self._returns += np.where(counts, progress.reward, 0)
+        ended = counts & (progress.done | (self._lengths >= self._cap))
+        for copy in ended.nonzero()[0].tolist():
+            self._finish(copy, result)
+        abandon = is_faulty | (ended & ~progress.done)
+        frames, first = self._simulator.carry_on(result, abandon)
         last = result.done | first
-        self._returns[last] = self._lengths[last] = 0
+        self.has_ended = progress.done | abandon if self.spec.is_multi_agent else last
+        self._returns[self.has_ended] = self._lengths[self.has_ended] = 0
         self._observe(frames, first)
-        reward, continuation = result.reward, result.continuation
-        return Step(obs, actions, reward, continuation, next_obs, valid, last, dropped)
+        dropped = is_faulty.repeat(each)
+        valid, reward = result.acted & ~dropped, result.reward
+        return Step(obs, actions, reward, result.continuation, next_obs, valid, last, dropped)
 
     def render(self) -> Any:
         """The first environment's picture, if it draws arrays."""
-        if self._first.render_mode != "rgb_array":
+        if getattr(env := self._built.envs[0], "render_mode", None) != "rgb_array":
             return None
-        picture = self._first.render()
+        picture = env.render()
         return picture[0] if isinstance(picture, tuple | list) else picture
 
     def close(self) -> None:
-        self._simulator.close()
+        self._built.close()
+
+    def _connect(self, expected: Expected | None) -> tuple[Simulator, EnvSpec]:
+        settings, envs, spec = self._settings, self._built.envs, self._built.spec
+        if expected:
+            require_same_spaces(spec, *expected)
+            spec = spec.model_copy(update={"mask": expected.spec.mask})
+        observer = Observer(spec, self._built.observation_space, settings, not expected)
+        simulator: Simulator
+        if spec.is_multi_agent:
+            simulator = MultiAgentSimulator(list(envs), observer, settings.max_episode_steps)
+        elif isinstance(envs[0], VectorEnv):
+            assumed_mode = AutoresetMode.NEXT_STEP if settings.legacy_reading else None
+            simulator = VectorSimulator(envs[0], observer, assumed_mode)
+        else:
+            simulator = EnvList(list(envs), observer)
+        if not expected and spec.actions.choices:  # Only a reset shows whether there is a mask.
+            simulator.reset([0] * simulator.copies)
+        return simulator, observer.spec
 
     def _observe(self, frames: Arrays, first: np.ndarray) -> None:
-        self._bad_start = np.zeros(self.size, bool)
-        if np.count_nonzero(first) and (bad := _non_finite(frames, self.size)).any():
-            # The next step drops these episodes. Until then the policy must not see NaN.
-            self._bad_start = bad
-            frames = {
-                name: np.nan_to_num(part, posinf=0, neginf=0) for name, part in frames.items()
-            }
-        self.obs = self._stack.push(frames, first)
+        self.obs = self._stack.push(self._watch.admit(frames, first), first)
 
-    def _find_faults(self, result: SimulatorStep) -> np.ndarray:
-        # Nearly always all is well, so that is checked in bulk, by NumPy's cheapest calls.
-        total = sum(map(abs, result.reward.tolist() + result.continuation.tolist()))
-        floats = (part for part in result.frames.values() if part.dtype.kind == "f")
-        is_finite = total <= _FLOAT32_MAX and all(
-            np.count_nonzero(np.isfinite(part)) == part.size for part in floats
+    def _finish(self, copy: int, result: SimulatorStep) -> None:
+        settings, infos = self._settings, self._simulator.last_infos(copy)
+        length, is_done = int(self._lengths[copy]), result.episodes.done[copy]
+        reported = read_info(infos, settings.info_keys) if settings.info_keys else {}
+        total = float(self._returns[copy]) / len(infos)
+        self.episodes.append(
+            Episode(copy, total, length, not is_done, read_success(infos), reported)
         )
-        if is_finite and not np.count_nonzero(self._bad_start):
-            return self._bad_start
-        fields = {
-            "first observation": self._bad_start,
-            "observation": _non_finite(result.frames, self.size),
-            "reward": ~(np.abs(result.reward) <= _FLOAT32_MAX),
-            "discount": ~np.isfinite(result.continuation),
-        }
-        dropped: np.ndarray = np.logical_or.reduce(list(fields.values()))
-        for env in np.flatnonzero(dropped):
-            field = next(name for name, bad in fields.items() if bad[env])
-            fault = f"env {env}, step {self._lengths[env]}: the {field} is NaN or infinite"
-            self.faults.append(fault)
-            healthy = self._lengths[env] >= HEALTHY_EPISODE_STEPS
-            self._drops[env] = 0 if healthy else self._drops[env] + 1
-            if self._drops[env] >= MAX_DROPS_IN_A_ROW:
-                raise NonFiniteError(f"{fault}, in {MAX_DROPS_IN_A_ROW} episodes in a row")
-        return dropped
+        self._watch.forgive(copy)
+        if is_done and length < (settings.max_episode_steps or 0):
+            streams = result.acted & (result.continuation != 0)
+            if streams.reshape(self.copies, -1)[copy].any():
+                warn_once(
+                    f"The environment itself truncated an episode after {length:,} steps. Its own "
+                    f"limit comes before env.max_episode_steps ({settings.max_episode_steps:,})",
+                    topic="own limit",
+                )
 
 
 def read_spec(settings: EnvSettings) -> EnvSpec:
-    """Builds one environment, only to read its spaces."""
+    """Builds one environment, only to read its spaces and look for an action mask."""
     with closing(Environments(settings, 1, np.random.default_rng(0))) as envs:
         return envs.spec
-
-
-def _seed(rng: np.random.Generator) -> int:
-    return int(rng.integers(2**31 - 2**16))  # Some simulators take only 32-bit seeds.
-
-
-def _non_finite(frames: Arrays, size: int) -> np.ndarray:
-    bad = np.zeros(size, bool)
-    for part in frames.values():
-        if part.dtype.kind == "f":
-            bad |= ~np.isfinite(part).reshape(size, -1).all(axis=1)
-    return bad

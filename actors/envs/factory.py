@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
@@ -9,11 +11,17 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 
 from actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
-from actors.envs.suites import prepare_suite, quieten_mujoco
+from actors.envs.multi_agent import is_multi_agent
+from actors.envs.suites import find_parallel_env, prepare_suite, quieten_mujoco
+from actors.envs.wrappers import extend_time_limits
 from actors.settings import EnvSettings
 from protos.support.errors import InputError
 from protos.support.extras import missing_extra
-from protos.support.references import find_callable, import_module
+from protos.support.hints import nearest
+from protos.support.references import find_callable, import_module, users_modules_first
+
+# Stricter than for settings, since many unrelated ids share a few letters.
+_NEAR_ID = 0.8
 
 
 def locate(env_id: str) -> str | Callable[..., Any]:
@@ -25,79 +33,121 @@ def locate(env_id: str) -> str | Callable[..., Any]:
             return find_callable(env_id, "env.id")
     elif factory := prepare_suite(name):
         return factory
+    if name not in gym.registry and (factory := find_parallel_env(name)):
+        return factory
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
     if versions and name not in gym.registry:
         return max(versions, key=lambda spec: spec.version or 0).id
     try:
         return gym.spec(name).id
     except gym.error.Error as error:
+        is_unknown = type(error) in (gym.error.NameNotFound, gym.error.NamespaceNotFound)
+        cause = _explain_unknown(name, bool(module)) if is_unknown else error
         also = f" Nor does module {module!r} define {name!r}." if module else ""
-        raise InputError(f"env.id {env_id!r}: {error}{also}") from None
+        raise InputError(f"env.id {env_id!r}: {cause}{also}") from None
 
 
-def make_env(settings: EnvSettings, **context: Any) -> gym.Env | VectorEnv:
-    """A factory gets those items of `context` that it names as parameters."""
+def import_env_modules(settings: EnvSettings) -> None:
+    """Imports all that `make_env` would, as far as that can be known."""
+    source = locate(settings.id)
+    for wrapper in settings.wrappers:
+        find_callable(wrapper.id, "env.wrappers")
+    if isinstance(source, str) and ":" in settings.id:
+        entry_point = gym.spec(source).entry_point
+        if isinstance(entry_point, str):
+            import_module(entry_point.partition(":")[0], "env.id")
+
+
+def make_env(settings: EnvSettings, **context: Any) -> Any:
+    """A Gymnasium `Env` or `VectorEnv`, or a `ParallelEnv`. A factory gets those items of `context`
+    that it names as parameters. Each call gives kwargs of its own, for the callee to change."""
     source = locate(settings.id)
     try:
-        if isinstance(source, str):
-            env = _make_registered(source, settings, context.get("render_mode"))
-        else:
-            env = _make_from_factory(source, settings, context)
+        with users_modules_first() if ":" in settings.id else nullcontext():
+            if isinstance(source, str):
+                env = _make_registered(source, settings, context)
+            else:
+                env = _make_from_factory(source, settings, context)
         for wrapper in settings.wrappers:
             wrap = find_callable(wrapper.id, "env.wrappers")
             _check_arguments(wrap, f"env.wrappers: {wrapper.id}", env, **wrapper.kwargs)
-            env = wrap(env, **wrapper.kwargs)
+            env = wrap(env, **deepcopy(wrapper.kwargs))
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise missing_extra(error) from None
     return env
 
 
-def _make_registered(env_id: str, settings: EnvSettings, render_mode: str | None) -> Any:
-    kwargs: dict[str, Any] = {"disable_env_checker": True, **settings.kwargs}
-    if "gymnasium.envs.mujoco" in str(gym.spec(env_id).entry_point):
+def _explain_unknown(name: str, has_module: bool) -> str:
+    stems = {known.rpartition("-v")[0] or known for known in gym.registry}
+    if near := nearest(name.rpartition("-v")[0] or name, stems, _NEAR_ID):
+        return f"no such id is registered. Did you mean: `{near}`?"
+    advice = f" If importing a module registers it, write module:{name}"
+    return "no such id is registered." + advice * (not has_module)
+
+
+def _make_registered(env_id: str, settings: EnvSettings, context: dict[str, Any]) -> Any:
+    kwargs: dict[str, Any] = {"disable_env_checker": True, **deepcopy(settings.kwargs)}
+    render_mode, entry_point = context.get("render_mode"), gym.spec(env_id).entry_point
+    if "gymnasium.envs.mujoco" in str(entry_point):
         quieten_mujoco()
         if render_mode and not any("camera" in key for key in kwargs):
             kwargs["camera_name"] = "track"  # From the default camera, the robot walks out of view.
-    if render_mode and _can_draw(env_id, render_mode):
+    creator: Any = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    parameters: Any = inspect.signature(creator).parameters if creator else {}
+    modes = getattr(creator, "metadata", {}).get("render_modes", ())
+    if render_mode and ("render_mode" in parameters or render_mode in modes):
         kwargs["render_mode"] = render_mode
+    if "copy_index" in parameters:
+        kwargs.setdefault("copy_index", context["copy_index"])
     if settings.max_episode_steps:
         kwargs["max_episode_steps"] = settings.max_episode_steps
     try:
         return gym.make(env_id, **kwargs)
     except TypeError as error:
-        if "argument" not in str(error):
-            raise
-        raise InputError(f"env.kwargs: {error}") from None
-
-
-def _can_draw(env_id: str, render_mode: str) -> bool:
-    creator: Any = gym.spec(env_id).entry_point
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    parameters = inspect.signature(creator).parameters
-    modes = getattr(creator, "metadata", {}).get("render_modes", ())
-    return "render_mode" in parameters or render_mode in modes
+        cause = str(error).partition(" was raised from")[0]
+        if "argument" in cause and any(repr(key) in cause for key in (*kwargs, *parameters)):
+            raise InputError(f"env.kwargs: {error}") from None
+        if "must inherit from the gymnasium.Env" in cause or "gym.Env" in cause:
+            raise InputError(f"env.id: {error}") from None
+        raise
 
 
 def _make_from_factory(
     factory: Callable[..., Any], settings: EnvSettings, context: dict[str, Any]
 ) -> Any:
     parameters = inspect.signature(factory).parameters
-    kwargs = {name: value for name, value in context.items() if name in parameters}
-    kwargs |= settings.kwargs
+    # PettingZoo's factories take `**kwargs`, and all of its environments a `render_mode`.
+    passes_on = ("render_mode",) if settings.id.endswith(":parallel_env") else ()
+    kwargs = {name: value for name, value in context.items() if name in (*parameters, *passes_on)}
+    kwargs |= deepcopy(settings.kwargs)
     _check_arguments(factory, f"env.kwargs: {settings.id}", **kwargs)
-    env = factory(**kwargs)
-    if not isinstance(env, gym.Env | VectorEnv):
-        if not is_dm_env(env):
-            raise InputError(
-                f"env.id: {settings.id} returned {type(env).__name__}, not a Gymnasium Env, a "
-                "VectorEnv or a dm_env.Environment"
-            )
-        env = DmEnvAdapter(env)
-    if settings.max_episode_steps is None:
+    env = _adapt(factory(**kwargs), settings.id)
+    if settings.max_episode_steps is None or is_multi_agent(env):
         return env
     if isinstance(env, VectorEnv):
         raise InputError("env.max_episode_steps cannot limit a VectorEnv: set it in the factory")
+    extend_time_limits(env, settings.max_episode_steps)
     return gym.wrappers.TimeLimit(env, settings.max_episode_steps)
+
+
+def _adapt(env: Any, env_id: str) -> Any:
+    if isinstance(env, gym.Env | VectorEnv):
+        return env
+    if is_dm_env(env):
+        return DmEnvAdapter(env)
+    if hasattr(env, "agent_iter"):
+        raise InputError(
+            f"env.id: {env_id} returned a turn-based AECEnv. Agents must act together, in a "
+            "ParallelEnv: name the module's parallel_env, if it has one"
+        )
+    if is_multi_agent(env):
+        return env
+    is_old = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
+    advice = ". It is from the old package `gym`: subclass gymnasium.Env" if is_old else ""
+    raise InputError(
+        f"env.id: {env_id} returned {type(env).__name__}, not a Gymnasium Env or VectorEnv, a "
+        f"PettingZoo ParallelEnv or a dm_env.Environment{advice}"
+    )
 
 
 def _check_arguments(

@@ -3,15 +3,16 @@
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
 
 from protos.support.errors import InputError
 from protos.support.extras import missing_extra
-from protos.support.references import import_module
 
 logger = logging.getLogger("repertory.actors")
 
@@ -30,6 +31,19 @@ def prepare_suite(env_id: str) -> Callable[..., Any] | None:
     return None
 
 
+def find_parallel_env(env_id: str) -> Callable[..., Any] | None:
+    """A factory, if a module that is imported has put the id in PettingZoo's registry."""
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo is None or env_id not in getattr(pettingzoo, "parallel_registry", ()):
+        return None
+
+    def make(render_mode: str | None = None, **kwargs: Any) -> Any:
+        drawing = {"render_mode": render_mode} if render_mode else {}
+        return pettingzoo.make("parallel", env_id, **drawing, **kwargs)
+
+    return make
+
+
 def quieten_mujoco() -> None:
     """MuJoCo repeats a model's warnings for each copy, and logs them to the current directory."""
     _require("mujoco").set_mju_user_warning(_warn_once)
@@ -42,8 +56,8 @@ def _warn_once(message: str) -> None:
 
 def _require(module: str) -> Any:
     try:
-        return import_module(module, "env.id")
-    except InputError as error:
+        return import_module(module)
+    except ImportError as error:
         raise missing_extra(error) from None
 
 

@@ -4,21 +4,20 @@ import numpy as np
 
 from actors.exploration.noise import GaussianNoise, OrnsteinUhlenbeckNoise, PinkNoise
 from actors.settings import ExplorationSettings
-from protos.spec import BoxActions, DiscreteActions
+from protos.actions import Actions, DiscreteActions
 
 
 class Explorer:
+    """Noise moves only amounts. Wherever it takes a `mask` [N, S], it picks only legal options."""
+
     def __init__(
-        self,
-        settings: ExplorationSettings,
-        actions: BoxActions | DiscreteActions,
-        envs: int,
-        rng: np.random.Generator,
+        self, settings: ExplorationSettings, actions: Actions, envs: int, rng: np.random.Generator
     ) -> None:
         self._settings = settings
-        self._actions = actions
         self._rng = rng
-        self._shape = (envs, actions.size)
+        self._is_one_choice = isinstance(actions, DiscreteActions)
+        self._sizes = np.array(actions.choices, np.int64)
+        self._shape = (envs, actions.amounts)
         self._noise: GaussianNoise | OrnsteinUhlenbeckNoise | PinkNoise
         if settings.kind == "ou":
             self._noise = OrnsteinUhlenbeckNoise(self._shape, rng, settings.ou_theta)
@@ -45,20 +44,41 @@ class Explorer:
             scale += (settings.final_scale - scale) * min(1, env_steps / settings.decay_env_steps)
         return np.full(self._shape[0], scale)
 
-    def random_actions(self) -> np.ndarray:
-        if isinstance(self._actions, DiscreteActions):
-            return self._rng.integers(self._actions.size, size=self._shape[0])
-        return self._rng.uniform(-1, 1, self._shape).astype(np.float32)
+    def random_actions(self, mask: np.ndarray | None = None) -> np.ndarray:
+        amounts = self._rng.uniform(-1, 1, self._shape).astype(np.float32)
+        if not len(self._sizes):
+            return amounts
+        choices = self._random_choices(mask)
+        if self._shape[1]:
+            return np.concatenate([amounts, choices], axis=1, dtype=np.float32)
+        return choices[:, 0] if self._is_one_choice else choices
 
-    def perturb(self, actions: np.ndarray, env_steps: int, multiplier: float) -> np.ndarray:
+    def perturb(
+        self, actions: np.ndarray, env_steps: int, multiplier: float, mask: np.ndarray | None = None
+    ) -> np.ndarray:
         if self._settings.kind == "none":
             return actions
-        scales = self.scales(env_steps) * multiplier
+        scales, count = self.scales(env_steps) * multiplier, self._shape[1]
         if self._settings.kind == "epsilon":
-            swap = self._rng.random(len(actions)) < scales
-            return np.where(swap, self.random_actions().T, actions.T).T
-        noise = scales[:, None] * self._noise()
+            # Several choices are swapped one by one, which shows what each of them is worth.
+            draws = self._rng.random(len(actions) if count else actions.shape)
+            return np.where(scales > draws.T, self.random_actions(mask).T, actions.T).T
+        amounts, noise = actions[:, :count], scales[:, None] * self._noise()
         if self._settings.blend_env_steps:
             policy_share = min(1, env_steps / self._settings.blend_env_steps)
-            actions, noise = policy_share * actions, (1 - policy_share) * noise
-        return (actions + noise).clip(-1, 1).astype(np.float32)
+            amounts, noise = policy_share * amounts, (1 - policy_share) * noise
+        parts = (amounts + noise).clip(-1, 1), actions[:, count:]
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def _random_choices(self, mask: np.ndarray | None) -> np.ndarray:
+        """[N, P], each uniform over its legal options. One that has none takes its first."""
+        envs, sizes = self._shape[0], self._sizes
+        if mask is None:
+            return self._rng.integers(sizes, size=(envs, len(sizes)))
+        starts = sizes.cumsum() - sizes
+        counts = np.add.reduceat(mask, starts, axis=1, dtype=np.int64)
+        # Each pick is a rank among all the legal options, in the order of the flattened mask.
+        ranks = counts.cumsum().reshape(counts.shape) - counts
+        ranks += self._rng.integers(np.maximum(counts, 1))
+        options = np.append(np.nonzero(mask)[1], 0)[ranks]
+        return np.where(counts > 0, options - starts, 0)

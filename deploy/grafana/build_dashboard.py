@@ -75,6 +75,11 @@ ROWS = {
     "Learning": [
         graph("Return", "short", "Evaluation has no exploration noise.",
               {"evaluation": gauge("eval_return"), "training": gauge("episode_return")}),
+        graph("Success rate", "percentunit", "Episodes whose last info has is_success or success.",
+              {"{{phase}}": gauge("success_rate")}),
+        graph("Reported by the task", "short", "Each of env.info_keys, at an episode's last step.",
+              {"{{key}}: {{phase}}": gauge("task_value")}),
+        graph("Entropy", "short", "Of SAC's policy, in nats.", {"entropy": gauge("entropy")}),
         graph("Episode length", "short", "Env steps, over the last 50 training episodes.",
               {"length": gauge("episode_length_steps")}),
         graph("Q value", "short", "It should settle near the discounted return.",

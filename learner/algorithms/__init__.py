@@ -2,9 +2,19 @@
 
 import pkgutil
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from learner.settings import AlgorithmSettings, DDPGSettings, DQNSettings, SACSettings, TD3Settings
+from learner.settings import (
+    AlgorithmSettings,
+    CriticSettings,
+    DDPGSettings,
+    DQNSettings,
+    HybridSACSettings,
+    SACSettings,
+    TD3Settings,
+)
+from protos.actions import ActionKind
+from protos.spec import EnvSpec
 
 if TYPE_CHECKING:
     from learner.algorithm import Algorithm
@@ -15,7 +25,7 @@ class Lazy(NamedTuple):
 
     reference: str
     Settings: type[AlgorithmSettings]
-    actions: Literal["continuous", "discrete"]
+    actions: ActionKind
 
 
 class Entry:
@@ -33,6 +43,12 @@ class Entry:
         source = self._source
         return pkgutil.resolve_name(source.reference) if isinstance(source, Lazy) else source
 
+    def fits(self, spec: EnvSpec) -> bool:
+        kind = spec.actions.kind
+        takes_actions = kind == self.actions or (kind, self.actions) == ("discrete", "mixed")
+        has_critic = issubclass(self.Settings, CriticSettings)
+        return takes_actions and (has_critic or not spec.critic_only.leaves)
+
     def __iter__(self) -> Iterator[Any]:
         return iter((self.algorithm, self.defaults))
 
@@ -40,6 +56,7 @@ class Entry:
 TD3 = Lazy("learner.algorithms.td3:TD3", TD3Settings, "continuous")
 SAC = Lazy("learner.algorithms.sac:SAC", SACSettings, "continuous")
 DDPG = Lazy("learner.algorithms.ddpg:DDPG", DDPGSettings, "continuous")
+HYBRID_SAC = Lazy("learner.algorithms.hybrid_sac:HybridSAC", HybridSACSettings, "mixed")
 DQN = Lazy("learner.algorithms.dqn:DQN", DQNSettings, "discrete")
 
 # With one critic and one-step returns, only LayerNorm keeps values from running away.
@@ -54,6 +71,10 @@ _DQN: dict[str, Any] = {
     # An argmax jumps with every wobble of the values, so these publish a longer average.
     "average_rate": 0.01,
 }
+# Every choice's exploration is noise in the others' returns. One step keeps that small, and a
+# long average takes it out of the published policy.
+_DECQN = _DQN | {"double": True, "dueling": True, "layer_norm": True, "average_rate": 0.002}
+_DECQN |= {"tau": 0.02, "target_period": 1}
 _RAINBOW = _DQN | {"double": True, "dueling": True, "noisy": True, "atoms": 51, "n_step": 3}
 
 ALGORITHMS = {
@@ -64,5 +85,18 @@ ALGORITHMS = {
     "d4pg": Entry(DDPG, {"algo": _D3PG | {"atoms": 51}}),
     "dqn": Entry(DQN, {"algo": _DQN}),
     "rainbow": Entry(DQN, {"algo": _RAINBOW, "replay": {"prioritized": True}}),
+    "decqn": Entry(DQN, {"algo": _DECQN}),
+    "hybrid-sac": Entry(HYBRID_SAC, {}),
 }
-DEFAULT_FOR_ACTIONS = {"continuous": "sac", "discrete": "rainbow"}
+# Each is the default for some environments.
+DEFAULTS = ("sac", "rainbow", "decqn", "hybrid-sac")
+# Rainbow has 51 noisy outputs for each option. Beyond this many, they are nearly all of its work.
+MAX_RAINBOW_OPTIONS = 64
+
+
+def default_algorithm(spec: EnvSpec) -> str:
+    """The first that fits. Rainbow's distributions do not separate over several choices."""
+    choices = spec.actions.choices
+    suits_rainbow = len(choices) == 1 and choices[0] <= MAX_RAINBOW_OPTIONS
+    names = (name for name in DEFAULTS if name != "rainbow" or suits_rainbow)
+    return next(name for name in names if ALGORITHMS[name].fits(spec))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.networks import DeterministicPolicy, critics
+from learner.networks.layers import Observation
 from learner.settings import DDPGSettings
 from learner.trainable import Follower, Trainable
 from learner.values import make_values
@@ -46,3 +47,6 @@ class DDPG(Algorithm):
             self.target_critic.follow()
         metrics |= {"critic_loss": critic_loss, "policy_loss": policy_loss, "q": q}
         return Outcome(errors, metrics)
+
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        return self.values.mean(self.critic(obs, action).squeeze(0))

@@ -1,4 +1,8 @@
-"""DQN (Mnih et al., 2015), with each of Rainbow's additions (Hessel et al., 2018) as a switch."""
+"""DQN (Mnih et al., 2015), with each of Rainbow's additions (Hessel et al., 2018) as a switch.
+
+An action of several choices has a head for each, and its value is the mean of theirs, as in
+DecQN (Seyde et al., 2023).
+"""
 
 from functools import partial
 from typing import cast
@@ -8,45 +12,46 @@ from torch import Tensor, nn
 
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.networks import PolicyNetwork, user_module
-from learner.networks.layers import Dense, Encoder, Mlp, NoisyDense, Observation
+from learner.networks.choices import Choices
+from learner.networks.layers import Dense, Encoder, Mlp, NoisyDense, Observation, policy_view
 from learner.settings import DQNSettings
 from learner.trainable import Follower, Trainable
 from learner.values import make_values
-from protos.spec import EnvSpec
+from protos.spec import MASK, EnvSpec
 
 
 class QNetwork(PolicyNetwork):
-    """Calling it gives [B, actions, K]: K logits, or one value. A user's module is its torso."""
+    """Calling it gives [B, options, K]: K logits, or one value. A user's module is its torso."""
 
     def __init__(self, spec: EnvSpec, settings: DQNSettings) -> None:
         super().__init__()
         self._dueling = settings.dueling
         self._outputs = settings.atoms or 1
         self._has_noise = False
+        self.choices = Choices(spec.actions)
         self.torso: nn.Module
         if settings.policy:
             features, *hidden = settings.hidden
-            self.torso = user_module(settings.policy, "algo.policy", spec, features)
+            self.torso = user_module(settings.policy, "algo.policy", spec.shapes, features)
         else:
-            self.torso = Encoder(spec.shapes)
+            self.torso = Encoder(spec.shapes, spec.pads_images)
             features, hidden = self.torso.size, list(settings.hidden)
-        outputs = (spec.actions.size + settings.dueling) * self._outputs
+        outputs = (self.choices.options + settings.dueling) * self._outputs
         layer = partial(NoisyDense, sigma=settings.noisy_sigma) if settings.noisy else Dense
         self.head = Mlp((features, *hidden, outputs), settings, settings.layer_norm, layer)
 
     def forward(self, obs: Observation) -> Tensor:
-        outputs = self.head(self.torso(obs)).unflatten(1, (-1, self._outputs))
+        outputs = self.head(self.torso(policy_view(obs))).unflatten(1, (-1, self._outputs))
         if not self._dueling:
             return outputs
-        value, advantages = outputs.split([1, outputs.shape[1] - 1], dim=1)
-        return advantages + (value - advantages.mean(1, keepdim=True))
+        return self.choices.dueling(*outputs.split([1, self.choices.options], dim=1))
 
-    def best_action(self, outputs: Tensor) -> Tensor:
-        """[B, actions, K] → [B]. The order of evenly spaced atoms is all that matters."""
+    def best(self, outputs: Tensor, obs: Observation) -> Tensor:
+        """[B, options, K] → [B, P] legal ones. Only the order of evenly spaced atoms matters."""
         if self._outputs == 1:
-            return outputs.squeeze(2).argmax(1)
+            return self.choices.best(outputs.squeeze(2), obs.get(MASK))
         ranks = torch.arange(self._outputs, dtype=outputs.dtype, device=outputs.device)
-        return (outputs.softmax(2) @ ranks).argmax(1)
+        return self.choices.best(outputs.softmax(2) @ ranks, obs.get(MASK))
 
     def redraw(self, generator: torch.Generator, scale: float = 1.0) -> None:
         self._has_noise = bool(scale)
@@ -57,7 +62,7 @@ class QNetwork(PolicyNetwork):
     def act(self, obs: Observation, noise_scale: float, generator: torch.Generator) -> Tensor:
         if noise_scale or self._has_noise:
             self.redraw(generator, noise_scale)
-        return self.best_action(self(obs))
+        return self.choices.to_action(self.best(self(obs), obs))
 
 
 class DQN(Algorithm):
@@ -68,9 +73,9 @@ class DQN(Algorithm):
     def __init__(self, settings: DQNSettings, context: Context) -> None:
         self.settings, self.context = settings, context
         self.values = make_values(settings, settings.loss, context.reward_scale)
-        self.policy = Trainable(
-            QNetwork(context.spec, settings), settings, settings.lr, context.device
-        )
+        network = QNetwork(context.spec, settings)
+        self.choices = network.choices
+        self.policy = Trainable(network, settings, settings.lr, context.device)
         self.target_policy = Follower(self.policy, settings.tau)
 
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:
@@ -83,9 +88,9 @@ class DQN(Algorithm):
         with torch.no_grad():
             next_outputs = target(batch.next_obs)
             choosing = online(batch.next_obs) if self.settings.double else next_outputs
-            next_outputs = _select(next_outputs, online.best_action(choosing))
+            next_outputs = self.choices.joint(next_outputs, online.best(choosing, batch.next_obs))
 
-        outputs = _select(online(batch.obs), batch.action)
+        outputs = self._outputs(batch.obs, batch.action)
         errors, metrics = self.values.loss(outputs, next_outputs, batch)
         loss = (batch.weight * errors).mean()
         self.policy.minimize(loss)
@@ -95,7 +100,9 @@ class DQN(Algorithm):
         metrics |= {"critic_loss": loss, "q": self.values.mean(outputs.detach()).mean()}
         return Outcome(errors, metrics)
 
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        return self.values.mean(self._outputs(obs, action))
 
-def _select(outputs: Tensor, action: Tensor) -> Tensor:
-    """[B, actions, K] and [B] → [B, K]."""
-    return outputs.gather(1, action[:, None, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+    def _outputs(self, obs: Observation, action: Tensor) -> Tensor:
+        """→ [B, K]."""
+        return self.choices.joint(self.policy(obs), self.choices.of_action(action))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.losses import squashed_gaussian, td_loss
 from learner.networks import PolicyNetwork, critics, policy_body
-from learner.networks.layers import Observation
+from learner.networks.layers import Observation, policy_view
 from learner.settings import SACSettings
 from learner.trainable import Follower, Trainable
 from protos.spec import EnvSpec
@@ -25,7 +25,7 @@ class GaussianPolicy(PolicyNetwork):
         self.body = policy_body(spec, settings, 2 * spec.actions.size)
 
     def forward(self, obs: Observation) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.body(obs).chunk(2, dim=1)
+        mean, log_std = self.body(policy_view(obs)).chunk(2, dim=1)
         return mean, nn.functional.hardtanh(log_std, *LOG_STD_RANGE)
 
     def act(self, obs: Observation, noise_scale: float, generator: torch.Generator) -> Tensor:
@@ -37,9 +37,9 @@ class GaussianPolicy(PolicyNetwork):
 
 
 class LogTemperature(nn.Module):
-    def __init__(self, temperature: float) -> None:
+    def __init__(self, temperature: float | list[float]) -> None:
         super().__init__()
-        self.value = nn.Parameter(torch.tensor(math.log(temperature)))
+        self.value = nn.Parameter(torch.tensor(temperature, dtype=torch.float64).log().float())
 
     def forward(self) -> Tensor:
         return self.value
@@ -99,6 +99,9 @@ class SAC(Algorithm):
                 self.target_policy.follow()
         metrics = {"critic_loss": critic_loss, "policy_loss": policy_loss, "q": q.detach().mean()}
         return Outcome(errors, metrics | {"temperature": temperature, "entropy": entropy})
+
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        return self.critic(obs, action).squeeze(2).mean(0)
 
     def _draw(self, policy: Trainable | Follower, obs: Observation) -> tuple[Tensor, Tensor]:
         mean, log_std = policy(obs)

@@ -1,10 +1,12 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
 import torch
+from torch import Tensor
 
 from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from learner.losses import td_loss
 from learner.networks import DeterministicPolicy, critics
+from learner.networks.layers import Observation
 from learner.settings import TD3Settings
 from learner.trainable import Follower, Trainable
 
@@ -49,3 +51,6 @@ class TD3(Algorithm):
             self.target_policy.follow()
             self.target_critic.follow()
         return Outcome(errors, metrics)
+
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        return self.critic(obs, action).squeeze(2).mean(0)

@@ -5,7 +5,7 @@ from learner.networks.models import (
     PolicyNetwork,
     critics,
     policy_body,
-    user_module,
 )
+from learner.networks.users import user_module
 
 __all__ = ["DeterministicPolicy", "PolicyNetwork", "critics", "policy_body", "user_module"]

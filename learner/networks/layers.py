@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from learner.settings import Activation, AlgorithmSettings, Initializer
 from learner.sizes import convolution_plan
-from protos.spec import VECTOR, Shapes
+from protos.spec import CRITIC, MASK, VECTOR, Shapes
 
 Observation = dict[str, Tensor]
 
@@ -28,6 +28,19 @@ _INITIALIZERS: dict[Initializer, Callable[[Tensor], Tensor]] = {
     "he": nn.init.kaiming_uniform_,
     "orthogonal": nn.init.orthogonal_,
 }
+
+
+def policy_view(obs: Observation) -> Observation:
+    """The parts that a policy's network gets, as in `EnvSpec.shapes`."""
+    return {name: obs[name] for name in obs if name != MASK and not name.startswith(CRITIC)}
+
+
+def critic_view(obs: Observation) -> Observation:
+    """The parts that a critic's network gets, as in `EnvSpec.critic_shapes`."""
+    parts = {name: part for name, part in obs.items() if name != MASK}
+    if (own := parts.pop(CRITIC + VECTOR, None)) is not None:
+        parts[VECTOR] = torch.cat([parts[VECTOR], own], dim=1) if VECTOR in parts else own
+    return parts
 
 
 class Dense(nn.Module):
@@ -113,10 +126,10 @@ class Mlp(nn.Module):
 class Encoder(nn.Module):
     """An observation → [B, `size`]: the vector as it is, and each image through convolutions."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, padded: bool) -> None:
         super().__init__()
         self.images = nn.ModuleDict(
-            {name: _convolutions(*shape) for name, shape in shapes.items() if name != VECTOR}
+            {name: _convolutions(shape, padded) for name, shape in shapes.items() if name != VECTOR}
         )
         with torch.no_grad():
             blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
@@ -128,9 +141,9 @@ class Encoder(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def _convolutions(channels: int, height: int, width: int) -> nn.Module:
+def _convolutions(shape: tuple[int, ...], padded: bool) -> nn.Module:
     layers: list[nn.Module] = []
-    for filters, kernel, stride in convolution_plan(height, width):
-        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)]
-        channels = filters
+    for each in convolution_plan(shape, padded):
+        convolution = nn.Conv2d(each.channels, each.filters, each.kernel, each.stride, each.padding)
+        layers += [convolution, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, nn.Flatten())

@@ -93,6 +93,19 @@ class RecordedUpdates:
                 metrics |= step().metrics
         return metrics
 
+    def check_again(self) -> None:
+        """Each recording is checked once more, when it is next used."""
+        self._unchecked, self._checked = self._unchecked | self._checked, {}
+
+    def give_up(self, cause: str) -> None:
+        """From here on, all updates run eagerly."""
+        if self.enabled:
+            logger.warning("Updates run eagerly, and slower: cannot replay them (%s)", cause)
+        self._drop_recordings()
+
+    def _drop_recordings(self) -> None:
+        self.enabled, self._unchecked, self._checked = False, {}, {}
+
     def _step(self, launch: Launch) -> Step:
         return self._checked.get(launch) or partial(_run, self._update, launch)
 
@@ -138,14 +151,11 @@ class RecordedUpdates:
     def _or_eagerly(self) -> Iterator[None]:
         try:
             yield
+        except TapeFullError:
+            self._eager_method = _TOO_LARGE
+            self._drop_recordings()
         except Exception as error:
-            if isinstance(error, TapeFullError):
-                self._eager_method = _TOO_LARGE
-            else:
-                logger.warning(
-                    "Updates run eagerly, and slower: cannot replay them (%s)", str(error)
-                )
-            self.enabled, self._unchecked, self._checked = False, {}, {}
+            self.give_up(str(error))
 
 
 def _excess(old: Tensor, wanted: Tensor, found: Tensor) -> float:

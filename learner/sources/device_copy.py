@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from learner.errors import DivergedError
+from learner.sources.extremes import LargestRewards
 from learner.sources.frames import FramePool
 from learner.sources.samplers import PrioritizedSampler, UniformSampler
 from learner.sources.source import Columns
@@ -101,7 +102,7 @@ class DeviceCopy:
         self.plan = plan
         self.device = device
         self.growths = 0
-        self.peak_reward = 0.0
+        self.largest_rewards = LargestRewards()
         self._can_hold = can_hold
         *offsets, capacity = accumulate(plan.capacities, initial=0)
         self._rings = list(map(_Ring, offsets, plan.capacities))
@@ -122,14 +123,12 @@ class DeviceCopy:
         """Slots [count]."""
         return (self.tree or self._uniform).draw(count, generator)
 
-    def gather(self, slots: Tensor, images: bool = True) -> Columns:
-        """[N] → each column [N, ...]."""
+    def gather(self, slots: Tensor, image_rows: int | None = None) -> Columns:
+        """[N] → each column [N, ...]. Columns of images may be cut to the first `image_rows`."""
         rows = self._table.gather(slots)
         for pool in self._pools:
             for column in pool.columns:
-                places = rows.pop(column.name)
-                if images:
-                    rows[column.name] = pool.gather(places)
+                rows[column.name] = pool.gather(rows[column.name][:image_rows])
         return rows
 
     def missing_frames(self, rows: Rows) -> set[int]:
@@ -144,7 +143,7 @@ class DeviceCopy:
         self._evict(ring, tail.oldest, tail.rows)
         ring.first, ring.stop = tail.oldest, tail.first + count
         if count:
-            self.peak_reward = max(self.peak_reward, float(np.abs(tail.rows["reward"]).max()))
+            self.largest_rewards.add(tail.rows["reward"])
             for pool in self._pools:
                 missing = pool.missing(_digests(pool, tail.rows))
                 self._make_room(pool, len(pool) + len(missing))

@@ -63,7 +63,7 @@ class ResidentReplay(BatchSource):
         if not (self._tails.is_warm and len(self.copy)):
             return 0
         # A rare, large reward must change the scale before it is learned from.
-        if not self._batches_to_survey or self.copy.peak_reward != self._surveyed_peak:
+        if not self._batches_to_survey or self.copy.largest_rewards.peak != self._surveyed_peak:
             gap = MIN_SURVEY_GAP * (1 + self._batches // (8 * MIN_SURVEY_GAP))
             self._batches_to_survey = self._survey_gap = min(gap, MAX_SURVEY_GAP)
             self._is_survey_due = True
@@ -79,9 +79,10 @@ class ResidentReplay(BatchSource):
         count = FIRST_SURVEY_ROWS if self._surveyed_peak is None else SURVEY_ROWS
         row_bytes = self.copy.plan.schema.with_digests().row_bytes
         count = min(count, max(self._batch_size, SURVEY_BYTES // row_bytes))
-        self._is_survey_due, self._surveyed_peak = False, self.copy.peak_reward
-        rows = self.copy.gather(self.copy.draw(count, generator), images=False)
-        return Survey(rows, self._survey_gap * self._batch_size, self._surveyed_peak)
+        largest = self.copy.largest_rewards
+        self._is_survey_due, self._surveyed_peak = False, largest.peak
+        rows = self.copy.gather(self.copy.draw(count, generator), image_rows=self._batch_size)
+        return Survey(rows, self._survey_gap * self._batch_size, largest.sizes)
 
     def draw(self, generator: torch.Generator) -> Draw:
         slots, tree = self.copy.draw(self._batch_size, generator), self.copy.tree

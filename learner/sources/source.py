@@ -18,11 +18,11 @@ class Draw(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """A sample of what is about to be drawn, for the running statistics. It may lack images."""
+    """A sample of what is about to be drawn, for the running statistics."""
 
     rows: Columns
     stands_for: int  # how many drawn rows
-    peak_reward: float  # the largest size among them
+    largest_rewards: np.ndarray  # their sizes over all rows so far, the largest first
 
 
 class BatchSource(ABC):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from learner.errors import DivergedError
+from learner.sources.extremes import LargestRewards
 from learner.sources.source import BatchSource, Draw, Survey, upload
 from protos.data import Sample
 from protos.rows import Schema
@@ -55,6 +56,7 @@ class StreamedReplay(BatchSource):
         self.state = [self._priorities, self._turn]
         self._batches_left = 0
         self._survey: Survey | None = None
+        self._largest_rewards = LargestRewards()
         self._keys: np.ndarray | None = None
         self._returning: deque[tuple[np.ndarray, Tensor, torch.cuda.Event | None]] = deque()
 
@@ -120,4 +122,5 @@ class StreamedReplay(BatchSource):
             self._keys = deal(sample.keys).reshape(-1, 3)
         self._turn.zero_()
         rows = {name: held[:batches].flatten(0, 1) for name, held in self._columns.items()}
-        self._survey = Survey(rows, count, float(np.abs(sample.rows["reward"][:count]).max()))
+        self._largest_rewards.add(sample.rows["reward"][:count], sample.keys[:count])
+        self._survey = Survey(rows, count, self._largest_rewards.sizes)

@@ -6,6 +6,7 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from protos.support.errors import InputError
+from protos.support.tracebacks import users_frames
 
 _EXTRA_OF_PACKAGE = {
     "ale_py": "atari",
@@ -19,6 +20,7 @@ _EXTRA_OF_PACKAGE = {
     "onnx": "onnx",
     "onnxscript": "onnx",
     "opencv": "atari",
+    "pettingzoo": "pettingzoo",
     "pygame": "video",
 }
 
@@ -34,7 +36,7 @@ def missing_extra(cause: Exception) -> InputError:
     for word in re.findall(r"\w+", str(cause).lower()):
         if extra := _EXTRA_OF_PACKAGE.get(word):
             return InputError(f"this needs {word}. Run: {_command(extra)}")
-    return InputError(str(cause))
+    return InputError(f"{cause}{users_frames(cause) if isinstance(cause, ImportError) else ''}")
 
 
 def _command(extra: str) -> str:

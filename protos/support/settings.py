@@ -1,5 +1,7 @@
 """The base of every config section, and value types that read numbers as people type them."""
 
+import re
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -42,6 +44,21 @@ def _keyword(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _nested(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`{"a.b": 1}` → `{"a": {"b": 1}}`, beside what `a` holds already."""
+    paths = {key: key.split(".") for key in kwargs if re.fullmatch(r"[^\W\d]\w*(\.[^.]+)+", key)}
+    nested = {key: deepcopy(value) for key, value in kwargs.items() if key not in paths}
+    for key, (*parents, last) in paths.items():
+        place = nested
+        for parent in parents:
+            if place.get(parent) is None:
+                place[parent] = {}
+            if not isinstance(place := place[parent], dict):
+                raise ValueError(f"cannot set {key}, since {parent} is not a mapping")
+        place[last] = kwargs[key]
+    return nested
+
+
 AsNumber = BeforeValidator(_number)
 AsList = BeforeValidator(_items)
 AsKeyword = BeforeValidator(_keyword)
@@ -59,7 +76,7 @@ _KWARGS = TypeAdapter(
     dict[str, JsonValue], config=ConfigDict(allow_inf_nan=False, defer_build=True)
 )
 Kwargs = Annotated[
-    dict[str, JsonValue], WrapValidator(lambda given, _: _KWARGS.validate_python(given))
+    dict[str, JsonValue], WrapValidator(lambda given, _: _nested(_KWARGS.validate_python(given)))
 ]
 
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 from threadpoolctl import threadpool_limits
 
+from actors.envs.seeding import global_generators_restored
 from actors.heartbeat import Pulse, StepAbandoned, listening
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class InlineBackend:
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.enter_context(global_generators_restored())
             stack.enter_context(threadpool_limits(1, "blas"))
             torch.set_num_threads(self._threads)
             if threading.current_thread() is threading.main_thread():

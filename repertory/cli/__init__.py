@@ -18,11 +18,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(problem, 2)
     # gRPC's own log repeats, with less context, errors that are reported here anyway.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # As for `python script.py`: the user's modules may lie in the current directory.
-    sys.path.append(str(Path.cwd()))
-
     # As this imports `protos`, it also sets variables that the fork server must inherit.
+    from protos.support import references
     from protos.support.errors import InputError
+
+    # The user's modules may lie in the current directory.
+    references.first_folders[:] = [str(Path.cwd())]
+    sys.path.append(str(Path.cwd()))
 
     try:
         if _may_embed_ray(sys.argv[1:] if arguments is None else arguments):

@@ -61,6 +61,9 @@ def _describe(summary: dict[str, Any]) -> dict[str, str]:
         "updates": counter("updates") + (f", {s['algo']} on {s['device']}" if s["device"] else ""),
         "eval return": "-" if s["eval_return"] is None else f"{s['eval_return']:,.2f}",
     }
+    if s.get("success_rate") is not None:
+        lines["success rate"] = f"{s['success_rate']:.1%}"
+    lines |= {f"eval {key}": f"{value:,.6g}" for key, value in s.get("eval_info", {}).items()}
     restarts = ", ".join(f"{role} {count}" for role, count in s["restarts"].items())
     if not is_running:
         return lines | {"restarts": restarts}

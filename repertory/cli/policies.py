@@ -38,10 +38,18 @@ def evaluate(
         cut = f"{result.capped_episodes} episodes were cut at the cap (--max-episode-steps)"
         print(f"warning: {cut}", file=sys.stderr)
     mean, std = result.mean_return, result.std_return
+    rate = result.success_rate
     if as_json:
-        print(json.dumps({"mean_return": mean, "std_return": std, "episodes": episodes}))
-    else:
-        print(f"return {mean:,.2f} ± {std:,.2f} over {episodes} episodes")
+        scores = {"mean_return": mean, "std_return": std, "episodes": episodes}
+        reported = {} if rate is None else {"success_rate": rate}
+        print(json.dumps(scores | reported | ({"info": result.info} if result.info else {})))
+        return
+    per_agent = " for each agent" * loaded.stored.spec.is_multi_agent
+    print(f"return {mean:,.2f} ± {std:,.2f}{per_agent} over {episodes} episodes")
+    if rate is not None:
+        print(f"success rate {rate:.1%}")
+    for key, value in result.info.items():
+        print(f"{key} {value:,.6g}")
 
 
 def export(
@@ -50,10 +58,12 @@ def export(
     best: Best = False,
 ) -> None:
     """Write a run's policy as an ONNX model, with all its pre- and post-processing."""
-    from repertory.export import export_onnx
+    from repertory.export import export_onnx, output_names
     from repertory.policy import load_policy
 
-    inputs = export_onnx(load_policy(source, best), onnx)
-    print(f"Wrote {onnx}. Its output is `action`, and its inputs are:")
+    policy = load_policy(source, best)
+    inputs, outputs = export_onnx(policy, onnx), output_names(policy.stored.spec)
+    names, are = ", ".join(f"`{name}`" for name in outputs), "s are" if outputs[1:] else " is"
+    print(f"Wrote {onnx}. Its output{are} {names}, and its inputs are:")
     for name, description in inputs.items():
         print(f"  {name}: {description}")

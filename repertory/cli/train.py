@@ -16,19 +16,21 @@ def _value(metavar: str, help: str) -> Any:
 
 
 Text = str | None
+_ALGORITHMS = "td3, sac, d3pg, d4pg, ddpg, dqn, rainbow, decqn or hybrid-sac."
 
 
 def train_or_show(
     context: typer.Context,
     source: Annotated[Text, Argument(metavar="[PRESET|FILE.yaml]", show_default=False)] = None,
     env: Annotated[Text, _value("ID", "A Gymnasium id, module:Id or module:factory.")] = None,
-    algo: Annotated[Text, _value("NAME", "td3, sac, d3pg, d4pg, ddpg, dqn or rainbow.")] = None,
+    algo: Annotated[Text, _value("NAME", _ALGORITHMS)] = None,
     actors: Annotated[Text, _value("N", "Rollout workers, or auto.")] = None,
     shards: Annotated[Text, _value("N", "Replay shards.")] = None,
     seed: Annotated[Text, _value("N", "Seed of the whole run.")] = None,
     env_steps: Annotated[Text, _value("N", "Finish at this many, across resumes.")] = None,
     time_limit: Annotated[Text, _value("SECONDS", "Counted from the first env step.")] = None,
     stop_return: Annotated[Text, _value("R", "Finish when evaluation reaches this.")] = None,
+    stop_success: Annotated[Text, _value("RATE", "Or when it succeeds this often, 0 to 1.")] = None,
     run_dir: Annotated[Text, _value("DIR", "Where the run is kept.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --run-dir.")] = False,
     init_from: Annotated[Text, _value("DIR", "Start from another run's networks.")] = None,
@@ -59,6 +61,7 @@ def train_or_show(
             "env_steps": env_steps,
             "time_limit_s": time_limit,
             "stop_return": stop_return,
+            "stop_success": stop_success,
             "dir": run_dir,
             "resume": resume or None,
             "init_from": init_from,

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from actors.settings import EnvSettings
-from learner.algorithms import DEFAULT_FOR_ACTIONS
 from learner.settings import AlgorithmSettings
-from protos.spec import EnvSpec
 from protos.support.errors import InputError
 from protos.support.settings import Fixed, Section
 from repertory.config.schema import Config
@@ -36,12 +34,8 @@ def cannot_change(key: str, old: Any, new: Any, fixed: Fixed) -> InputError:
     )
 
 
-def check_warm_start(
-    config: Config, env: EnvSettings, algo: AlgorithmSettings, spec: EnvSpec
-) -> None:
-    """`env`, `algo` and `spec` are those of the run in `run.init_from`."""
-    if config.algo.name == "auto":
-        config = config.replace(algo={"name": DEFAULT_FOR_ACTIONS[spec.actions.kind]})
+def check_warm_start(config: Config, env: EnvSettings, algo: AlgorithmSettings) -> None:
+    """`env` and `algo` are those of the run in `run.init_from`."""
 
     def refuse(key: str, old: Any, new: Any, reason: str) -> InputError:
         return InputError(

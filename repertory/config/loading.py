@@ -1,24 +1,25 @@
 """Builds a config from its layers: a saved run, a preset or file, flags, and `--set`."""
 
-import difflib
 import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from actors.settings import FORMAT_1_ENV
 from protos.support.errors import InputError
+from protos.support.hints import nearest
 from protos.support.settings import ShapesNetworks
 from repertory.config import yaml_text
 from repertory.config.changes import cannot_change, check_resume, fixed_settings
 from repertory.config.presets import preset_files
-from repertory.config.schema import Config, Layer, as_layer, merge
+from repertory.config.schema import Config, Layer, algorithm_name, as_layer, merge
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.mirror import Mirror
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 # These belong to one invocation.
 _NOT_INHERITED = {
@@ -45,9 +46,8 @@ def load_config(source: Source | None = None, **changes: Any) -> Config:
         layer = merge(_without_fixed_tuning(_read_source(source), before), as_layer(changes))
     if str(layer.get("algo", {}).get("name")).lower() == "auto":
         del layer["algo"]["name"]
-    if (
-        name := str(layer.get("algo", {}).get("name", before.algo.name)).lower()
-    ) != before.algo.name:
+    name = algorithm_name(layer.get("algo", {}).get("name", before.algo.name))
+    if name != before.algo.name:
         raise cannot_change("algo.name", before.algo.name, name, ShapesNetworks)
     config = Config(**merge(saved, layer))
     check_resume(before, config)
@@ -86,8 +86,9 @@ def _read_source(source: Source | None) -> Layer:
     if (name := str(source).lower()) in presets:
         return _read_file(presets[name])
     if not os.path.lexists(path) and not path.suffix:
-        near = difflib.get_close_matches(name, presets, 1, cutoff=0)
-        raise InputError(f"no preset or file is named {str(source)!r}. The nearest is {near[0]}")
+        near = nearest(name, presets)
+        hint = f"The nearest is {near}" if near else "`repertory presets` lists the presets"
+        raise InputError(f"no preset or file is named {str(source)!r}. {hint}")
     return _read_file(path)
 
 
@@ -98,9 +99,9 @@ def _read_file(path: Path) -> Layer:
 def _as_sections(data: Any, path: str) -> Layer:
     if not isinstance(data, dict):
         raise InputError(f"{path} must hold sections of settings, such as `env:` with `id:` below")
-    if (version := data.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {version}, and this Repertory reads format {FORMAT}")
-    return as_layer(data)
+    if (version := data.pop("format", FORMAT)) not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {version}, and this Repertory reads up to {FORMAT}")
+    return merge({"env": FORMAT_1_ENV} if version == 1 else {}, as_layer(data))
 
 
 def _saved_layer(layer: Layer) -> Layer | None:

@@ -14,6 +14,8 @@ from replay_server.origin import DIGEST_PREFIX, Origin, conflict
 _MAX_SHOWN_CHARACTERS = 100
 # Arguments may hold passwords.
 _NEVER_SHOWN = ("env.kwargs", "env.wrappers")
+# A time limit changes which rows are seen, as exploration does, but not what they mean.
+_LEAVE_ROWS_ALONE = {"max_episode_steps", "info_keys", "one_per_process"}
 
 
 def row_origin(config: Config, spec: EnvSpec, run_id: str = "") -> str:
@@ -22,8 +24,7 @@ def row_origin(config: Config, spec: EnvSpec, run_id: str = "") -> str:
     `run_id` is the identity that the run keeps across resumes. With it, a run that is resumed with
     other `env.kwargs` or wrappers is still let into the shards that it filled.
     """
-    # A time limit changes which rows are seen, as exploration does, but not what they mean.
-    env = config.env.model_dump(mode="json", exclude_defaults=True, exclude={"max_episode_steps"})
+    env = config.env.model_dump(mode="json", exclude_defaults=True, exclude=_LEAVE_ROWS_ALONE)
     values = {f"env.{key}": value for key, value in env.items()}
     values |= {f"algo.{key}": getattr(config.algorithm, key) for key in ReturnSettings.model_fields}
     spaces = spec.model_dump(mode="json", exclude_defaults=True)

@@ -1,6 +1,5 @@
 """The whole config, and the defaults that follow from the algorithm."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -15,10 +14,11 @@ from pydantic import (
 )
 
 from actors.settings import EnvSettings, ExplorationSettings, Wrapper
-from learner.algorithms import ALGORITHMS, DEFAULT_FOR_ACTIONS
+from learner.algorithms import ALGORITHMS, DEFAULTS, default_algorithm
 from learner.settings import AlgorithmSettings
 from protos.spec import EnvSpec
 from protos.support.errors import InputError
+from protos.support.hints import nearest
 from protos.support.settings import Section
 from repertory.config import sections
 
@@ -26,6 +26,7 @@ Layer = dict[str, dict[str, Any]]
 
 _NOISES_FOR_ACTIONS = {
     "continuous": ("gaussian", "ou", "pink", "epsilon", "none"),
+    "mixed": ("gaussian", "ou", "pink", "epsilon", "none"),
     "discrete": ("epsilon", "none"),
 }
 
@@ -65,6 +66,8 @@ class Config(Section):
         layer = _with_algorithm_defaults(own)
         if "id" not in layer.get("env", {}):
             raise InputError("no environment: give --env, env.id, or a preset")
+        if str(layer["env"].get("one_per_process")).lower() == "true":
+            layer |= {name: {"envs": 1} | layer.get(name, {}) for name in ("actors", "eval")}
         try:
             super().__init__(**layer)
         except ValidationError as error:
@@ -81,6 +84,16 @@ class Config(Section):
             raise ValueError("an inline run cannot use cluster.address or replay.addresses")
         if self.run.resume and self.run.dir is None:
             raise ValueError("--resume needs --run-dir")
+        second_copies = {
+            "--inline": self.run.inline,
+            "actors.envs above 1": self.actors.envs > 1,
+            "eval.envs above 1": self.eval.envs > 1,
+            "eval.video_every_s": self.eval.video_every_s,
+        }
+        for cause in filter(second_copies.get, second_copies) if self.env.one_per_process else ():
+            raise ValueError(
+                f"env.one_per_process cannot go with {cause}, which needs a second copy"
+            )
         return self
 
     @property
@@ -100,8 +113,13 @@ class Config(Section):
         """Picks the algorithm if none is named, and checks that it suits the environment."""
         kind = spec.actions.kind
         if isinstance(self.algo, UnchosenAlgorithm):
-            return self.replace(algo={"name": DEFAULT_FOR_ACTIONS[kind]}).fitted_to(spec)
-        fitting = [name for name, entry in ALGORITHMS.items() if entry.actions == kind]
+            return self.replace(algo={"name": default_algorithm(spec)}).fitted_to(spec)
+        fitting = [name for name, entry in ALGORITHMS.items() if entry.fits(spec)]
+        if self.algo.name not in fitting and ALGORITHMS[self.algo.name].fits(spec.for_policy()):
+            raise InputError(
+                f"env.critic_only needs a critic apart from the policy, and {self.algo.name} has "
+                f"none. These do: {', '.join(fitting)}"
+            )
         for key, value, choices in (
             ("algo.name", self.algo.name, fitting),
             ("exploration.kind", self.exploration.kind, _NOISES_FOR_ACTIONS[kind]),
@@ -150,8 +168,13 @@ def merge(*layers: Layer) -> Layer:
     return merged
 
 
+def algorithm_name(written: Any) -> str:
+    name = str(written).strip().lower()
+    return name if name in ALGORITHMS else name.replace("_", "-")
+
+
 def read_algorithm(given: Mapping[str, Any]) -> AlgorithmSettings:
-    name = str(given.get("name")).strip().lower()
+    name = algorithm_name(given.get("name"))
     if name not in ALGORITHMS:
         raise InputError(
             f"unknown algorithm {given.get('name')!r}. Choose from: {', '.join(ALGORITHMS)}"
@@ -167,12 +190,12 @@ def _with_algorithm_defaults(layer: Layer) -> dict[str, Any]:
     given = layer.get("algo", {})
     if str(given.get("name") or "auto").strip().lower() == "auto":
         problems = []
-        for name in DEFAULT_FOR_ACTIONS.values():
+        for name in DEFAULTS:
             try:
                 read_algorithm(given | {"name": name})
             except InputError as error:
                 problems.append(error)
-        if len(problems) == len(DEFAULT_FOR_ACTIONS):
+        if len(problems) == len(DEFAULTS):
             raise problems[0]
         return layer | {"algo": UnchosenAlgorithm(**given | {"name": "auto"})}
     algo = read_algorithm(given)
@@ -204,12 +227,12 @@ def _suggest(word: str, section: str | None, keys: Iterable[str]) -> str:
     if same := [key for key in keys if key.partition(".")[2] == word]:
         return f". Did you mean {same[0]}?"
     if section is None:
-        near = difflib.get_close_matches(word, [*Config.model_fields, *keys], 1, cutoff=0)
-        return f". The nearest is {near[0]}"
+        near = nearest(word, [*Config.model_fields, *keys])
+        return f". The nearest is {near}" if near else f". Use {', '.join(Config.model_fields)}"
     own = [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")]
     initials = "".join(part[:1] for part in word.split("_"))
-    near = [initials] if initials in own else difflib.get_close_matches(word, own, 1, cutoff=0)
-    return f". The nearest is {section}.{near[0]}"
+    near = initials if initials in own else nearest(word, own)
+    return f". The nearest is {section}.{near}" if near else f". {section} has: {', '.join(own)}"
 
 
 def _explain(error: ValidationError, algorithm: str | None = None) -> InputError:

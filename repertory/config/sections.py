@@ -15,6 +15,7 @@ from protos.support.settings import (
     Natural,
     NonNegative,
     Positive,
+    Rate,
     Real,
     Section,
 )
@@ -46,6 +47,8 @@ class RunSection(Section):
     """Finish this long after this invocation's first env step."""
     stop_return: Real | None = None
     """Finish when a policy's mean return reaches this in two evaluations."""
+    stop_success: Rate | None = None
+    """Finish when a policy's success rate, from 0 to 1, reaches this in two evaluations."""
     resume: bool = False
     """Continue the run in `dir`, or start it if there is none."""
     init_from: Text | None = None
@@ -55,8 +58,13 @@ class RunSection(Section):
 
     @property
     def env_step_budget(self) -> int | None:
-        unlimited = (self.env_steps, self.time_limit_s, self.stop_return) == (None, None, None)
-        return DEFAULT_ENV_STEPS if unlimited else self.env_steps
+        return self.env_steps if self.limits else DEFAULT_ENV_STEPS
+
+    @property
+    def limits(self) -> list[str]:
+        """The settings that can finish the run, of those that are set."""
+        names = "env_steps", "time_limit_s", "stop_return", "stop_success"
+        return [name for name in names if getattr(self, name) is not None]
 
 
 class Reservation(Section):

@@ -43,6 +43,7 @@ class Assembly:
         if not config.run.inline:
             limits.check(config.actors.first_count)
         restored = restore(config, directory)
+        config = restored.adapt(config)
         token = required_token("replay.addresses") if config.replay.addresses else given_token()
         access = server_access(token, config.cluster.tls_certificate, config.cluster.tls_key)
         default_host = EVERY_INTERFACE if on_cluster else LOOPBACK

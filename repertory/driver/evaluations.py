@@ -2,8 +2,11 @@
 
 import logging
 import math
+from collections.abc import Sequence
 
+from actors.envs.episodes import Episode
 from actors.evaluator import Evaluation
+from protos.support.errors import InputError
 from repertory.config.schema import Config
 from repertory.driver.weights import Version
 
@@ -11,22 +14,25 @@ logger = logging.getLogger(__name__)
 
 MIN_ENV_STEPS_BETWEEN = 2000
 # Training's env steps for each one of evaluation: while the run is young, once it is not, and at
-# the least when it nears `stop_return`.
+# the least when it nears its mark.
 EARLY_RATIO, LATE_RATIO, NEAR_THE_MARK_RATIO = 4, 10, 2
 
 
 class EvaluationSchedule:
     """Spaces evaluations by their cost, and keeps the best score.
 
-    A score that reaches `stop_return` must do so again on new episodes: the first of many scores
-    to pass a mark is a lucky one more often than not.
+    A score that reaches a mark, `stop_return` or `stop_success`, must do so again on new episodes:
+    the first of many scores to pass is a lucky one more often than not.
     """
 
     def __init__(self, config: Config, env_steps: int, best_return: float | None) -> None:
         self._settings = config.eval
-        self._stop_return = config.run.stop_return
+        self._run = run = config.run
+        # The one whose approach the schedule follows.
+        self._mark = run.stop_success if run.stop_return is None else run.stop_return
+        self._awaits_success = run.stop_success is not None
         self._due_at = env_steps + (config.eval.every_env_steps or 0)
-        if self._stop_return is not None and not (self._due_at or config.run.init_from):
+        if self._mark is not None and not (self._due_at or config.run.init_from):
             # The first weights are as good as untrained, and cannot meet the mark.
             self._due_at = 2 * config.replay.warmup_rows
         self._started_at = env_steps
@@ -36,11 +42,12 @@ class EvaluationSchedule:
         self._has_warned = False
         self.best_return = -math.inf if best_return is None else best_return
         self.winner: Version | None = None
+        self.reason = ""  # The mark that it reached.
         self.last: Version | None = None
 
     @property
     def may_end_run(self) -> bool:
-        """Whether the next evaluation, or the one under way, is likely to reach `stop_return`."""
+        """Whether the next evaluation, or the one under way, is likely to reach the mark."""
         return self._candidate is not None or self._expects_a_pass
 
     def next_version(self, env_steps: int, newest: Version | None) -> Version | None:
@@ -52,6 +59,10 @@ class EvaluationSchedule:
         self._started_at = env_steps
         return newest
 
+    def note_training(self, episodes: Sequence[Episode]) -> None:
+        if self._awaits_success and any(episode.success is not None for episode in episodes):
+            self._awaits_success = False
+
     def record(self, version: Version, evaluation: Evaluation) -> bool:
         """Returns whether these are the best weights so far."""
         if evaluation.capped_episodes and not self._has_warned:
@@ -60,21 +71,44 @@ class EvaluationSchedule:
                 "Evaluation episodes were cut at the cap of %d steps (eval.max_episode_steps)",
                 self._settings.max_episode_steps,
             )
-        score = evaluation.mean_return
-        scores = [*(self._scores | {self._started_at: score}).items()]
+        self._check_success_is_reported(evaluation)
+        score, rate = evaluation.mean_return, evaluation.success_rate or 0
+        followed = rate if self._run.stop_return is None else score
+        scores = [*(self._scores | {self._started_at: followed}).items()]
         self._scores = dict(scores[:1] + scores[-2:])
         to_mark = self._env_steps_to_mark()
         gap = self._settings.every_env_steps or self._gap(evaluation.env_steps, to_mark)
         self._due_at, self._expects_a_pass = self._started_at + gap, to_mark <= gap
         self.last = version
-        passed = self._stop_return is not None and score >= self._stop_return
+        passed = self._mark_reached(score, rate)
         if passed and version is self._candidate:
-            self.winner = version
+            self.winner, self.reason = version, passed
         self._candidate = version if passed and self.winner is None else None
         # On a tie the later weights win: they have had more training.
         is_best = score >= self.best_return
         self.best_return = max(score, self.best_return)
         return is_best
+
+    def _mark_reached(self, mean_return: float, success_rate: float) -> str | None:
+        for name, score, mark in (
+            ("evaluation return", mean_return, self._run.stop_return),
+            ("success rate", success_rate, self._run.stop_success),
+        ):
+            if mark is not None and score >= mark:
+                return f"the {name} reached {mark:g}"
+        return None
+
+    def _check_success_is_reported(self, evaluation: Evaluation) -> None:
+        """A task may speak of success only when it has one, so its silence proves nothing."""
+        if self._awaits_success and evaluation.success_rate is None:
+            cause = "no episode so far has had is_success or success in its last step's info"
+            if self._run.limits == ["stop_success"]:
+                raise InputError(
+                    f"--stop-success may never end this run: {cause}. Report one of them, also "
+                    "on failure, or add --env-steps or --time-limit"
+                )
+            logger.warning("--stop-success has nothing to go by yet: %s", cause)
+        self._awaits_success = False
 
     def _gap(self, cost: int, to_mark: float) -> int:
         """Env steps until the next evaluation, after one that took `cost` of them."""
@@ -83,10 +117,10 @@ class EvaluationSchedule:
         return math.ceil(max(gap, MIN_ENV_STEPS_BETWEEN))
 
     def _env_steps_to_mark(self) -> float:
-        """Where the score would meet `stop_return`, at its recent pace or at that of the whole
+        """Where the score would meet the mark, at its recent pace or at that of the whole
         run, whichever is faster: one noisy score can hide the recent one."""
         *earlier, (now, score) = self._scores.items()
         paces = [(score - before) / (now - then) for then, before in earlier]
-        if self._stop_return is None or (pace := max(paces, default=0)) <= 0:
+        if self._mark is None or (pace := max(paces, default=0)) <= 0:
             return math.inf
-        return (self._stop_return - score) / pace
+        return (self._mark - score) / pace

@@ -3,13 +3,14 @@
 import logging
 import reprlib
 from dataclasses import dataclass, field
+from typing import Any
 
 from protos.data import Arrays
 from protos.spec import EnvSpec
 from protos.support.errors import InputError
+from protos.wording import bound_differences, differences, require_same_spaces
 from repertory.config.changes import check_warm_start
 from repertory.config.schema import Config
-from repertory.roles.plan import require_same_spaces
 from repertory.store.archive import DamagedFileError
 from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
 from repertory.store.directory import RunDirectory, anchor
@@ -34,10 +35,30 @@ class StoredState:
     initial_networks: Arrays | None = None
     best_return: float | None = None
     changes: Changes = field(default_factory=dict)
+    # The settings that go with those networks, where the user has given none.
+    inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def adapt(self, config: Config) -> Config:
+        return config.replace(**self.inherited) if self.inherited else config
 
     def check_spaces(self, spec: EnvSpec) -> None:
-        if self.spec is not None:
+        if self.spec is None:
+            return
+        if self.initial_networks is None:
             require_same_spaces(spec, self.spec, "the stored run")
+            if spec.mask != self.spec.mask:
+                now, before = (
+                    each.mask.name if each.mask else "none" for each in (spec, self.spec)
+                )
+                raise InputError(
+                    f"the action mask is {now}, and that of the stored run is {before}"
+                )
+        elif changes := [*differences(spec, self.spec), *bound_differences(spec, self.spec)]:
+            logger.warning(
+                "--init-from: the networks were trained on other spaces, and may act wrongly at "
+                "first: %s",
+                "; ".join(changes[:10]),
+            )
 
 
 def restore(config: Config, directory: RunDirectory) -> StoredState:
@@ -63,7 +84,7 @@ def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) ->
             _BRIEFLY.repr(new),
         )
     if changes:
-        totals.eval_return = None
+        totals.eval_return, totals.success_rate, totals.eval_info = None, None, {}
     best_return = None if changes else _best_return(directory)
     return StoredState(totals, checkpoint.spec, checkpoint.learner, None, best_return, changes)
 
@@ -71,13 +92,21 @@ def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) ->
 def _warm_started(config: Config, source: RunDirectory) -> StoredState:
     if (checkpoint := latest_checkpoint(source.checkpoints)) is None:
         raise InputError(f"--init-from: {source.path} holds no checkpoint")
+    inherited: dict[str, dict[str, Any]] = {}
+    is_legacy = checkpoint.spec.images and not checkpoint.spec.pads_images
+    if is_legacy and "legacy_reading" not in config.given()["env"]:
+        inherited["env"] = {"legacy_reading": True}
     try:
         stored = read_policy(source.policy)
     except InputError as error:
         logger.warning("--init-from: only the networks' shapes can be checked: %s", error)
     else:
-        check_warm_start(config, stored.env, stored.algo, stored.spec)
-    return StoredState(initial_networks=checkpoint.learner)
+        if config.algo.name == "auto":
+            inherited["algo"] = {"name": stored.algo.name}
+        check_warm_start(config.replace(**inherited), stored.env, stored.algo)
+    return StoredState(
+        spec=checkpoint.spec, initial_networks=checkpoint.learner, inherited=inherited
+    )
 
 
 def _best_return(directory: RunDirectory) -> float | None:

@@ -10,7 +10,9 @@ from protos.replay_pb2 import ShardStats
 from protos.spec import EnvSpec
 from protos.support.errors import InputError
 from protos.transport import Access
+from protos.wording import describe_reading
 from repertory.backends.clock import Clock
+from repertory.config.idle import idle_settings
 from repertory.config.schema import Config
 from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
@@ -84,6 +86,8 @@ class Run:
         """Decides what had to wait until the environment's spaces were known."""
         self.config = config = self.config.fitted_to(spec)
         self._restored.check_spaces(spec)
+        for line in idle_settings(config):
+            logger.warning("%s", line)
         algo, band = config.algorithm, config.pacing.samples_per_insert
         self.limiter = RateLimiter(band, algo.batch_size, config.replay.warmup_rows)
         invocation = self.state.totals().invocations
@@ -103,6 +107,7 @@ class Run:
         state = self.state
         state.count_rollout(report.env_steps, len(report.episodes))
         self.limiter.count(env_steps=report.env_steps)
+        self.evaluations.note_training(report.episodes)
         self.statistics.note_rollout(report, actors, state.moment())
         if report.faults and self._clock.now() - self._fault_logged_at >= FAULT_LOG_EVERY_S:
             self._fault_logged_at = self._clock.now()
@@ -131,17 +136,22 @@ class Run:
         """A score belongs to the env step at which its weights were published."""
         state, score = self.state, evaluation.mean_return
         report = EvaluationReport(
-            version.env_steps, version.weights.updates, state.wall_s, score, evaluation.std_return
+            version.env_steps,
+            version.weights.updates,
+            state.wall_s,
+            score,
+            evaluation.std_return,
+            evaluation.success_rate,
+            evaluation.info,
         )
-        state.note_evaluation(score)
+        state.note_evaluation(report)
         self.statistics.note_evaluation(report)
         if self.evaluations.record(version, evaluation):
             self.checkpointer.save_best(self._stored(version, score))
         if evaluation.video:
             self.checkpointer.save_video(version.env_steps, evaluation.video)
         if self.evaluations.winner:
-            mark = self.config.run.stop_return
-            state.end(Ending("finished", f"the evaluation return reached {mark:g}"))
+            state.end(Ending("finished", self.evaluations.reason))
         self.show()  # The callback may read the journal.
         if self._on_evaluation and self._on_evaluation(report):
             state.end(Ending("stopped", "the callback asked to stop"))
@@ -244,6 +254,8 @@ class Run:
         logger.info(
             "Training %s on %s, learning on %s", config.algo.name, config.env.id, report.device
         )
+        for line in describe_reading(self.plan.spec, config.env.ignore):
+            logger.info("  %s", line)
         logger.info("Updates run as %s", report.update_method)
 
     def _conclude(self) -> None:

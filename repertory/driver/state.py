@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from repertory.backends.clock import Clock
 from repertory.config.schema import Config
 from repertory.monitor.status import Moment
+from repertory.result import EvaluationReport
 from repertory.store.checkpoints import Totals
 
 
@@ -82,8 +83,10 @@ class RunState:
         self._totals.weights_version += 1
         return self._totals.weights_version
 
-    def note_evaluation(self, mean_return: float | None) -> None:
-        self._totals.eval_return = mean_return
+    def note_evaluation(self, report: EvaluationReport) -> None:
+        totals = self._totals
+        totals.eval_return = report.mean_return
+        totals.success_rate, totals.eval_info = report.success_rate, dict(report.info)
 
     def begin(self) -> None:
         self.phase = Phase.RUNNING

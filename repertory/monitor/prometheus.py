@@ -38,6 +38,11 @@ def _by_shard(name: str) -> Callable[[Status], dict[int, float]]:
     return lambda s: {i: getattr(stats, name) for i, stats in s.measures.shards.items() if stats}
 
 
+def _task_values(status: Status) -> dict[tuple[str, str], float]:
+    phases = {"training": status.measures.episode_info, "evaluation": status.totals.eval_info}
+    return {(key, phase): value for phase, own in phases.items() for key, value in own.items()}
+
+
 # fmt: off
 SERIES = (
     Series("run_info", "gauge", "1, with the algorithm, device and status as labels.",
@@ -57,6 +62,12 @@ SERIES = (
            lambda s: s.measures.episode_length),
     Series("eval_return", "gauge", "Mean return of the latest evaluation, without noise.",
            lambda s: s.totals.eval_return),
+    Series("success_rate", "gauge",
+           "Share of successes in the last 50 training episodes, or the latest evaluation.",
+           lambda s: {"training": s.measures.episode_success_rate,
+                      "evaluation": s.totals.success_rate}, ("phase",)),
+    Series("task_value", "gauge", "Mean of each of `env.info_keys` over those same episodes.",
+           _task_values, ("key", "phase")),
     Series("loss", "gauge", "Loss of the latest update.",
            lambda s: {n: s.measures.learning.get(f"{n}_loss") for n in ("critic", "policy")},
            ("network",)),

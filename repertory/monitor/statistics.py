@@ -1,10 +1,11 @@
 """Running statistics of the workers' reports. They are for show: no decision reads them."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from actors.envs.episodes import Episode, TaskReport
 from protos.replay_pb2 import ShardStats
 from repertory.monitor.status import WAITS, Measures, Moment, Record
 from repertory.result import EvaluationReport
@@ -14,7 +15,7 @@ RATE_WINDOW_S = 5.0
 RECENT_EPISODES = 50
 # Episodes are recorded when the run has grown by this share, so that short runs get curves too.
 EPISODE_RECORD_GROWTH = 0.005
-# Of the records and latencies that may gather between two statuses.
+# Of the episodes, records and latencies that may gather between two statuses.
 _MAX_PENDING = 65_536
 
 
@@ -31,14 +32,13 @@ class Statistics:
         self._rollout = RolloutReport()
         self._learning: LearningReport | None = None
         self._shards: Mapping[int, ShardStats | None] = {}
-        self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
+        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self._waited_s = dict.fromkeys(WAITS, 0.0)
         self._marks: deque[_Mark] = deque()
         self._policy_lag_updates = self._dropped_episodes = self._lost_rows = 0
-        # Sums over the episodes that no record holds yet.
-        self._new_episodes = self._new_steps = self._episodes_recorded_at = 0
-        self._new_returns = 0.0
+        self._unrecorded: deque[Episode] = deque(maxlen=_MAX_PENDING)
+        self._episodes_recorded_at = 0
+        self._reports_success = False
         self._records: deque[Record] = deque(maxlen=_MAX_PENDING)
         self._latencies: deque[tuple[str, float]] = deque(maxlen=_MAX_PENDING)
 
@@ -53,12 +53,8 @@ class Statistics:
         self._dropped_episodes += len(report.faults)
         if report.policy_updates is not None:
             self._policy_lag_updates = now.updates - report.policy_updates
-        for episode in report.episodes:
-            self._returns.append(episode.total_reward)
-            self._lengths.append(episode.length)
-            self._new_returns += episode.total_reward
-            self._new_steps += episode.length
-        self._new_episodes += len(report.episodes)
+        self._recent += report.episodes
+        self._unrecorded += report.episodes
         if now.env_steps - self._episodes_recorded_at >= EPISODE_RECORD_GROWTH * now.env_steps:
             self.record_episodes(now)
 
@@ -72,6 +68,7 @@ class Statistics:
 
     def note_evaluation(self, report: EvaluationReport) -> None:
         values = {"eval_return": report.mean_return, "eval_std_return": report.std_return}
+        values |= _reported("eval", TaskReport(report.success_rate, report.info))
         self.record(Moment(report.env_steps, report.updates, report.wall_s), values)
 
     def note_wait(self, role: str, cause: str, duration_s: float) -> None:
@@ -85,10 +82,13 @@ class Statistics:
 
     def record_episodes(self, now: Moment) -> None:
         """Records the mean of the episodes that have ended since the last such record."""
-        if count := self._new_episodes:
-            returns, steps = self._new_returns, self._new_steps
-            self.record(now, {"episode_return": returns / count, "episode_length": steps / count})
-            self._new_episodes, self._new_returns, self._new_steps = 0, 0.0, 0
+        if episodes := self._unrecorded:
+            values = {
+                "episode_return": fmean(episode.total_reward for episode in episodes),
+                "episode_length": fmean(episode.length for episode in episodes),
+            }
+            self.record(now, values | _reported("episode", self._task_report(episodes)))
+            episodes.clear()
             self._episodes_recorded_at = now.env_steps
 
     def take_records(self) -> tuple[Record, ...]:
@@ -108,14 +108,17 @@ class Statistics:
             marks.popleft()
         then = marks[0]
         span_s = max(now.wall_s - then.at.wall_s, 1e-9)
+        recent, task = self._recent, self._task_report(self._recent)
         return Measures(
             algorithm=self._algorithm,
             batch_size=self._batch_size,
             device=learning.device if learning else None,
             env_steps_per_s=(now.env_steps - then.at.env_steps) / span_s,
             updates_per_s=(now.updates - then.at.updates) / span_s,
-            episode_return=fmean(self._returns) if self._returns else None,
-            episode_length=fmean(self._lengths) if self._lengths else None,
+            episode_return=fmean(episode.total_reward for episode in recent) if recent else None,
+            episode_length=fmean(episode.length for episode in recent) if recent else None,
+            episode_success_rate=task.success_rate,
+            episode_info=task.info,
             learning=learning.metrics if learning else {},
             gpu=learning.gpu if learning else {},
             shards=self._shards,
@@ -126,3 +129,16 @@ class Statistics:
             dropped_episodes=self._dropped_episodes,
             lost_rows=self._lost_rows,
         )
+
+    def _task_report(self, episodes: Sequence[Episode]) -> TaskReport:
+        """Once a task has spoken of success, its silence means failure."""
+        report = TaskReport.of(episodes)
+        self._reports_success = self._reports_success or report.success_rate is not None
+        is_silent = self._reports_success and report.success_rate is None
+        return report._replace(success_rate=0.0) if is_silent else report
+
+
+def _reported(phase: str, report: TaskReport) -> dict[str, float]:
+    """Under the journal's keys."""
+    values = {} if report.success_rate is None else {f"{phase}_success_rate": report.success_rate}
+    return values | {f"{phase}_info/{key}": value for key, value in report.info.items()}

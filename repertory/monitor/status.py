@@ -81,6 +81,8 @@ class Measures:
     updates_per_s: float = 0.0
     episode_return: float | None = None
     episode_length: float | None = None
+    episode_success_rate: float | None = None
+    episode_info: Mapping[str, float] = field(default_factory=dict)
     learning: Mapping[str, float] = field(default_factory=dict)
     gpu: Mapping[str, float] = field(default_factory=dict)
     # None for a shard that does not answer.
@@ -152,7 +154,11 @@ class Status:
             "updates": totals.updates,
             "wall_s": round(totals.wall_s, 3),
             "eval_return": totals.eval_return,
+            "success_rate": totals.success_rate,
+            "eval_info": dict(totals.eval_info),
             "episode_return": measures.episode_return,
+            "episode_success_rate": measures.episode_success_rate,
+            "episode_info": dict(measures.episode_info),
             "env_steps_per_s": round(measures.env_steps_per_s, 1),
             "updates_per_s": round(measures.updates_per_s, 1),
             "bottleneck": measures.bottleneck,

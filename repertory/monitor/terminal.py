@@ -28,25 +28,42 @@ def _score(value: float | None) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
-def _fields(status: "Status") -> dict[str, str]:
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"
+
+
+def _reported(status: "Status") -> list[tuple[str, str]]:
+    """What the task reports: in training, and beside it in evaluation."""
+    totals, measures = status.totals, status.measures
+    rates = measures.episode_success_rate, totals.success_rate
+    fields = [("success", _share(rates[0])), ("eval success", _share(rates[1]))]
+    fields *= rates != (None, None)
+    for key in {**measures.episode_info, **totals.eval_info}:
+        fields.append((key, _score(measures.episode_info.get(key))))
+        fields.append((f"eval {key}", _score(totals.eval_info.get(key))))
+    return fields
+
+
+def _fields(status: "Status") -> list[tuple[str, str]]:
     totals, fleet, measures = status.totals, status.fleet, status.measures
     pending = f" (+{fleet.pending_actors} pending)" if fleet.pending_actors else ""
-    return {
-        "env steps": f"{totals.env_steps:,} ({measures.env_steps_per_s:,.0f}/s)",
-        "updates": f"{totals.updates:,} ({measures.updates_per_s:,.0f}/s)",
-        "return": _score(measures.episode_return),
-        "eval return": _score(totals.eval_return),
-        "actors": f"{fleet.actors}{pending}",
-        "bottleneck": measures.bottleneck,
-        "elapsed": _clock(totals.wall_s),
-        "time left": _clock(status.time_left_s),
-    }
+    return [
+        ("env steps", f"{totals.env_steps:,} ({measures.env_steps_per_s:,.0f}/s)"),
+        ("updates", f"{totals.updates:,} ({measures.updates_per_s:,.0f}/s)"),
+        ("return", _score(measures.episode_return)),
+        ("eval return", _score(totals.eval_return)),
+        *_reported(status),
+        ("actors", f"{fleet.actors}{pending}"),
+        ("bottleneck", measures.bottleneck),
+        ("elapsed", _clock(totals.wall_s)),
+        ("time left", _clock(status.time_left_s)),
+    ]
 
 
 def _line(status: "Status") -> Text:
-    fields = {} if status.status == "starting" else _fields(status)
-    fields |= {"waiting for": status.waiting_for} if status.waiting_for else {}
-    return Text(" | ".join(f"{name} {value}" for name, value in fields.items()) or "starting")
+    fields = [] if status.status == "starting" else _fields(status)
+    fields += [("waiting for", status.waiting_for)] if status.waiting_for else []
+    return Text(" | ".join(f"{name} {value}" for name, value in fields) or "starting")
 
 
 def _panel(status: "Status") -> Group:
@@ -57,7 +74,7 @@ def _panel(status: "Status") -> Group:
     for _ in range(2):
         table.add_column(style="dim")
         table.add_column(min_width=22)
-    cells = [Text(cell) for pair in _fields(status).items() for cell in pair]
+    cells = [Text(cell) for pair in _fields(status) for cell in pair]
     for start in range(0, len(cells), 4):
         table.add_row(*cells[start : start + 4])
     elapsed_s, left_s = status.totals.wall_s, status.time_left_s

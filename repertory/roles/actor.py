@@ -7,16 +7,18 @@ from contextlib import suppress
 
 from actors.actor import Actor
 from actors.adders.n_step import NStepAdder
-from actors.envs.environments import Environments, read_spec
+from actors.envs.copies import Purpose
+from actors.envs.environments import Environments, Expected, read_spec
 from actors.exploration.explorer import Explorer
 from actors.heartbeat import StepAbandoned
 from learner.acting import RolloutPolicy
+from learner.networks.users import import_networks
 from protos.data import Weights
 from protos.support.errors import InputError
 from repertory.memory import require_room_for_actor
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
-from repertory.roles.plan import Plan, require_same_spaces
+from repertory.roles.plan import Plan
 from replay_server.client.links import Link
 from replay_server.client.writer import ReplayWriter
 
@@ -31,8 +33,10 @@ class ActorRole:
     ) -> None:
         config, rng = plan.config, plan.rng("actor", index, life)
         require_room_for_actor(config, plan.spec)
-        envs = Environments(config.env, config.actors.envs, rng, worker_index=index)
-        require_same_spaces(envs.spec, plan.spec, "the first actor")
+        import_networks(config.algorithm)
+        purpose = Purpose(index, first_copy_index=plan.first_copy_index(index))
+        expected = Expected(plan.spec, "the first actor")
+        envs = Environments(config.env, config.actors.envs, rng, purpose, expected)
         self._connections = Connections(plan.access, links)
         self._writer = ReplayWriter(
             self._connections.links, index % config.replay.shards, plan.row_origin

@@ -5,12 +5,14 @@ import math
 import time
 from dataclasses import replace
 
-from actors.envs.environments import Environments
+from actors.envs.copies import Purpose
+from actors.envs.environments import Environments, Expected
 from actors.evaluator import Evaluation, Evaluator
 from actors.video import Camera, Filming
 from learner.acting import ActingPolicy, RolloutPolicy
+from learner.networks.users import import_networks
 from protos.data import Weights
-from repertory.roles.plan import Plan, require_same_spaces
+from repertory.roles.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -20,18 +22,19 @@ class EvaluatorRole:
 
     def __init__(self, plan: Plan, life: int = 0) -> None:
         self._plan, config, self._settings = plan, plan.config, plan.config.eval
-        self._camera = None
+        import_networks(config.algorithm)
+        self._camera, expected = None, Expected(plan.spec, "training")
         if config.eval.video_every_s:
-            rng = plan.rng("evaluator", 1, life)
-            self._camera = Camera(config.env, rng, config.eval.video_steps)
+            rng, steps = plan.rng("evaluator", 1, life), config.eval.video_steps
+            self._camera = Camera(config.env, rng, steps, expected, copy_index=config.eval.envs)
         self._envs = Environments(
             config.env,
             min(config.eval.envs, config.eval.episodes),
             plan.rng("evaluator", life=life),
-            evaluation=True,
-            max_episode_steps=config.eval.max_episode_steps,
+            Purpose(evaluation=True),
+            expected,
+            config.eval.max_episode_steps,
         )
-        require_same_spaces(self._envs.spec, plan.spec, "training")
         self._policy = RolloutPolicy(plan.spec, config.algorithm)
         self._filming: Filming | None = None
         self._video: bytes | None = None

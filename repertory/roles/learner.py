@@ -10,10 +10,12 @@ from typing import TypeVar
 import torch
 
 from actors import heartbeat
+from actors.envs.seeding import seed_global_generators
 from learner.learner import Learner
-from learner.networks.models import count_user_weights
+from learner.networks.users import check_user_networks, count_user_weights, import_networks
 from learner.sizes import footprint
 from learner.sources.device_copy import OutgrownError
+from learner.torch_state import torch_defaults
 from protos.data import Arrays
 from protos.support.errors import InputError
 from repertory import memory
@@ -49,27 +51,28 @@ class LearnerRole:
         if use_gpu and config.learner.bf16 and not torch.cuda.is_bf16_supported(False):
             raise InputError(f"learner.bf16: the {torch.cuda.get_device_name()} has no bfloat16")
         seed, device = int(rng.integers(2**62)), torch.device("cuda" if use_gpu else "cpu")
-        reserved_bytes = _reserve_memory(plan, device, rows_to_come)
-        self._connections = Connections(plan.access, links)
-        self._connections.follow(dict(enumerate(config.replay.addresses)) or None)
-        self._sources = SourceChooser(
-            plan, self._connections.links, device, rows_to_come, rng, reserved_bytes
-        )
-        source, self._source_choice = self._sources.choose()
-        self._learner = Learner(
-            plan.spec,
-            algo,
-            source,
-            seed=seed,
-            graphs=config.learner.graphs,
-            bf16=config.learner.bf16,
-        )
+        import_networks(algo)
+        seed_global_generators(rng)
+        with torch_defaults():
+            reserved_bytes = _reserve_memory(plan, device, rows_to_come)
+            check_user_networks(plan.spec, algo)
+            self._connections = Connections(plan.access, links)
+            self._connections.follow(dict(enumerate(config.replay.addresses)) or None)
+            self._sources = SourceChooser(
+                plan, self._connections.links, device, rows_to_come, rng, reserved_bytes
+            )
+            source, self._source_choice = self._sources.choose()
+            options = config.learner
+            self._learner = Learner(
+                plan.spec, algo, source, seed=seed, graphs=options.graphs, bf16=options.bf16
+            )
         self._call_updates = 1
         if snapshot is not None:
             self._learner.restore(snapshot)
         elif initial_networks is not None:
             self._learner.adopt_networks(initial_networks)
 
+    @torch_defaults()
     def run(self, order: LearningOrder) -> LearningReport:
         self._connections.follow(order.shards)
         learner, started = self._learner, time.monotonic()
@@ -100,6 +103,7 @@ class LearnerRole:
             update_method=learner.update.method,
         )
 
+    @torch_defaults()
     def leave(self) -> None:
         """Gives the shards the last priorities, for the save that follows."""
         deadline = time.monotonic() + LEAVE_WAIT_S / 2

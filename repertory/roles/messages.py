@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from actors.envs.environments import Episode
+from actors.envs.episodes import Episode
 from protos.data import Arrays
 
 # How long a role that leaves waits for replay to take its last rows or priorities.

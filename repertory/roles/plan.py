@@ -7,7 +7,6 @@ import numpy as np
 
 from protos.data import blank_rows
 from protos.spec import EnvSpec
-from protos.support.errors import InputError
 from protos.transport import Access
 from repertory.config.origin import row_origin
 from repertory.config.schema import Config
@@ -38,6 +37,10 @@ class Plan:
         row_bytes = stored_row_bytes(blank_rows(spec, 1), spec.frame_stack, replay.prioritized)
         require_memory(replay.shard_capacity * shards_on_machine, row_bytes, available_bytes)
 
+    def first_copy_index(self, actor: int) -> int:
+        """Of this actor's environments. The evaluator's come first, and then its camera's."""
+        return self.config.eval.envs + 1 + actor * self.config.actors.envs
+
     def new_shard(self, index: int, life: int = 0) -> Shard:
         replay = self.config.replay
         return Shard(replay.shard_capacity, replay.exponent, self.rng("shard", index, life))
@@ -46,12 +49,3 @@ class Plan:
         """A stream of its own for every worker, restart and resume."""
         key = (ROLES.index(role), index, life, self.invocation)
         return np.random.default_rng(np.random.SeedSequence(self.config.run.seed, spawn_key=key))
-
-
-def require_same_spaces(found: EnvSpec, expected: EnvSpec, owner: str) -> None:
-    for part in EnvSpec.model_fields:
-        if getattr(found, part) != getattr(expected, part):
-            raise InputError(
-                f"the environment's spaces differ from those of {owner}: it has "
-                f"{getattr(found, part)!r}, not {getattr(expected, part)!r}"
-            )

@@ -15,6 +15,7 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from actors import heartbeat
+from protos.support import references
 from protos.support.errors import InputError
 from protos.support.heap import collector_paused
 from repertory.roles.cores import core_wait_s, usable_cores
@@ -51,6 +52,7 @@ class Worker:
         self._target: Any = self
         self._signal: str | None = None
         sys.path += [path for path in import_paths if path not in sys.path]
+        references.first_folders[:] = import_paths
         self._warnings = _Warnings()
         logger = logging.getLogger("repertory")
         logger.addHandler(self._warnings)

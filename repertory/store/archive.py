@@ -18,7 +18,8 @@ from repertory.store.directory import write_atomically
 
 FORMAT = 1
 # Replay of format 2 has images as indices into their frames, or priorities without their rows.
-_NEWEST_FORMATS = {"replay": 2}
+# A policy or checkpoint of format 2 has more in its spec: masks, bounds and actions of many parts.
+NEWEST_FORMATS = {"replay": 2, "policy": 2, "checkpoint": 2}
 
 
 class DamagedFileError(InputError):
@@ -57,7 +58,7 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
         raise DamagedFileError(path, repr(error)) from None
     if not intact:
         raise DamagedFileError(path, "its checksum does not match")
-    if version > _NEWEST_FORMATS.get(found, FORMAT):
+    if version > NEWEST_FORMATS.get(found, FORMAT):
         raise InputError(f"{path} has format {version}: it needs a newer Repertory than this")
     if found != kind:
         raise InputError(f"{path} holds a {found}, not a {kind}")

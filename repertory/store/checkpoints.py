@@ -10,7 +10,7 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
 from protos.data import Arrays
 from protos.spec import EnvSpec
 from protos.support.errors import InputError
-from repertory.store.archive import DamagedFileError, read_archive, write_archive
+from repertory.store.archive import NEWEST_FORMATS, DamagedFileError, read_archive, write_archive
 from repertory.store.contents import CHECKPOINT, checkpoint_header
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,9 @@ class Totals(BaseModel):
     weights_version: NonNegativeInt = 0
     invocations: NonNegativeInt = 0
     eval_return: float | None = None
+    # What the task reported in that evaluation.
+    success_rate: float | None = None
+    eval_info: dict[str, float] = {}
     restarts: dict[str, NonNegativeInt] = dict.fromkeys(ROLES, 0)
 
 
@@ -53,7 +56,8 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
         "spec": checkpoint.spec.model_dump(mode="json"),
         "totals": checkpoint.totals.model_dump(),
     }
-    write_archive(folder / f"{number:08}.safetensors", "checkpoint", header, checkpoint.learner)
+    file, version = folder / f"{number:08}.safetensors", NEWEST_FORMATS["checkpoint"]
+    write_archive(file, "checkpoint", header, checkpoint.learner, version)
     for path in [path for path in earlier if _is_ours(path)][: 1 - keep]:
         path.unlink()
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from actors.settings import EnvSettings
+from actors.settings import FORMAT_1_ENV, EnvSettings
 from learner.settings import AlgorithmSettings
 from protos.data import Weights
 from protos.spec import EnvSpec
 from repertory.config.schema import read_algorithm
-from repertory.store.archive import DamagedFileError, read_archive, write_archive
+from repertory.store.archive import NEWEST_FORMATS, DamagedFileError, read_archive, write_archive
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
         "updates": policy.weights.updates,
         "eval_return": policy.eval_return,
     }
-    write_archive(path, "policy", header, policy.weights.arrays)
+    write_archive(path, "policy", header, policy.weights.arrays, NEWEST_FORMATS["policy"])
 
 
 def read_policy(path: Path) -> StoredPolicy:
     header, arrays = read_archive(path, "policy")
     try:
         return StoredPolicy(
-            EnvSettings(**header["env"]),
+            EnvSettings(**FORMAT_1_ENV | header["env"]),
             EnvSpec(**header["spec"]),
             read_algorithm(dict(header["algo"])),
             Weights(int(header["version"]), int(header["updates"]), arrays),

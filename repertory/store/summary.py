@@ -28,6 +28,8 @@ def starting(earlier: dict[str, Any]) -> dict[str, Any]:
         "updates": 0,
         "wall_s": 0.0,
         "eval_return": None,
+        "success_rate": None,
+        "eval_info": {},
         "weights_version": 0,
         "restarts": dict.fromkeys(("actor", "shard", "learner", "evaluator"), 0),
     }
@@ -37,6 +39,8 @@ def starting(earlier: dict[str, Any]) -> dict[str, Any]:
         "reason": None,
         **{key: earlier.get(key, blank) for key, blank in totals.items()},
         "episode_return": None,
+        "episode_success_rate": None,
+        "episode_info": {},
         "replay_size": 0,
         "lost_rows": 0,
         "noise_multiplier": 1.0,

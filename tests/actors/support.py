@@ -1,12 +1,17 @@
+from types import SimpleNamespace
+from unittest import mock
+
 import numpy as np
 
 from actors.actor import Actor
 from actors.adders.n_step import NStepAdder
 from actors.envs.environments import Environments
+from actors.envs.spaces import describe
 from actors.exploration.explorer import Explorer
 from actors.settings import EnvSettings, ExplorationSettings
 from protos.data import concatenate
 from protos.support.settings import ReturnSettings
+from tests.users_envs import Custom
 
 
 class ListWriter(list):
@@ -19,6 +24,22 @@ class ListWriter(list):
 def environments(name, count=1, seed=0, frame_stack=1, cap=None, **kwargs):
     settings = EnvSettings(id=f"tests.envs:{name}", kwargs=kwargs, frame_stack=frame_stack)
     return Environments(settings, count, np.random.default_rng(seed), max_episode_steps=cap)
+
+
+def users_env(name, count=1, seed=0, env=None, **kwargs):
+    """`env` has further settings of that section."""
+    settings = EnvSettings(id=f"tests.users_envs:{name}", kwargs=kwargs, **env or {})
+    return Environments(settings, count, np.random.default_rng(seed))
+
+
+def custom(env=None, **behaviour):
+    """An environment with these spaces, `reset` or `step`."""
+    with mock.patch.object(Custom, "behaviour", SimpleNamespace(**behaviour)):
+        return users_env("Custom", env=env)
+
+
+def spec_of(observation_space, action_space, **settings):
+    return describe(observation_space, action_space, EnvSettings(id="any", **settings))
 
 
 def make_actor(envs, **returns):

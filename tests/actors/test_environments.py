@@ -3,14 +3,15 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from actors.envs.encoding import ActionDecoder, ObservationEncoder
-from actors.envs.environments import Environments, NonFiniteError
-from actors.envs.spaces import describe
+from actors.envs.action_codec import ActionCodec
+from actors.envs.encoding import ObservationEncoder
+from actors.envs.environments import Environments
+from actors.envs.faults import FaultyEpisodesError
 from actors.evaluator import Evaluator
 from actors.settings import EnvSettings
 from protos.data import blank_rows
 from protos.support.errors import InputError
-from tests.actors.support import collect, environments, make_actor
+from tests.actors.support import collect, environments, make_actor, spec_of
 from tests.envs import OBSERVATIONS, UNIT
 
 
@@ -76,7 +77,9 @@ def test_evaluation_does_not_favour_short_episodes():
 )
 def test_actions_reach_the_env_in_its_own_bounds_shape_and_dtype(kwargs, expected):
     envs = environments("Target", best=expected, **kwargs)
-    action = ActionDecoder(envs.spec.actions)(np.full((1, envs.spec.actions.size), 0.5, np.float32))
+    action = ActionCodec(envs.spec.actions).decode_batch(
+        np.full((1, envs.spec.actions.size), 0.5, np.float32)
+    )
     np.testing.assert_allclose(action[0], expected, rtol=1e-6)
     assert collect(envs, 50)[1] == 50  # The env asserts that each action lies in its space.
 
@@ -86,19 +89,17 @@ def test_actions_reach_the_env_in_its_own_bounds_shape_and_dtype(kwargs, expecte
     [
         (UNIT, spaces.Box(-np.inf, np.inf, (1,)), "finite bounds"),
         (UNIT, spaces.Box(0, np.finfo(np.float32).max, (1,)), "finite bounds"),
-        (UNIT, spaces.MultiDiscrete([2, 2]), "Box of floats or a Discrete"),
-        (UNIT, spaces.Box(0, 5, (1,), int), "Box of floats or a Discrete"),
         (spaces.Dict(note=spaces.Text(5)), UNIT, "Text are not supported. Use Box"),
         (spaces.Dict(), UNIT, "nothing to learn from"),
     ],
 )
 def test_unusable_spaces_are_refused_with_a_remedy(observations, actions, message):
     with pytest.raises(InputError, match=message):
-        describe(observations, actions)
+        spec_of(observations, actions)
 
 
 def encode(space, obs):
-    encoder = ObservationEncoder(describe(space, UNIT))
+    encoder = ObservationEncoder(spec_of(space, UNIT))
     return encoder.encode_each([encoder.copy_leaves(obs)])
 
 
@@ -175,7 +176,7 @@ def test_an_episode_with_a_non_finite_value_is_dropped_and_named(field, tmp_path
 
 
 def test_non_finite_values_that_persist_are_an_error():
-    with pytest.raises(NonFiniteError, match=r"step 50: the observation is NaN .* in a row"):
+    with pytest.raises(FaultyEpisodesError, match=r"step 50: the observation is NaN .* in a row"):
         collect(environments("Faulty", fault="observation"), 300)
 
 

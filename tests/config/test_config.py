@@ -83,7 +83,7 @@ def test_a_loosely_typed_file_reads_as_the_clean_one(read, variant):
         (CLEAN + "pacing: {samples_per_insert: [8, 4]}", "from low to high"),
         (CLEAN + "exploration: {kind: epsilon, scale: 2}", "at most 1"),
         (CLEAN + "exploration: {kind: none, scale: 2}", "exploration.scale has no effect"),
-        (CLEAN + "format: 2", "format 2"),
+        (CLEAN + "format: 3", "format 3"),
         ("env: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         ("- env", "must hold sections"),
         ("", "must hold sections"),

@@ -3,10 +3,11 @@
 import numpy as np
 import torch
 
-from benchmarks.made_up import resident_replay
+from benchmarks.made_up import random_actions, resident_replay
 from learner.algorithms import ALGORITHMS
 from learner.learner import Learner
 from learner.sources.streamed import StreamedReplay
+from protos.actions import NestedActions
 from protos.data import Sample, blank_rows
 from protos.rows import Schema
 from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
@@ -21,10 +22,11 @@ CASES += [(name, (VECTOR, IMAGE)) for name in ("td3", "sac", "d4pg", "rainbow")]
 
 
 def spec_for(name, leaves=(VECTOR,)):
-    if ALGORITHMS[name].algorithm.actions == "discrete":
-        return EnvSpec(leaves=leaves, actions=DiscreteActions(size=4))
-    actions = BoxActions(shape=(3,), dtype="float32", low=(-1,) * 3, high=(1,) * 3)
-    return EnvSpec(leaves=leaves, actions=actions)
+    box = BoxActions(shape=(3,), dtype="float32", low=(-1,) * 3, high=(1,) * 3)
+    choice = DiscreteActions(size=4)
+    mixed = NestedActions(container="tuple", children=((0, choice), (1, box)))
+    actions = {"continuous": box, "discrete": choice, "mixed": mixed}
+    return EnvSpec(leaves=leaves, actions=actions[ALGORITHMS[name].actions])
 
 
 def settings_for(name, /, **changes):
@@ -46,13 +48,13 @@ class RandomReplay:
         for name, column in rows.items():
             if column.dtype == np.float32:
                 rows[name] = rng.normal(0.5, 2, column.shape).astype(np.float32)
-            else:
-                high = self.spec.actions.size if name == "action" else 256
+            elif name != "action":
+                high = 2 if name.endswith("mask") else 256
                 rows[name] = rng.integers(high, size=column.shape).astype(column.dtype)
-        if rows["action"].ndim == 2:
-            rows["action"] = np.tanh(rows["action"])
+        rows["action"] = random_actions(self.spec, self.rows, rng)
         rows["discount"] = rng.choice(np.float32([0, 0.81, 0.9]), self.rows)
         keys = np.arange(self.rows)[:, None].repeat(3, 1)
+        keys[:, 1] = rng.integers(2**40)  # New rows have new keys.
         self.last = Sample(rows, keys, rng.uniform(0.01, 0.1, self.rows))
         return self.last
 

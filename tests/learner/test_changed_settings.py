@@ -17,6 +17,7 @@ BASES = {
     "td3": {"name": "td3"},
     "sac": {"name": "sac"},
     "fixed sac": {"name": "sac", "learn_temperature": False},
+    "hybrid": {"name": "hybrid-sac"},
     "d4pg": {"name": "d4pg", "atoms": 5},
     # Small batches make more updates, and `beta` only moves after a few dozen.
     "rainbow": {"name": "rainbow", "batch_size": 6, "atoms": 5, "v_min": -5, "v_max": 5},
@@ -64,6 +65,7 @@ CHANGES = [
     ("sac", "target_entropy", 5, BOTH),
     ("sac", "target_policy", True, NEITHER),
     ("sac", "policy_through_target", True, BOTH),
+    ("hybrid", "choice_entropy", 0.9, BOTH),
     ("d4pg", "atoms", 7, NEITHER),
     ("d4pg", "v_min", -100, NEITHER),
     ("rainbow", "v_max", 100, NEITHER),
@@ -80,7 +82,7 @@ def train(run, algo, **sections):
     """Returns the learner's last state."""
     repertory.train(
         run={"inline": True} | run,
-        env={"id": FOLLOW, "kwargs": {"discrete": algo["name"] == "rainbow"}},
+        env={"id": FOLLOW, "kwargs": {"discrete": algo["name"] in ("rainbow", "hybrid-sac")}},
         algo={"hidden": 4, "batch_size": 16} | algo,
         actors={"count": 1},
         replay={"warmup_rows": 64, "capacity": 2048},

@@ -11,15 +11,15 @@ from gymnasium import spaces
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import repertory
-from actors.envs.spaces import describe
 from learner import learner as learner_module
 from learner.algorithms import ALGORITHMS
-from learner.networks.models import count_user_weights
+from learner.networks.users import count_user_weights
 from learner.recording.operations import tensors
 from learner.sizes import footprint
 from learner.sources.resident import SURVEY_BYTES
 from protos.spec import Leaf
 from repertory import InputError, memory
+from tests.actors.support import spec_of
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, settings_for, spec_for, trained
 
 FRAMES = Leaf(path=(), kind="image", shape=(4, 40, 44), dtype="uint8", peak=255)
@@ -95,7 +95,7 @@ def test_the_estimate_counts_every_weight(name, leaves, changes):
     learner, _ = make_learner(name, leaves=leaves, graphs=False, **changes)
     spec, settings = spec_for(name, leaves), learner.settings
     sizes = footprint(spec, settings, count_user_weights(spec, settings))
-    small = r"scaler\.|rewards\.|values\.|log_temperature\.|.*\.step$"
+    small = r"scaler\.|rewards\.|values\.|.*\.temperature$|log_temperature\.|.*\.step$"
     held = [tensor for key, tensor in learner.tensors.items() if not re.match(small, key)]
     assert sizes.state_bytes == sum(tensor.nbytes for tensor in held)
     assert sizes.policy_bytes == learner.algorithm.policy.flat.nbytes
@@ -143,7 +143,7 @@ def test_wide_rows_are_surveyed_a_few_at_a_time():
         ({}, {"algo": {"hidden": "16384,16384"}}, "algo.hidden"),
         ({}, {"algo": {"critic_hidden": "16384,16384"}}, "algo.critic_hidden"),
         ({"actions": 1000}, {"algo": {"atoms": 1001}}, "algo.atoms"),
-        ({"actions": 1000}, {"algo": {"batch_size": 65_536}}, "algo.batch_size"),
+        ({"actions": 1000}, {"algo": {"name": "rainbow", "batch_size": 65_536}}, "algo.batch_size"),
         ({"actions": 10**9}, {}, "action space"),
         ({"box": 1000}, {}, "replay.capacity"),
         ({"states": 100_000}, {}, "replay.capacity"),
@@ -186,4 +186,4 @@ def test_a_batch_that_no_shard_can_send_is_refused(tmp_path):
 
 def test_categories_beyond_any_row_are_refused():
     with pytest.raises(InputError, match=r"1,000,000,000,000 one-hot columns.* at most 33,554,432"):
-        describe(spaces.Discrete(np.int64(10**12)), spaces.Discrete(2))
+        spec_of(spaces.Discrete(np.int64(10**12)), spaces.Discrete(2))

@@ -79,10 +79,10 @@ def test_only_real_elements_are_standardised_and_bytes_are_scaled_once():
         Leaf(path=(1,), kind="binary", shape=(1,)),
         IMAGE,
     )
-    scaler = ObservationScaler(spec_for("td3", leaves), normalize=True)
+    scaler = ObservationScaler(spec_for("td3", leaves).seen, normalize=True)
     data = torch.tensor([[1e-3, 7, 1], [3e-3, 7, 1], [5e-3, 7, 0], [11e-3, 7, 1]])
-    scaler.observe({"vector": data[:1]}, 1)
-    scaler.observe({"vector": data[1:]}, 3)
+    scaler.observe({"vector": data[:1], "image0": None}, 1)
+    scaler.observe({"vector": data[1:], "image0": None}, 3)
     scaled = scaler({"vector": data, "image0": torch.tensor([51], dtype=torch.uint8)})
     first = (data[:, 0] - data[:, 0].mean()) / data[:, 0].std(correction=0)
     torch.testing.assert_close(
@@ -96,9 +96,9 @@ def test_only_real_elements_are_standardised_and_bytes_are_scaled_once():
     ("rewards", "scale"), [([0, 0], 1), ([-500, 500], 1 / 500), ([4] + [0] * 9999, 10 / 4)]
 )
 def test_rewards_are_brought_to_unit_size(rewards, scale):
-    scaler = RewardScaler(True, CPU)
+    scaler = RewardScaler(True, 1, CPU)
     for part in torch.tensor(rewards, dtype=torch.float32).chunk(2):
-        scaler.observe(part, len(part), float(part.abs().max()))
+        scaler.observe(part, len(part), part.abs().max().numpy()[None])
     assert scaler.scale.item() == pytest.approx(scale)
 
 

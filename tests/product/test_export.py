@@ -12,12 +12,12 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import repertory
 from actors.envs.encoding import ObservationEncoder
-from actors.envs.spaces import describe
 from actors.settings import EnvSettings
 from learner.algorithms import ALGORITHMS
 from learner.learner import Learner
 from protos.data import Weights
 from repertory.store.policy_file import StoredPolicy, write_policy
+from tests.actors.support import spec_of
 from tests.learner.support import RandomReplay, settings_for, spec_for, streamed
 
 IMAGE = spaces.Box(0, 255, (8, 9, 3), np.uint8)
@@ -45,8 +45,9 @@ def one_registry():
 
 def stored_policy(path, name, observations, frame_stack=1, **changes):
     """A few updates on made-up rows give it statistics and weights that are not the first."""
-    discrete = ALGORITHMS[name].algorithm.actions == "discrete"
-    spec = describe(observations, spaces.Discrete(4, start=-2) if discrete else BOX, frame_stack)
+    kind = ALGORITHMS[name].algorithm.actions
+    actions = spaces.Discrete(4, start=-2) if kind == "discrete" else BOX
+    spec = spec_of(observations, actions, frame_stack=frame_stack)
     settings = settings_for(name, initializer="he", **changes)
     learner = Learner(spec, settings, streamed(RandomReplay(spec)), seed=0, graphs=False)
     assert learner.step() and learner.step()
@@ -97,7 +98,8 @@ def test_each_algorithms_policy_network_is_one_of_those_exported_here():
     def network(name):
         return repr(ALGORITHMS[name].algorithm.Policy(spec_for(name), settings_for(name)))
 
-    assert set(map(network, ALGORITHMS)) == set(map(network, EXPORTED))
+    # test_policy.py has the two for actions of several parts.
+    assert set(map(network, ALGORITHMS)) == set(map(network, [*EXPORTED, "decqn", "hybrid-sac"]))
 
 
 @pytest.mark.slow

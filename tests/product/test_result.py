@@ -55,7 +55,7 @@ def test_train_does_not_parse_the_journal(tmp_path, monkeypatch):
         lambda each: pickle.loads(pickle.dumps(each)).curves,
         lambda each: copy.deepcopy(each).curves,
         lambda each: dataclasses.asdict(each)["curves"],
-        lambda each: dataclasses.astuple(each)[-1],
+        lambda each: dataclasses.astuple(each)[7],
         lambda each: dataclasses.replace(each, status="stopped").curves,
         lambda each: Result(**vars(each)).curves,
     ],

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.error import DependencyNotInstalled
 
 import repertory
-from actors.envs.environments import Environments
+from actors.envs.environments import Environments, Expected
 from actors.envs.factory import make_env
 from actors.settings import EnvSettings
 from actors.video import Camera
@@ -82,8 +82,9 @@ for run in sys.argv[1:]:
 )
 def test_a_failure_to_draw_gets_the_advice_that_fits_it(error, advice, monkeypatch):
     monkeypatch.setattr(Environments, "render", Mock(side_effect=error))
+    settings, rng = EnvSettings(id="Pendulum-v1"), np.random.default_rng(0)
     with pytest.raises(repertory.InputError, match=advice):
-        Camera(EnvSettings(id="Pendulum-v1"), np.random.default_rng(0), 1)
+        Camera(settings, rng, 1, Expected(Environments(settings, 1, rng).spec, "the run"))
 
 
 def test_the_camera_follows_a_mujoco_robot():

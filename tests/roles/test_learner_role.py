@@ -145,7 +145,7 @@ def test_statistics_follow_the_data_as_learning_goes_on(shard):
     before = turn(role, [link], snapshot=True).snapshot
     rows = blank_rows(SPEC, 1000)
     rows["obs.vector"] += 100
-    rows["reward"][0] = 5000
+    rows["reward"][:7] = 5000  # Often enough to be no outlier.
     link.insert("a", 2, rows).result()
     eventually(lambda: turn(role, [link], 0) and len(role._learner.source.copy) == 1000)
     assert turn(role, [link], 1, snapshot=True).snapshot["rewards.scale"] <= 10 / 5000

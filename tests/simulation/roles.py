@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from actors.envs.environments import Episode
+from actors.envs.episodes import Episode
 from actors.evaluator import Evaluation
 from protos.data import blank_rows
 from protos.spec import BoxActions, EnvSpec, Leaf

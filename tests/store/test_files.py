@@ -45,8 +45,8 @@ def test_other_files_are_told_apart(tmp_path):
     archive.write_archive(path, "policy", {"env": 3}, {"weight": np.zeros(1)})
     with pytest.raises(InputError, match="damaged"):
         load_policy(path)
-    archive.write_archive(path, "policy", {}, {"weight": np.zeros(1)}, version=2)
-    with pytest.raises(InputError, match="format 2: it needs a newer Repertory"):
+    archive.write_archive(path, "policy", {}, {"weight": np.zeros(1)}, version=3)
+    with pytest.raises(InputError, match="format 3: it needs a newer Repertory"):
         load_policy(path)
 
 

@@ -23,7 +23,7 @@ from tests.system.support import (
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_one_seed_gives_the_same_bits(tmp_path, name):
-    discrete = ALGORITHMS[name].algorithm.actions == "discrete"
+    discrete = ALGORITHMS[name].algorithm.actions != "continuous"
     env = {"id": "CartPole-v1" if discrete else "Pendulum-v1"}
     for folder, seed in ("a", 0), ("b", 0), ("c", 1):
         train_inline(

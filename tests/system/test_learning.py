@@ -30,7 +30,7 @@ def until(mark):
 
 
 def is_discrete(name):
-    return ALGORITHMS[name].algorithm.actions == "discrete"
+    return ALGORITHMS[name].algorithm.actions != "continuous"
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

@@ -21,6 +21,7 @@ from typing import Any, TypeVar, cast
 import ray
 from ray.exceptions import ActorUnavailableError, ActorUnschedulableError, RayError
 
+from protos.support import references
 from protos.support.errors import InputError
 from protos.transport import Access
 from repertory.backends.base import (
@@ -64,7 +65,8 @@ class RayBackend:
         self.driver_ip: str = ray.util.get_node_ip_address()
         self._worker_class: Any = ray.remote(RayWorker)
         # On one machine, workers import from wherever the driver does.
-        self._import_paths = [str(Path(entry).resolve()) for entry in sys.path] if is_local else []
+        folders = [*references.first_folders, *sys.path] if is_local else []
+        self._import_paths = [str(Path(folder).resolve()) for folder in folders]
         self._prefix = f"{os.urandom(8).hex()}-"
         self._names = (f"{self._prefix}{number}" for number in itertools.count())
         self._processes: dict[Handle, _Process] = {}

@@ -1,0 +1,117 @@
+"""Builds a worker's copies of an environment, and checks that they are separate and alike."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from actors import heartbeat
+from actors.envs.factory import import_env_modules, make_env
+from actors.envs.multi_agent import is_multi_agent, known_agents
+from actors.envs.seeding import seed_global_generators
+from actors.envs.spaces import describe
+from actors.envs.wrappers import layers, warn_of_wrappers
+from actors.settings import EnvSettings
+from protos.spec import EnvSpec
+from protos.support.errors import InputError
+from protos.wording import differences, require_same_spaces
+
+
+class Purpose(NamedTuple):
+    """Who the copies are for. Factories are told."""
+
+    worker_index: int = 0
+    evaluation: bool = False
+    first_copy_index: int = 0
+    render_mode: str | None = None
+
+
+# Who holds each open environment in this process, by its `id`.
+_holders: "weakref.WeakValueDictionary[int, Copies]" = weakref.WeakValueDictionary()
+
+
+class Copies:
+    """`count` environments, or the one `VectorEnv` that their factory returns."""
+
+    def __init__(
+        self, settings: EnvSettings, count: int, rng: np.random.Generator, purpose: Purpose
+    ) -> None:
+        self.envs: list[Any] = []
+        self._settings = settings
+        # A module may seed the generators as it is imported, and a constructor as it runs.
+        import_env_modules(settings)
+        seed_global_generators(rng)
+        try:
+            while len(self.envs) < count and not (
+                self.envs and isinstance(self.envs[0], VectorEnv)
+            ):
+                heartbeat.beat()
+                self._add(make_env(settings, **_context(purpose, len(self.envs), rng)))
+            self.observation_space, self.spec = self._describe()
+        except BaseException:
+            self.close()
+            raise
+        seed_global_generators(rng)
+        warn_of_wrappers(self.envs[0])
+
+    def close(self) -> None:
+        for key in [key for key, holder in _holders.items() if holder is self]:
+            del _holders[key]
+        while self.envs:
+            self.envs.pop().close()
+
+    def _add(self, env: Any) -> None:
+        innermost = getattr(list(layers(env))[-1], "unwrapped", env)
+        if id(innermost) in _holders:
+            raise InputError(
+                f"env.id: {self._settings.id} returned the same object twice, and each call must "
+                "build a new environment. If only one can exist, set env.one_per_process=true"
+            )
+        _holders[id(innermost)] = self
+        self.envs.append(env)
+
+    def _describe(self) -> tuple[Any, EnvSpec]:
+        spaces = [list(_spaces(env)) for env in self.envs]
+        first_agent, observation_space, action_space = spaces[0][0]
+        spec = describe(observation_space, action_space, self._settings)
+        for agent, *own in spaces[0][1:]:
+            for difference in differences(describe(own[0], own[1], self._settings), spec):
+                raise InputError(
+                    f"agents share one policy, so they need the same spaces. Those of {agent!r} "
+                    f"differ from those of {first_agent!r}: {difference}. A wrapper in "
+                    "env.wrappers can pad them, as SuperSuit's do"
+                )
+        for _, *own in (each[0] for each in spaces[1:]):
+            require_same_spaces(describe(own[0], own[1], self._settings), spec, "its first copy")
+        changes = {"is_multi_agent": is_multi_agent(self.envs[0])}
+        return observation_space, spec.model_copy(update=changes)
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31 - 2**16))  # Some simulators take only 32-bit seeds.
+
+
+def _context(purpose: Purpose, env_index: int, rng: np.random.Generator) -> dict[str, Any]:
+    return {
+        "worker_index": purpose.worker_index,
+        "env_index": env_index,
+        "copy_index": purpose.first_copy_index + env_index,
+        "evaluation": purpose.evaluation,
+        "seed": draw_seed(rng),
+    } | ({"render_mode": purpose.render_mode} if purpose.render_mode else {})
+
+
+def _spaces(env: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Each agent, with its observation space and its action space."""
+    if is_multi_agent(env):
+        for agent in known_agents(env):
+            yield agent, env.observation_space(agent), env.action_space(agent)
+        return
+    prefix = "single_" * isinstance(env, VectorEnv)
+    names = f"{prefix}observation_space", f"{prefix}action_space"
+    for name in names:
+        if getattr(env, name, None) is None:
+            raise InputError(f"the environment has no {name}. Set it in its constructor")
+    yield None, getattr(env, names[0]), getattr(env, names[1])

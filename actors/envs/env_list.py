@@ -1,0 +1,66 @@
+"""The simulator of separate Gymnasium environments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from actors.envs import calls
+from actors.envs.action_codec import ActionCodec
+from actors.envs.dm_adapter import DISCOUNT
+from actors.envs.observer import Observed, Observer
+from actors.envs.simulator import EpisodeStep, SimulatorStep, overlay
+from protos.data import Arrays
+
+
+class EnvList:
+    streams_each = 1
+
+    def __init__(self, envs: list[gym.Env], observer: Observer) -> None:
+        self.copies = len(envs)
+        self._envs = envs
+        self._observer = observer
+        self._codec = ActionCodec(observer.spec.actions)
+        self._running = np.ones(self.copies, bool)
+        self._observed: list[Observed] = [[] for _ in envs]
+        self._infos: list[Mapping[str, Any]] = [{} for _ in envs]
+
+    def reset(self, seeds: list[int]) -> Arrays:
+        self._running = np.ones(self.copies, bool)
+        return self._reset(np.arange(self.copies), seeds)
+
+    def suspend(self, copy: int) -> None:
+        self._running = self._running & (np.arange(self.copies) != copy)
+
+    def step(self, actions: np.ndarray) -> SimulatorStep:
+        each, count = self._codec.decode_each(actions), self.copies
+        rewards, continuations, dones = [0.0] * count, [1.0] * count, [False] * count
+        for i in self._running.nonzero()[0].tolist():
+            env = self._envs[i]
+            obs, reward, terminated, truncated, info = calls.step(env, each[i])
+            terminated = calls.as_number(terminated, "terminated")
+            dones[i] = bool(terminated or calls.as_number(truncated, "truncated"))
+            rewards[i] = calls.as_number(reward, "the reward")
+            continuations[i] = 0.0 if terminated else info.get(DISCOUNT, 1.0)
+            self._observed[i], self._infos[i] = self._observer.read(obs, info, env, dones[i]), info
+        frames, acted = self._observer.encode(self._observed), self._running
+        reward, done = np.array(rewards, np.float64), np.array(dones)
+        episodes = EpisodeStep(reward, acted, done)
+        return SimulatorStep(frames, reward, np.array(continuations), done, acted, episodes)
+
+    def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
+        return [self._infos[copy]]
+
+    def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
+        first = result.done | abandon
+        if not np.count_nonzero(first):
+            return result.frames, first
+        indices = np.flatnonzero(first)
+        return overlay(result.frames, first, self._reset(indices, [None] * len(indices))), first
+
+    def _reset(self, indices: np.ndarray, seeds: list[Any]) -> Arrays:
+        for index, seed in zip(indices, seeds, strict=True):
+            env = self._envs[index]
+            self._observed[index] = self._observer.read(*calls.reset(env, seed=seed), env)
+        return self._observer.encode([self._observed[index] for index in indices])

@@ -1,0 +1,59 @@
+"""The interface behind which separate, vector and multi-agent environments are all stepped."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from protos.data import Arrays
+
+
+class EpisodeStep(NamedTuple):
+    """What one step did to the episodes of E environments. Every array is [E]."""
+
+    reward: np.ndarray  # of all its agents together
+    acted: np.ndarray
+    done: np.ndarray
+
+
+class SimulatorStep(NamedTuple):
+    """What one step did to N streams. Every array is [N, ...]."""
+
+    frames: Arrays  # at a stream's end, its true final observation
+    reward: np.ndarray
+    continuation: np.ndarray  # 0 on termination, else 1 or the environment's own discount
+    done: np.ndarray
+    acted: np.ndarray  # false where the step only reset the environment, or left it out
+    episodes: EpisodeStep
+
+
+class Simulator(Protocol):
+    """Steps `copies` environments. Each has `streams_each` streams of experience, side by side:
+    one, or one for each agent."""
+
+    copies: int
+    streams_each: int
+
+    def reset(self, seeds: list[int]) -> Arrays: ...
+
+    def suspend(self, copy: int) -> None:
+        """Leaves one environment out of every step until `reset`, if that can be done."""
+
+    def step(self, actions: np.ndarray) -> SimulatorStep:
+        """Takes internal actions."""
+
+    def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
+        """The latest `info` of each agent that has taken part in this environment's episode."""
+
+    def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
+        """Starts the episodes that are due, and new ones in place of those to `abandon` [E].
+
+        Returns the frames to act on next, and which streams [N] begin with them.
+        """
+
+
+def overlay(frames: Arrays, where: np.ndarray, replacements: Arrays) -> Arrays:
+    frames = {name: part.copy() for name, part in frames.items()}
+    for name, part in frames.items():
+        part[where] = replacements[name]
+    return frames

@@ -1,0 +1,164 @@
+"""Soft actor-critic for actions of choices and amounts, after Delalleau et al. (2019).
+
+The critic takes the amounts, and gives a value for each option. Unlike the paper's, the policy
+picks its amounts after its choices, and learns good ones for options that it does not prefer.
+Otherwise an option would be judged by another's amounts, and the first to lead would keep its lead.
+"""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
+from learner.algorithms.sac import LOG_STD_RANGE, LOG_TEMPERATURE_RANGE, LogTemperature
+from learner.losses import squashed_gaussian, td_loss
+from learner.networks import PolicyNetwork, critics, policy_body
+from learner.networks.choices import Choices
+from learner.networks.layers import Mlp, Observation, policy_view
+from learner.settings import HybridSACSettings
+from learner.sizes import body_outputs, critic_outputs
+from learner.trainable import Follower, Trainable
+from protos.spec import MASK, EnvSpec
+
+
+class HybridPolicy(PolicyNetwork):
+    """Calling it gives each option's advantage [B, S], and features [B, H] for the amounts.
+
+    It explores by a softmax of the advantages at `temperature`.
+    """
+
+    temperature: Tensor
+
+    def __init__(self, spec: EnvSpec, settings: HybridSACSettings) -> None:
+        super().__init__()
+        self.choices, outputs = Choices(spec.actions), body_outputs(spec, settings)
+        self.body = policy_body(spec, settings, outputs)
+        widths = outputs, settings.hidden[-1], 2 * spec.actions.amounts
+        self.head = Mlp(widths, settings, settings.layer_norm) if spec.actions.amounts else None
+        self.register_buffer("temperature", torch.tensor(settings.temperature))
+
+    def forward(self, obs: Observation) -> tuple[Tensor, Tensor]:
+        outputs = self.body(policy_view(obs))
+        return outputs[:, : self.choices.options], outputs[:, self.choices.options :]
+
+    def amounts(self, features: Tensor, chosen: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The amounts [B, A] that go with these choices [B, P], and their log-density [B]."""
+        if self.head is None:
+            return noise, noise.new_zeros(noise.shape[0])
+        outputs = self.head(torch.cat([features, self.choices.one_hot(chosen)], dim=1))
+        mean, log_std = outputs.chunk(2, dim=1)
+        return squashed_gaussian(mean, nn.functional.hardtanh(log_std, *LOG_STD_RANGE), noise)
+
+    def act(self, obs: Observation, noise_scale: float, generator: torch.Generator) -> Tensor:
+        advantages, features = self(obs)
+        noise = features.new_zeros(features.shape[0], self.choices.amounts)
+        if noise_scale:
+            uniform = torch.empty(advantages.shape).uniform_(1e-9, 1, generator=generator)
+            gumbel = -(-uniform.log()).log()
+            advantages = advantages + noise_scale * self.temperature * gumbel
+            if self.head is not None:
+                noise.normal_(std=noise_scale, generator=generator)
+        chosen = self.choices.best(advantages, obs.get(MASK))
+        return self.choices.to_action(chosen, self.amounts(features, chosen, noise)[0])
+
+
+class HybridSAC(Algorithm):
+    Settings = HybridSACSettings
+    Policy = HybridPolicy
+    actions = "mixed"
+
+    def __init__(self, settings: HybridSACSettings, context: Context) -> None:
+        self.settings, self.context = settings, context
+        spec, device = context.spec, context.device
+        self.policy = Trainable(HybridPolicy(spec, settings), settings, settings.lr, device)
+        self.network = cast(HybridPolicy, self.policy.module)
+        self.choices = self.network.choices
+        critic = critics(spec, settings, members=2, outputs=critic_outputs(spec, settings))
+        self.critic = Trainable(critic, settings, settings.critic_lr or settings.lr, device)
+        self.target_critic = Follower(self.critic, settings.tau)
+        # The amounts' temperature, and the choices'.
+        first, lr = LogTemperature([settings.temperature] * 2), settings.temperature_lr
+        self.log_temperature = Trainable(first, settings, lr or settings.lr, device)
+        given = settings.target_entropy
+        self.target_entropy = -spec.actions.amounts if given is None else given
+
+    def reapply_settings(self) -> None:
+        if not self.settings.learn_temperature:
+            self.log_temperature.flat.fill_(math.log(self.settings.temperature))
+            self.network.temperature.fill_(self.settings.temperature)
+
+    def update(self, batch: Batch, due: Due) -> Outcome:
+        settings, network, choices = self.settings, self.network, self.choices
+        with torch.no_grad():
+            temperature = self.log_temperature()[0].exp()
+            advantages, features = network(batch.next_obs)
+            chosen = choices.best(advantages, batch.next_obs.get(MASK))
+            amounts, log_prob = network.amounts(features, chosen, self._noise(batch))
+            next_q = self._values(self.target_critic, batch.next_obs, chosen, amounts).amin(1)
+            target = torch.addcmul(batch.reward, batch.discount, next_q - temperature * log_prob)
+
+        q = self._values(self.critic, batch.obs, *self._split(batch.action)).T
+        errors = td_loss(q, target, settings.loss).sum(0)
+        critic_loss = (batch.weight * errors).mean()
+        self.critic.minimize(critic_loss)
+
+        # The preferred options meet random legal ones, each with its own amounts.
+        mask, noise = batch.obs.get(MASK), self._noise(batch)
+        advantages, features = network(batch.obs)
+        own = choices.best(advantages.detach(), mask)
+        rival = choices.best(self.context.noise_like(advantages.detach().contiguous()), mask)
+        own_q, own_log_prob = self._try(batch.obs, features, own, noise)
+        rival_q, rival_log_prob = self._try(batch.obs, features, rival, noise)
+        amount_loss = (temperature * (own_log_prob + rival_log_prob) - own_q - rival_q).mean() / 2
+        table = advantages.unsqueeze(2)
+        lead = (choices.joint(table, own) - choices.joint(table, rival)).squeeze(1)
+        policy_loss = amount_loss + td_loss(lead, (own_q - rival_q).detach(), "huber").mean()
+        self.policy.minimize(policy_loss)
+
+        entropy = -own_log_prob.detach().mean()
+        if settings.learn_temperature:
+            self._adjust_temperatures(entropy, advantages.detach(), mask)
+
+        if due.targets:
+            self.target_critic.follow()
+        metrics = {"critic_loss": critic_loss, "policy_loss": policy_loss, "q": q.detach().mean()}
+        return Outcome(errors, metrics | {"temperature": temperature, "entropy": entropy})
+
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        return self._values(self.critic, obs, *self._split(action)).mean(1)
+
+    def _values(
+        self, critic: Trainable | Follower, obs: Observation, chosen: Tensor, amounts: Tensor
+    ) -> Tensor:
+        """→ [B, 2], from both critics."""
+        outputs = critic(obs, amounts).permute(1, 2, 0)
+        values = self.choices.dueling(*outputs.split([1, self.choices.options], dim=1))
+        return self.choices.joint(values, chosen)
+
+    def _try(
+        self, obs: Observation, features: Tensor, chosen: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The value [B] of these choices with the policy's amounts, and their log-density [B]."""
+        amounts, log_prob = self.network.amounts(features, chosen, noise)
+        return self._values(self.critic, obs, chosen, amounts).min(1).values, log_prob
+
+    def _adjust_temperatures(
+        self, entropy: Tensor, advantages: Tensor, mask: Tensor | None
+    ) -> None:
+        choice_entropy = self.choices.entropy(advantages / self.network.temperature, mask).mean()
+        most = self.choices.entropy(torch.zeros_like(advantages), mask).mean()
+        excess = entropy - self.target_entropy, choice_entropy - self.settings.choice_entropy * most
+        self.log_temperature.minimize((self.log_temperature() * torch.stack(excess)).sum())
+        self.log_temperature.flat.clamp_(*LOG_TEMPERATURE_RANGE)
+        self.network.temperature.copy_(self.log_temperature.flat[1].exp())
+
+    def _split(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """An internal action → its choices [B, P] and amounts [B, A]."""
+        amounts = action.reshape(len(action), -1)[:, : self.choices.amounts].float()
+        return self.choices.of_action(action), amounts
+
+    def _noise(self, batch: Batch) -> Tensor:
+        noise = batch.reward.new_empty(len(batch.reward), self.choices.amounts)
+        return self.context.noise_like(noise) if self.choices.amounts else noise

@@ -1,0 +1,31 @@
+"""The largest rewards that replay has shown, with each row counted once."""
+
+import numpy as np
+
+KEPT = 64
+
+
+class LargestRewards:
+    """`sizes` holds up to `KEPT` magnitudes above 0, the largest first."""
+
+    def __init__(self) -> None:
+        self.sizes = np.zeros(0)
+        self._keys = np.zeros((0, 3), np.int64)
+
+    @property
+    def peak(self) -> float:
+        return float(self.sizes[0]) if len(self.sizes) else 0.0
+
+    def add(self, rewards: np.ndarray, keys: np.ndarray | None = None) -> None:
+        """`keys` [N, 3] tell rows apart. Without them, every row is a new one."""
+        sizes = np.abs(rewards)
+        is_large = sizes > (self.sizes[-1] if len(self.sizes) == KEPT else 0)
+        if not is_large.any():
+            return
+        sizes = np.concatenate([self.sizes, sizes[is_large]])
+        if keys is None:
+            self.sizes = -np.sort(-sizes)[:KEPT]
+            return
+        keys, firsts = np.unique(np.concatenate([self._keys, keys[is_large]]), True, axis=0)
+        order = np.argsort(-sizes[firsts])[:KEPT]
+        self.sizes, self._keys = sizes[firsts][order], keys[order]

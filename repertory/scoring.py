@@ -1,0 +1,61 @@
+"""Runs a trained policy on its environment, in this process: to score it, or to film it."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from actors.envs.copies import Purpose
+from actors.envs.environments import Environments, Expected
+from actors.envs.seeding import global_generators_restored
+from actors.evaluator import Evaluation, Evaluator
+from actors.settings import EvalSettings
+from actors.video import FORMATS, Camera, Filming
+from protos.support.errors import InputError
+from protos.support.notices import forget_warnings
+from repertory.store.directory import write_output
+
+if TYPE_CHECKING:
+    from repertory.policy import Policy
+
+
+def evaluate(
+    policy: "Policy", episodes: int = 10, seed: int = 0, max_episode_steps: int | None = None
+) -> Evaluation:
+    """Scores the policy on the environment that it was trained on, in this process."""
+    if episodes < 1 or seed < 0:
+        raise InputError("an evaluation needs at least one episode, and a seed of 0 or more")
+    forget_warnings()
+    defaults = EvalSettings()
+    with global_generators_restored():
+        envs = Environments(
+            policy.stored.env,
+            min(episodes, defaults.envs),
+            np.random.default_rng(seed),
+            Purpose(evaluation=True),
+            Expected(policy.stored.spec, "the policy"),
+            max_episode_steps or defaults.max_episode_steps,
+        )
+        with closing(envs):
+            evaluator = Evaluator(envs, policy.acting, episodes)
+            while (evaluation := evaluator.step()) is None:
+                pass
+    return evaluation
+
+
+def record_video(
+    policy: "Policy", path: str | os.PathLike[str], seed: int = 0, max_steps: int | None = None
+) -> None:
+    """Films one episode into an .mp4, .webm or .gif file. It needs no display."""
+    container = Path(path).suffix.lower().removeprefix(".")
+    if container not in FORMATS:
+        raise InputError(f"{path} must end in one of: .{', .'.join(FORMATS)}")
+    steps, stored = max_steps or EvalSettings().video_steps, policy.stored
+    expected, rng = Expected(stored.spec, "the policy"), np.random.default_rng(seed)
+    with global_generators_restored(), closing(Camera(stored.env, rng, steps, expected)) as camera:
+        filming = Filming(camera, policy.acting, container)
+        while (video := filming.step()) is None:
+            pass
+    write_output(Path(path), video)

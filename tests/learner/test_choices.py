@@ -1,0 +1,105 @@
+"""Actions of several choices, and masks, against plain loops."""
+
+import numpy as np
+import pytest
+import torch
+
+from learner.algorithm import Batch, Due
+from learner.algorithms import default_algorithm
+from learner.learner import Learner
+from learner.networks.choices import Choices
+from learner.networks.layers import Encoder
+from protos.actions import ChoiceActions
+from protos.spec import EnvSpec, MaskSource
+from tests.learner.support import VECTOR, RandomReplay, settings_for, streamed
+
+SIZES = (2, 2, 5, 3, 3)
+STARTS = np.cumsum((0, *SIZES[:-1]))
+ACTIONS = ChoiceActions(shape=(5,), dtype="int64", sizes=SIZES, starts=(0,) * 5)
+MASKED = EnvSpec(leaves=(VECTOR,), actions=ACTIONS, mask=MaskSource(place="method"))
+
+
+def test_each_operation_equals_a_loop_over_the_choices():
+    generator, choices = torch.Generator().manual_seed(0), Choices(ACTIONS)
+    values, value = torch.randn(9, 15, generator=generator), torch.randn(9, generator=generator)
+    mask = (torch.rand(9, 15, generator=generator) < 0.6).byte()
+    mask[:, STARTS] = 1
+    best = choices.best(values, mask)
+    dueling = choices.dueling(value[:, None, None], values[..., None])[..., 0]
+    for row in range(9):
+        picked, entropy = [], 0
+        for choice, (start, size) in enumerate(zip(STARTS, SIZES, strict=True)):
+            own = values[row, start : start + size]
+            legal = [option for option in range(size) if mask[row, start + option]]
+            assert best[row, choice] == max(legal, key=own.__getitem__)
+            torch.testing.assert_close(dueling[row, start : start + size], own + value[row])
+            picked.append(own[best[row, choice]])
+            entropy += torch.distributions.Categorical(logits=own[legal]).entropy()
+        torch.testing.assert_close(choices.joint(values[..., None], best)[row, 0], sum(picked) / 5)
+        torch.testing.assert_close(choices.entropy(values, mask)[row], entropy)
+        assert choices.one_hot(best)[row].nonzero()[:, 0].tolist() == list(
+            best[row].numpy() + STARTS
+        )
+
+
+def choices_of(*sizes):
+    return ChoiceActions(shape=(len(sizes),), dtype="int64", sizes=sizes, starts=(0,) * len(sizes))
+
+
+def test_the_options_of_a_lone_choice_average_to_the_value():
+    value, advantages = torch.tensor([[[10.0]]]), torch.tensor([[[1.0], [2.0], [6.0]]])
+    assert Choices(choices_of(3)).dueling(value, advantages).flatten().tolist() == [8, 9, 13]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "name"), [((64,), "rainbow"), ((65,), "decqn"), ((2, 2), "decqn")]
+)
+def test_the_default_algorithm_depends_on_the_options(sizes, name):
+    assert default_algorithm(EnvSpec(leaves=(VECTOR,), actions=choices_of(*sizes))) == name
+
+
+def learner_for(name, spec=MASKED, graphs=False, **changes):
+    settings = settings_for(name, **changes)
+    return Learner(spec, settings, streamed(RandomReplay(spec)), seed=0, graphs=graphs)
+
+
+@pytest.mark.parametrize("name", ["dqn", "decqn", "hybrid-sac"])
+def test_the_target_is_the_value_of_the_only_action_that_the_next_mask_allows(name):
+    algorithm = learner_for(name).algorithm
+    generator = torch.Generator().manual_seed(0)
+    obs, next_obs = ({"vector": torch.randn(16, 5, generator=generator)} for _ in range(2))
+    action, only = (
+        (torch.rand(16, 5, generator=generator) * torch.tensor(SIZES)).long() for _ in range(2)
+    )
+    next_obs["mask"] = Choices(ACTIONS).one_hot(only).byte()
+    with torch.no_grad():
+        if name == "hybrid-sac":
+            q, next_q = (
+                algorithm._values(algorithm.critic, *pair, torch.zeros(16, 0))
+                for pair in ((obs, action), (next_obs, only))
+            )
+            expected = (q - 0.5 * next_q.amin(1, keepdim=True)).square().sum(1)
+        else:
+            expected = (algorithm.q(obs, action) - 0.5 * algorithm.q(next_obs, only)).square()
+    batch = Batch(obs, action, torch.zeros(16), torch.full((16,), 0.5), next_obs, torch.ones(16))
+    torch.testing.assert_close(algorithm.update(batch, Due(True, True)).priorities, expected)
+
+
+@pytest.mark.parametrize("name", ["decqn", "rainbow", "hybrid-sac"])
+def test_updates_on_masked_choices_are_replayed(name, caplog):
+    learner = learner_for(name, graphs=True)
+    assert learner.step() and learner.step()
+    assert learner.update.enabled and not caplog.text and np.isfinite(learner.metrics()["q"])
+
+
+@pytest.mark.parametrize("height", [5, 16, 17, 19, 22, 30, 35, 36, 41, 47, 64, 83, 84, 95])
+def test_every_pixel_reaches_the_features(height):
+    shape = (1, height, height + 3)
+    encoder, image = (
+        Encoder({"image0": shape}, padded=True),
+        torch.ones(1, *shape, requires_grad=True),
+    )
+    for parameter in encoder.parameters():
+        torch.nn.init.constant_(parameter, 0.01)
+    encoder({"image0": image}).sum().backward()
+    assert (image.grad > 0).all()

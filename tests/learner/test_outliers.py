@@ -1,0 +1,71 @@
+"""One huge value sets no scale, and values that are merely large or rare still do."""
+
+import numpy as np
+import pytest
+import torch
+
+from learner.scaling import ObservationScaler, RewardScaler
+from learner.sources.extremes import KEPT, LargestRewards
+from protos.spec import Layout, Leaf
+
+SENSORS = Layout((Leaf(path=("arm",), kind="real", shape=(3,)),), 1)
+
+
+def survey(seed):
+    """An ordinary element, a sparse one, and one with two far-apart modes."""
+    values = torch.randn(1000, 3, generator=torch.Generator().manual_seed(seed))
+    values[20:, 1] = 0
+    values[::2, 2] += 1e5
+    return values
+
+
+@pytest.mark.parametrize("when", [0, 2])
+@pytest.mark.parametrize("column", [0, 1])
+def test_one_huge_observation_changes_no_statistic(when, column, caplog):
+    clean, glitched = ObservationScaler(SENSORS, True), ObservationScaler(SENSORS, True)
+    for seed in range(4):
+        clean.observe({"vector": survey(seed)}, 1000)
+    assert not caplog.text and clean.gain[2] == pytest.approx(2e-5, rel=0.01)
+    for seed in range(4):
+        values = survey(seed)
+        values[500, column] = -1e6 if seed == when else values[500, column]
+        glitched.observe({"vector": values}, 1000)
+    torch.testing.assert_close(glitched.gain, clean.gain, rtol=0.01, atol=0)
+    assert f"obs['arm'][{column}] has an outlier, -1e+06" in caplog.text
+
+
+def observe(scaler, largest, rewards):
+    largest.add(np.float32(rewards))
+    scaler.observe(torch.tensor(rewards, dtype=torch.float32), len(rewards), largest.sizes)
+
+
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_a_huge_reward_is_clipped_until_it_has_come_three_times(comes_first, caplog):
+    scaler, largest = RewardScaler(True, 2, torch.device("cpu")), LargestRewards()
+    event = [1e6, 9e5]  # It is in two rows of two steps each.
+    for rewards in (event, [0.5] * 99) if comes_first else ([0.5] * 99, event):
+        observe(scaler, largest, rewards)
+    observe(scaler, largest, event)
+    assert scaler(torch.tensor([0.5, -1e6])).tolist() == pytest.approx([1, -10])
+    assert "reward of size 1e+06 is an outlier" in caplog.text
+    observe(scaler, largest, event)
+    small, huge = scaler(torch.tensor([0.5, 1e6])).tolist()
+    assert huge / small == pytest.approx(2e6) and huge <= 10
+
+
+def test_a_row_that_is_drawn_again_counts_once():
+    largest, rng = LargestRewards(), np.random.default_rng(0)
+    rewards = rng.normal(size=200).astype(np.float32)
+    for _ in range(30):
+        drawn = rng.integers(200, size=100)
+        largest.add(rewards[drawn], np.column_stack([drawn * 0, drawn * 0, drawn]))
+    np.testing.assert_array_equal(largest.sizes, np.sort(abs(rewards))[::-1][:KEPT])
+
+
+def test_each_channel_of_an_image_is_scaled_by_its_usual_peak():
+    leaf = Leaf(path=(), kind="image", shape=(3, 5, 5), dtype="uint8", peak=255, is_fitted=True)
+    scaler, images = ObservationScaler(Layout((leaf,), 1), True), torch.zeros(200, 3, 5, 5).byte()
+    images[:, 0, 1, 1], images[:, 1, 2, 2], images[7, 0, 0, 0] = 4, 255, 255
+    scaler.observe({"image0": images}, 200)
+    scaled = scaler({"image0": images})["image0"]
+    assert scaled[0].amax((1, 2)).tolist() == pytest.approx([1, 1, 0]) and scaled.max() == 10
