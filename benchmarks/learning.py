@@ -50,6 +50,11 @@ CASES = {
     "swingup-sac": Case("swingup-sac --stop-return 830 --time-limit 580", 1, 20),
     "catch-rainbow": Case("catch-rainbow --stop-return 1 --time-limit 580", 1),
     "breakout-rainbow": Case("breakout-rainbow --stop-return 9 --time-limit 580", 1),
+    "spaces-taxi": Case("--env Taxi-v4 --time-limit 120", episodes=1000),
+    "spaces-inventory": Case("--env examples.inventory:Inventory --time-limit 300"),
+    "spaces-geared": Case("--env examples.geared_pendulum:make --time-limit 30"),
+    "spaces-golf": Case("--env examples.golf:Golf --time-limit 60", episodes=10_000),
+    "spaces-spread": Case("--env mpe2:mpe/simple_spread-v4 --time-limit 300", episodes=1000),
     "hopper-sac": Case("hopper-sac --stop-return 3100 --time-limit 580", 1, 20),
     "halfcheetah-sac-long": Case("halfcheetah-sac-long --time-limit 1180", 2, 20),
     # Inline, since at one update per env step the learner is all that takes time.
