@@ -164,7 +164,7 @@ class Learner:
         """Moves the statistics and the schedules on."""
         fields = by_role(survey.rows)
         for scaler in self._parts.scalers.values():
-            scaler.observe(fields["obs"], survey.stands_for)
+            scaler.observe(fields["obs"], survey.stands_for, survey.peaks)
         self.rewards.observe(fields["reward"], survey.stands_for, survey.largest_rewards)
         progress = min(1, self.updates / self.settings.beta_updates)
         self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)

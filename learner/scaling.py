@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from learner.networks.layers import Observation
+from protos.data import Arrays
 from protos.spec import Layout, Leaf
 from protos.support.notices import warn_once
 
@@ -57,14 +58,17 @@ class ObservationScaler(nn.Module):
             scaled[self._vector] = standard.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
         return obs | scaled
 
-    def observe(self, obs: Observation, count: int) -> None:
-        """Adds observations [N, ...] to the statistics, as a sample of `count` of them."""
+    def observe(self, obs: Observation, count: int, peaks: Arrays | None = None) -> None:
+        """Adds observations [N, ...] to the statistics, as a sample of `count` of them. `peaks`
+        has each element's largest magnitude in rows that the sample may have missed."""
         for name, scaler in self.images.items():
             assert isinstance(scaler, _ImageScaler)
             scaler.observe(obs[name])
         if not self._normalize:
             return
         values = self._without_outliers(obs[self._vector].double())
+        if peaks and not values.is_meta:
+            self._name_unseen_outliers(values, torch.tensor(peaks[self._vector]).to(values))
         mean = values.mean(0)
         variance = (values - mean).square_().mean(0)
         self.count += count
@@ -98,13 +102,23 @@ class ObservationScaler(nn.Module):
         is_far = distances > OUTLIER_RATIO * usual.maximum(known[columns])
         is_outlier = is_far & (is_far.double().mean(0) < RARE_SHARE)
         for row, column in is_outlier.nonzero()[:1].tolist():
-            warn_once(
-                f"{self._name(int(columns[column]))} has an outlier, {suspects[row, column]:g}, "
-                "which is left out of the observation's statistics",
-                topic="observation outlier",
-            )
+            self._warn(int(columns[column]), f"{suspects[row, column]:g}")
         values[:, columns] = torch.where(is_outlier, median, suspects)
         return values
+
+    def _name_unseen_outliers(self, values: Tensor, peaks: Tensor) -> None:
+        # A sample says too little of the size of an element that is mostly 0.
+        is_dense = (values != 0).double().mean(0) > 0.5
+        is_far = is_dense & (peaks > OUTLIER_RATIO * values.abs().amax(0))
+        for (column,) in is_far.nonzero()[:1].tolist():
+            self._warn(column, f"of size {peaks[column]:g}")
+
+    def _warn(self, column: int, value: str) -> None:
+        warn_once(
+            f"{self._name(column)} has an outlier, {value}, which is left out of the "
+            "observation's statistics",
+            topic="observation outlier",
+        )
 
     def _name(self, column: int) -> str:
         column %= len(self.mean) // self._layout.frame_stack

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learner.errors import DivergedError
-from learner.sources.extremes import LargestRewards
+from learner.sources.extremes import LargestRewards, ObservationPeaks
 from learner.sources.frames import FramePool
 from learner.sources.samplers import PrioritizedSampler, UniformSampler
 from learner.sources.source import Columns
@@ -103,6 +103,7 @@ class DeviceCopy:
         self.device = device
         self.growths = 0
         self.largest_rewards = LargestRewards()
+        self.observation_peaks = ObservationPeaks()
         self._can_hold = can_hold
         *offsets, capacity = accumulate(plan.capacities, initial=0)
         self._rings = list(map(_Ring, offsets, plan.capacities))
@@ -144,6 +145,7 @@ class DeviceCopy:
         ring.first, ring.stop = tail.oldest, tail.first + count
         if count:
             self.largest_rewards.add(tail.rows["reward"])
+            self.observation_peaks.add(tail.rows)
             for pool in self._pools:
                 missing = pool.missing(_digests(pool, tail.rows))
                 self._make_room(pool, len(pool) + len(missing))

@@ -1,12 +1,16 @@
-"""The largest rewards that replay has shown, with each row counted once."""
+"""The largest rewards and observations that replay has shown, which a sample would often miss."""
 
 import numpy as np
+
+from protos.data import Arrays, Rows
+from protos.rows import OBSERVATION_ROLES
+from protos.spec import VECTOR
 
 KEPT = 64
 
 
 class LargestRewards:
-    """`sizes` holds up to `KEPT` magnitudes above 0, the largest first."""
+    """`sizes` holds up to `KEPT` magnitudes above 0, the largest first. Each row counts once."""
 
     def __init__(self) -> None:
         self.sizes = np.zeros(0)
@@ -29,3 +33,21 @@ class LargestRewards:
         keys, firsts = np.unique(np.concatenate([self._keys, keys[is_large]]), True, axis=0)
         order = np.argsort(-sizes[firsts])[:KEPT]
         self.sizes, self._keys = sizes[firsts][order], keys[order]
+
+
+class ObservationPeaks:
+    """The largest magnitude [D] of each element of the observation's vectors, by part."""
+
+    def __init__(self) -> None:
+        self._peaks: Arrays = {}
+
+    def add(self, rows: Rows) -> None:
+        for name, column in rows.items():
+            role, _, part = name.partition(".")
+            if role in OBSERVATION_ROLES and part.endswith(VECTOR):
+                self._peaks[part] = np.maximum(np.abs(column).max(0), self._peaks.get(part, 0))
+
+    def take(self) -> Arrays:
+        """Those of the rows added since the last call."""
+        peaks, self._peaks = self._peaks, {}
+        return peaks

@@ -82,7 +82,8 @@ class ResidentReplay(BatchSource):
         largest = self.copy.largest_rewards
         self._is_survey_due, self._surveyed_peak = False, largest.peak
         rows = self.copy.gather(self.copy.draw(count, generator), image_rows=self._batch_size)
-        return Survey(rows, self._survey_gap * self._batch_size, largest.sizes)
+        peaks = self.copy.observation_peaks.take()
+        return Survey(rows, self._survey_gap * self._batch_size, largest.sizes, peaks)
 
     def draw(self, generator: torch.Generator) -> Draw:
         slots, tree = self.copy.draw(self._batch_size, generator), self.copy.tree

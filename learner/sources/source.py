@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from protos.data import Arrays
+
 # The row schema's columns by name, each [N, ...].
 Columns = dict[str, Tensor]
 
@@ -23,6 +25,8 @@ class Survey(NamedTuple):
     rows: Columns
     stands_for: int  # how many drawn rows
     largest_rewards: np.ndarray  # their sizes over all rows so far, the largest first
+    # The `ObservationPeaks` of new rows, where `rows` does not hold all that will be drawn.
+    peaks: Arrays | None = None
 
 
 class BatchSource(ABC):

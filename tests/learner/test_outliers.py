@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from learner.scaling import ObservationScaler, RewardScaler
-from learner.sources.extremes import KEPT, LargestRewards
+from learner.sources.extremes import KEPT, LargestRewards, ObservationPeaks
 from protos.spec import Layout, Leaf
 
 SENSORS = Layout((Leaf(path=("arm",), kind="real", shape=(3,)),), 1)
@@ -32,6 +32,18 @@ def test_one_huge_observation_changes_no_statistic(when, column, caplog):
         glitched.observe({"vector": values}, 1000)
     torch.testing.assert_close(glitched.gain, clean.gain, rtol=0.01, atol=0)
     assert f"obs['arm'][{column}] has an outlier, -1e+06" in caplog.text
+
+
+@pytest.mark.parametrize("role", ["obs", "next_obs"])
+def test_an_outlier_that_the_sample_misses_is_named_too(role, caplog):
+    scaler, peaks = ObservationScaler(SENSORS, True), ObservationPeaks()
+    peaks.add({f"{role}.vector": np.float32([[5, 1e3, 1e5]])})
+    scaler.observe({"vector": survey(0)}, 1000, peaks.take())
+    assert not caplog.text
+    for row in [-1e6, 0, 0], [1, 1, 1]:
+        peaks.add({f"{role}.vector": np.float32([row])})
+    scaler.observe({"vector": survey(1)}, 1000, peaks.take())
+    assert "obs['arm'][0] has an outlier, of size 1e+06" in caplog.text and not peaks.take()
 
 
 def observe(scaler, largest, rewards):
