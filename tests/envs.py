@@ -297,3 +297,9 @@ class BrokenSecondReset(Counter):
 def broken_second_reset_vector(mode):
     mode = gym.vector.AutoresetMode(mode)
     return gym.vector.SyncVectorEnv([BrokenSecondReset] * 2, autoreset_mode=mode)
+
+
+class Reporting(gym.Wrapper):
+    def step(self, action):
+        *result, info = self.env.step(action)
+        return *result, info | {"is_success": True, "height": 2}

@@ -42,6 +42,8 @@ def run(folder):
     (folder / "my_env.py").write_text("from tests.envs import commanded_witness as make\n")
     settings = [
         f"env.kwargs={{orders: {folder / 'orders'}, folder: {folder / 'seen'}}}",
+        "env.wrappers=tests.envs:Reporting",
+        "env.info_keys=height",
         "actors.step_timeout_s=3",
         "actors.envs=4",
         "cluster.ping_timeout_s=4",
