@@ -58,9 +58,15 @@ def turn(role, links, updates=70, **options):
 def test_a_turn_makes_exactly_its_grant_and_times_its_calls(shard, resident, call):
     role, links = learner_role(resident=resident), [shard()]
     reports = [turn(role, links, updates) for updates in (1, 0, 131, 7)]
-    assert reports[0].waited_s > 0
     assert call in {method for report in reports for method, _ in report.latencies}
     assert [bool(report.source_choice) for report in reports] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("resident", ["auto", False])
+def test_a_turn_counts_the_time_that_it_waits_for_rows(serve, resident):  # noqa: F811
+    order = LearningOrder(1, shards={0: serve(1000, None).address}, duration_s=0.2)
+    report = learner_role(resident=resident).run(order)
+    assert report.updates == 0 and report.waited_s > 0
 
 
 def test_the_copy_leaves_room_for_the_shards_on_its_machine(shard, monkeypatch):
