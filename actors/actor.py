@@ -54,7 +54,7 @@ class Actor:
         if self.policy is None:
             actions = self.explorer.random_actions(mask)
         else:
-            chosen = self.policy.act(self.envs.obs, noise_scale)
+            chosen = self.policy.act(self.explorer.for_policy(self.envs.obs), noise_scale)
             actions = self.explorer.perturb(chosen, env_steps, noise_scale, mask)
         step = self.envs.step(actions)
         self._adder.add(step)

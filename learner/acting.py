@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from learner.algorithms import ALGORITHMS
+from learner.networks.pixels import EncodedPolicy, SharedEncoder
 from learner.networks.users import import_networks
 from learner.recording.python_values import users_modules
 from learner.recording.tape import Replay, find_target, record
 from learner.scaling import ObservationScaler
 from learner.settings import AlgorithmSettings
+from learner.sizes import encoded
 from learner.torch_state import seeded_initializers, torch_defaults
 from protos.data import Arrays
-from protos.spec import MASK, EnvSpec
+from protos.spec import MASK, NOISE, EnvSpec
 from protos.support.errors import InputError
 
 
@@ -42,10 +44,13 @@ class ActingPolicy:
     def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0) -> None:
         import_networks(settings)
         with torch_defaults(), seeded_initializers(seed):
-            self.network = ALGORITHMS[settings.name].algorithm.Policy(spec, settings)
-            self.scaler = ObservationScaler(spec.seen, settings.normalize_obs)
+            inner = encoded(spec, settings)
+            self.network = ALGORITHMS[settings.name].algorithm.Policy(inner, settings)
+            if inner is not spec:
+                self.network = EncodedPolicy(SharedEncoder(spec, settings), self.network)
+            self.scaler = ObservationScaler(spec.seen, settings.normalize_obs, settings.sparse_obs)
         self.network.requires_grad_(False).eval()
-        self._parts = (*spec.shapes, MASK)
+        self._parts = (*spec.shapes, MASK, NOISE)
         self._generator = torch.Generator().manual_seed(seed)
         self._tensors = prefixed(policy=self.network.state_dict(), scaler=self.scaler.tensors())
 

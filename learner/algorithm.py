@@ -28,6 +28,10 @@ class Batch(NamedTuple):
     next_obs: Observation
     weight: Tensor  # [B] importance weights
 
+    def with_bonus(self, next_bonus: Tensor) -> "Batch":
+        """Also pays `next_bonus` [B] in the next state, as for its entropy."""
+        return self._replace(reward=torch.addcmul(self.reward, self.discount, next_bonus))
+
 
 class Due(NamedTuple):
     """The parts of an update that do not run every time."""
@@ -47,6 +51,8 @@ class Context:
     device: torch.device
     generator: torch.Generator
     reward_scale: Tensor
+    # With `algo.shared_encoder`: what has turned the batch's images into features.
+    encoder: Trainable | None = None
 
     def noise_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor).normal_(generator=self.generator)

@@ -18,7 +18,7 @@ from learner.settings import AlgorithmSettings
 from learner.sizes import MAX_RECORDING_BYTES, footprint
 from learner.sources.source import BatchSource, Survey, importance_weights
 from protos.data import Arrays
-from protos.rows import OBSERVATION_ROLES, by_role
+from protos.rows import by_role
 from protos.spec import EnvSpec
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
@@ -43,17 +43,19 @@ class _Update:
 
     def __call__(self, due: Due) -> Outcome:
         rows, chances = self.source.draw(self.generator)
-        fields = by_role(rows)
-        fields |= {role: self.parts.scale(fields[role]) for role in OBSERVATION_ROLES}
-        fields["reward"] = reward = self.parts.rewards(fields["reward"])
+        parts, fields = self.parts, by_role(rows)
+        fields["reward"] = reward = parts.rewards(fields["reward"])
         weight = (
             torch.ones_like(reward) if chances is None else importance_weights(chances, self.beta)
         )
         with Bfloat16Products() if self.bf16 else nullcontext():
-            priorities, metrics = self.parts.algorithm.update(Batch(**fields, weight=weight), due)
+            fields["obs"] = parts.prepare(parts.augment(fields["obs"]))
+            with torch.no_grad():
+                fields["next_obs"] = parts.prepare(parts.augment(fields["next_obs"]))
+            priorities, metrics = parts.algorithm.update(Batch(**fields, weight=weight), due)
         self.source.report(priorities.detach())
-        if due.policy:
-            self.parts.average.follow()
+        for average in parts.averages.values() if due.policy else ():
+            average.follow()
         return Outcome(priorities.detach(), {name: t.detach() for name, t in metrics.items()})
 
 
@@ -75,6 +77,7 @@ class Learner:
         self.device = device = source.device
         self.updates = 0
         self._is_calibrated = False
+        self._largest_reward = 0.0
         self._graphs, self._bf16 = graphs, bf16
         # The `meta` device, on which tests look for stray CPU tensors, has no generator.
         self.generator = torch.Generator("cpu" if device.type == "meta" else device)
@@ -140,6 +143,12 @@ class Learner:
         self._metrics |= self.update(launches)
         return made
 
+    def follow_run(self, share_left: float) -> None:
+        """Moves the learning rates on, by the share of the run that is still to come."""
+        first, last = self.settings.lr, self.settings.final_lr
+        if last is not None and self._parts.lr_factor is not None:
+            self._parts.lr_factor.fill_((last + (first - last) * share_left) / first)
+
     def _watch_python_values(self, updates: int) -> None:
         """Users' code may read values that change, which a recording has taken as constants."""
         if not (self._watch and self.update.enabled):
@@ -166,6 +175,7 @@ class Learner:
         for scaler in self._parts.scalers.values():
             scaler.observe(fields["obs"], survey.stands_for, survey.peaks)
         self.rewards.observe(fields["reward"], survey.stands_for, survey.largest_rewards)
+        self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
         progress = min(1, self.updates / self.settings.beta_updates)
         self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
         if not self._is_calibrated:
@@ -180,7 +190,17 @@ class Learner:
                 raise DivergedError(f"{name} after update {self.updates}")
         if "q" in values:
             values["q"] /= float(self.rewards.scale)
+        if values and self._parts.lr_factor is not None:
+            values["lr"] = self.settings.lr * float(self._parts.lr_factor)
         return values
+
+    def value_bound(self, metrics: dict[str, float]) -> float:
+        """The return of the largest reward at every step, with any bonus for entropy."""
+        gamma, n_step = self.settings.gamma, self.settings.n_step
+        if gamma == 1 or not self._largest_reward:
+            return math.inf
+        bonus = abs(metrics.get("temperature", 0) * metrics.get("entropy", 0))
+        return (self._largest_reward + bonus / float(self.rewards.scale)) / (1 - gamma**n_step)
 
     def weights(self) -> Arrays:
         """What an `ActingPolicy` loads."""
@@ -188,7 +208,8 @@ class Learner:
 
     def state(self) -> Arrays:
         random_state = {f"rng.{self.device.type}": self.generator.get_state().numpy()}
-        return self._download(self.tensors) | random_state | {"updates": np.array(self.updates)}
+        counters = {"updates": np.array(self.updates)}
+        return self._download(self.tensors) | random_state | counters
 
     def restore(self, state: Arrays) -> None:
         """Continues from `state`. Random state carries over only within a kind of device."""

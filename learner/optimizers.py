@@ -21,7 +21,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class Optimizer(Protocol):
     state: dict[str, Tensor]
 
-    def step(self) -> None: ...
+    def step(self, lr_factor: Tensor | None = None) -> None: ...
 
 
 class AdamOptions(BaseModel):
@@ -50,7 +50,7 @@ class FusedAdam:
         size = len(flat) if flat.is_cpu else units * _CHUNK_UNIT
         self._chunks = [tensor.split(size) for tensor in (flat, flat.grad, *moments.values())]
 
-    def step(self) -> None:
+    def step(self, lr_factor: Tensor | None = None) -> None:
         weights, grads, means, squares = self._chunks
         self._kernel(
             weights,
@@ -59,7 +59,7 @@ class FusedAdam:
             squares,
             [],
             [self.state["step"].add_(1)] * len(weights),
-            lr=self._lr,
+            lr=self._lr if lr_factor is None else self._lr * lr_factor,
             beta1=self._options.betas[0],
             beta2=self._options.betas[1],
             weight_decay=self._weight_decay,
@@ -77,7 +77,7 @@ class TorchOptimizer:
         accepted = inspect.signature(kind).parameters
         wanted = {"fused": not flat.is_meta, "capturable": flat.is_cuda}
         speed = {name: value for name, value in wanted.items() if name in accepted}
-        before = flat.clone()
+        self._flat, before = flat, flat.clone()
         try:
             self._optimizer = kind([flat], lr=lr, **speed, **settings.optimizer_kwargs)
             # Optimisers make their state in their first step, but graphs and checkpoints need it
@@ -89,8 +89,14 @@ class TorchOptimizer:
         state = self._optimizer.state.get(flat, {})
         self.state = {name: t.zero_() for name, t in state.items() if t is not None}
 
-    def step(self) -> None:
+    def step(self, lr_factor: Tensor | None = None) -> None:
+        if lr_factor is None:
+            self._optimizer.step()
+            return
+        # Not all of them take a rate that is a tensor, but every step is in proportion to it.
+        before = self._flat.clone()
         self._optimizer.step()
+        self._flat.lerp_(before, 1 - lr_factor)
 
 
 def make_optimizer(flat: Tensor, lr: float, settings: AlgorithmSettings) -> Optimizer:

@@ -1,5 +1,6 @@
 """An algorithm with its scalers and its published average: all that a checkpoint holds."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from learner.acting import load_tensors, prefixed
 from learner.algorithm import Context
 from learner.algorithms import ALGORITHMS
 from learner.networks.layers import Observation
+from learner.networks.pixels import SharedEncoder, randomly_shifted
 from learner.scaling import ObservationScaler, RewardScaler
-from learner.settings import AlgorithmSettings
+from learner.settings import AlgorithmSettings, CriticSettings
+from learner.sizes import encoded
 from learner.torch_state import seeded_initializers
 from learner.trainable import Follower, Trainable
 from protos.data import Arrays
@@ -30,19 +33,36 @@ class Parts:
     ) -> None:
         layouts = {"scaler": spec.seen, "critic_scaler": spec.critic_only}
         self.scalers = {
-            name: ObservationScaler(layout, settings.normalize_obs).to(device)
+            name: ObservationScaler(layout, settings.normalize_obs, settings.sparse_obs).to(device)
             for name, layout in layouts.items()
             if layout.leaves
         }
         self.rewards = RewardScaler(settings.scale_rewards, settings.n_step, device)
-        context = Context(spec, device, generator, self.rewards.scale)
+        self._spec, self._shift, self._generator = spec, settings.random_shift, generator
+        self.encoder: Trainable | None = None
         with seeded_initializers(seed):
+            if isinstance(settings, CriticSettings) and settings.shared_encoder:
+                lr = settings.critic_lr or settings.lr
+                self.encoder = Trainable(SharedEncoder(spec, settings), settings, lr, device)
+            inner = encoded(spec, settings)
+            context = Context(inner, device, generator, self.rewards.scale, self.encoder)
             self.algorithm = ALGORITHMS[settings.name].algorithm(settings, context)
         self.average = Follower(self.algorithm.policy, settings.average_rate)
+        # What is published of each network, by its place in an `ActingPolicy`.
+        self.averages = {"policy": self.average}
         own = {name: p for name, p in vars(self.algorithm).items() if hasattr(p, "tensors")}
         shared = {"average": self.average, **self.scalers, "rewards": self.rewards}
-        self._parts: dict[str, Any] = own | shared
+        self._parts: dict[str, Any] = {**own, **shared}
+        if self.encoder:
+            average = Follower(self.encoder, settings.average_rate)
+            self.averages = {"policy.head": self.average, "policy.encoder": average}
+            self._parts |= {"encoder": self.encoder, "average_encoder": average}
         self.tensors = prefixed(**{name: part.tensors() for name, part in self._parts.items()})
+        # On every learning rate, if they fall. A tensor, so that a recorded update follows it.
+        self.lr_factor = None if settings.final_lr is None else torch.ones((), device=device)
+        for trainable in self._parts.values():
+            if isinstance(trainable, Trainable):
+                trainable.lr_factor = self.lr_factor
 
     @property
     def networks(self) -> list[torch.nn.Module]:
@@ -51,12 +71,19 @@ class Parts:
     @property
     def published(self) -> dict[str, Tensor]:
         """What an `ActingPolicy` loads."""
-        return prefixed(policy=self.average.tensors(), scaler=self.scalers["scaler"].tensors())
+        networks = {place: average.tensors() for place, average in self.averages.items()}
+        return prefixed(**networks, scaler=self.scalers["scaler"].tensors())
 
-    def scale(self, obs: Observation) -> Observation:
+    def augment(self, obs: Observation) -> Observation:
+        images = self._spec.images if self._shift else ()
+        shift = partial(randomly_shifted, reach=self._shift, generator=self._generator)
+        return obs | {name: shift(obs[name]) for name in images}
+
+    def prepare(self, obs: Observation) -> Observation:
+        """From how it is stored to how the algorithm takes it."""
         for scaler in self.scalers.values():
             obs = scaler(obs)
-        return obs
+        return self.encoder(obs) if self.encoder else obs
 
     def load(self, state: Arrays, with_moments: bool) -> None:
         """From a learner's state. New `optimizer_kwargs` may add a moment, which then stays at

@@ -22,7 +22,11 @@ RARE_REWARDS = 2
 
 
 class ObservationScaler(nn.Module):
-    """Standardises the real elements of a layout's vector, and scales its images to [0, 1]."""
+    """Standardises the real elements of a layout's vector, and scales its images to [0, 1].
+
+    A rare contact force is many deviations when it comes, and drowns the other inputs. With
+    `sparse`, the deviation is taken over the share of rows in which an element is not 0.
+    """
 
     count: Tensor
     mean: Tensor
@@ -30,8 +34,9 @@ class ObservationScaler(nn.Module):
     gain: Tensor
     shift: Tensor
     is_real: Tensor
+    nonzero_share: Tensor | None
 
-    def __init__(self, layout: Layout, normalize: bool) -> None:
+    def __init__(self, layout: Layout, normalize: bool, sparse: bool = False) -> None:
         super().__init__()
         is_real = [leaf.kind == "real" for leaf in layout.vector_leaves for _ in range(leaf.width)]
         self._layout, self._vector = layout, layout.vector
@@ -50,6 +55,7 @@ class ObservationScaler(nn.Module):
         self.register_buffer("variance", torch.zeros(width, dtype=torch.float64))
         self.register_buffer("shift", torch.zeros(width))
         self.register_buffer("gain", torch.ones(width))
+        self.register_buffer("nonzero_share", torch.zeros_like(self.mean) if sparse else None)
 
     def forward(self, obs: Observation) -> Observation:
         scaled = {name: scale(obs[name]) for name, scale in self.images.items()}
@@ -76,7 +82,12 @@ class ObservationScaler(nn.Module):
         self.variance.lerp_(variance, share).add_(delta.square() * share * (1 - share))
         self.mean += share * delta
         self.shift.copy_(self.mean * self.is_real)
-        self.gain.copy_(torch.where(self.is_real, 1 / self._deviation(), 1))
+        gain = 1 / self._deviation()
+        if self.nonzero_share is not None:
+            self.nonzero_share.lerp_((values != 0).double().mean(0), share)
+            # What has always been 0 has no known size yet, and is left as it comes.
+            gain = torch.where(self.nonzero_share > 0, gain * self.nonzero_share.sqrt(), 1)
+        self.gain.copy_(torch.where(self.is_real, gain, 1))
 
     def tensors(self) -> dict[str, Tensor]:
         return dict(self.state_dict())

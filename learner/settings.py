@@ -55,6 +55,12 @@ class AlgorithmSettings(ReturnSettings):
     """Of dense weights. `fan_in` is torch's own."""
     layer_norm: Annotated[bool, ShapesNetworks] = False
     """LayerNorm on the hidden layers of the policy."""
+    residual: Annotated[bool, ShapesNetworks] = False
+    """Make the policy's hidden layers residual. The first width is then that of the path, and each
+    further one the inner width of a normalised block on it."""
+    random_shift: Annotated[Natural, Field(le=64)] = 0
+    """Move each image in a batch by up to this many pixels each way. It suits cameras, and would
+    mislead on a board, a grid or a time window."""
     policy: Annotated[Reference | None, NamesFactory] = None
     """`module:factory` of your own policy network."""
     optimizer: Annotated[
@@ -65,6 +71,8 @@ class AlgorithmSettings(ReturnSettings):
     """Passed to it, such as `eps` or `momentum`."""
     lr: Positive = 1e-3
     """Learning rate."""
+    final_lr: NonNegative | None = None
+    """`lr` falls to this by the run's end, and the other rates in proportion. Unset: they stay."""
     max_grad_norm: Positive | None = None
     """Clip each network's gradient to this norm."""
     loss: Annotated[Literal["mse", "huber"], AsKeyword] = "mse"
@@ -78,6 +86,8 @@ class AlgorithmSettings(ReturnSettings):
     weights."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
+    sparse_obs: Annotated[bool, ShapesNetworks] = False
+    """Scale an element that is often 0, such as a contact force, by its size when it is not."""
     scale_rewards: Annotated[bool, ShapesNetworks] = True
     """Divide rewards by their running size, so that other settings suit any reward scale."""
     beta: Share = 0.4
@@ -99,10 +109,25 @@ class CriticSettings(AlgorithmSettings):
     """The critic's widths. Unset: `hidden`."""
     critic_layer_norm: Annotated[bool, ShapesNetworks] = False
     """LayerNorm on the hidden layers of the critic."""
+    critic_residual: Annotated[bool, ShapesNetworks] = False
+    """Make the critic's hidden layers residual, likewise."""
+    shared_encoder: Annotated[bool, ShapesNetworks] = False
+    """Images go through one encoder, which the critic trains and the policy only reads."""
     critic_lr: Positive | None = None
     """The critic's learning rate. Unset: `lr`."""
     critic: Annotated[Reference | None, NamesFactory] = None
     """`module:factory` of your own critic network."""
+    policy_period: Count = 1
+    """Critic updates for each update of the policy and the targets."""
+
+    @model_validator(mode="after")
+    def _has_one_encoder(self) -> Self:
+        if self.shared_encoder and (self.policy or self.critic):
+            raise ValueError(
+                "algo.shared_encoder cannot go with algo.policy or algo.critic, which read the "
+                "images themselves"
+            )
+        return self
 
 
 class DeterministicSettings(CriticSettings):
@@ -133,7 +158,7 @@ class CategoricalSettings(Section):
         return self
 
 
-class TD3Settings(DeterministicSettings):
+class TD3Settings(CategoricalSettings, DeterministicSettings):
     target_noise: NonNegative = 0.2
     """σ of the noise on the target action."""
     target_noise_clip: NonNegative = 0.5
@@ -158,7 +183,9 @@ class EntropySettings(CriticSettings):
         return {"exploration": {"kind": "none"}}
 
 
-class SACSettings(EntropySettings):
+class SACSettings(CategoricalSettings, EntropySettings):
+    critics: Annotated[Count, Field(le=2), ShapesNetworks] = 2
+    """With 2, the lower value counts."""
     target_policy: Annotated[bool, ShapesNetworks] = False
     """Draw next actions from a target policy."""
     policy_through_target: bool = False
@@ -181,6 +208,11 @@ class DQNSettings(CategoricalSettings, AlgorithmSettings):
     """Learn a state value and advantages."""
     noisy: Annotated[bool, ShapesNetworks] = False
     """Explore with noisy layers, in place of ε-greedy."""
+    munchausen: Share = 0
+    """Add this share of the action's scaled log-probability to its reward, and value the next
+    state softly. It widens the gaps between actions."""
+    munchausen_temperature: Positive = 0.03
+    """Of that softmax over values, in scaled rewards."""
     noisy_sigma: Annotated[Positive, StartsWeights] = 0.5
     """Their first deviation, before it is divided by the root of the layer's inputs."""
 

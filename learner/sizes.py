@@ -14,7 +14,7 @@ from learner.settings import (
     SACSettings,
 )
 from protos.rows import Schema
-from protos.spec import VECTOR, EnvSpec, Shapes
+from protos.spec import VECTOR, EnvSpec, Leaf, Shapes
 
 FLOAT_BYTES = 4
 # A recording keeps every intermediate result, and its check copies the state twice: up to about
@@ -23,6 +23,8 @@ FLOAT_BYTES = 4
 RECORDING_COPIES, MAX_RECORDING_BYTES = 3, 2**30
 # Tensors of a layer's output size that an update holds at once, backward pass included.
 _ACTIVATION_COPIES = 3
+# What a shared encoder makes of one image, as in DrQ-v2.
+IMAGE_FEATURES = 50
 
 
 class Network(NamedTuple):
@@ -93,6 +95,31 @@ def _padding(side: int, kernel: int, stride: int) -> int:
     return next(pad for pad in range(stride) if (side + 2 * pad - kernel) % stride <= pad)
 
 
+def dense_plan(widths: Sequence[int], residual: bool) -> list[tuple[int, int]]:
+    """Each layer's inputs and outputs. `widths` runs from the network's input to its output."""
+    if residual and len(widths) > 3:
+        inputs, path, *inner, outputs = widths
+        widths = [inputs, path, *(width for each in inner for width in (each, path)), outputs]
+    return list(pairwise(widths))
+
+
+def image_features(spec: EnvSpec) -> int:
+    """A whole number for each stacked frame, so that they can stand for a leaf."""
+    return math.ceil(IMAGE_FEATURES / spec.frame_stack) * spec.frame_stack
+
+
+def encoded(spec: EnvSpec, settings: AlgorithmSettings) -> EnvSpec:
+    """The spec as the algorithm meets it: a shared encoder's features in place of its images."""
+    if not getattr(settings, "shared_encoder", False):
+        return spec
+    shape, images = (image_features(spec) // spec.frame_stack,), spec.seen.images.values()
+    leaves = (
+        Leaf(path=leaf.path, kind="real", shape=shape) if leaf in images else leaf
+        for leaf in spec.leaves
+    )
+    return spec.model_copy(update={"leaves": tuple(leaves)})
+
+
 def body_outputs(spec: EnvSpec, settings: AlgorithmSettings) -> int:
     """Of the part of a policy that `algo.policy` replaces."""
     if isinstance(settings, DQNSettings):
@@ -105,20 +132,22 @@ def body_outputs(spec: EnvSpec, settings: AlgorithmSettings) -> int:
 def critic_outputs(spec: EnvSpec, settings: CriticSettings) -> int:
     if isinstance(settings, HybridSACSettings):
         return 1 + sum(spec.actions.choices)
-    return settings.atoms or 1 if isinstance(settings, DDPGSettings) else 1
+    return getattr(settings, "atoms", 0) or 1
 
 
 def footprint(
     spec: EnvSpec, settings: AlgorithmSettings, user_weights: UserWeights = _NO_USER_WEIGHTS
 ) -> Footprint:
     """The layers inside users' networks are not known, so only their weights count."""
-    policy = _policy(spec, settings, user_weights.policy)
-    critics = _critics(spec, settings, user_weights.critic)
+    inner = encoded(spec, settings)
+    head = _policy(inner, settings, user_weights.policy)
+    policy = head if inner is spec else head.plus(_shared_encoder(spec))
+    critics = _critics(inner, settings, user_weights.critic)
     both, largest = policy.weights + critics.weights, max(policy.weights, critics.weights)
     has_target_policy = getattr(
         settings, "target_policy", not isinstance(settings, HybridSACSettings)
     )
-    followers = critics.weights + policy.weights * (1 + has_target_policy)
+    followers = critics.weights + policy.weights + head.weights * has_target_policy
     # A noisy layer forms its weights anew in each pass.
     formed = policy.weights * (isinstance(settings, DQNSettings) and settings.noisy)
     inputs = sum(map(math.prod, spec.critic_shapes.values()))
@@ -145,10 +174,11 @@ def _policy(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Ne
     if settings.policy:
         body, widths = Network(user_weights), list(settings.hidden)
     if isinstance(settings, DQNSettings):
-        head = _dense([*widths, (spec.actions.size + settings.dueling) * (settings.atoms or 1)])
+        outputs = (spec.actions.size + settings.dueling) * (settings.atoms or 1)
+        head = _dense([*widths, outputs], settings.residual)
         return body.plus(head._replace(weights=head.weights * (1 + settings.noisy)))
     outputs = body_outputs(spec, settings)
-    body = body if settings.policy else body.plus(_dense([*widths, outputs]))
+    body = body if settings.policy else body.plus(_dense([*widths, outputs], settings.residual))
     if isinstance(settings, HybridSACSettings) and spec.actions.amounts:
         return body.plus(_dense([outputs, settings.hidden[-1], 2 * spec.actions.amounts]))
     return body
@@ -157,19 +187,26 @@ def _policy(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Ne
 def _critics(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:
     if not isinstance(settings, CriticSettings):
         return Network()
-    members, outputs = (
-        1 if isinstance(settings, DDPGSettings) else 2,
-        critic_outputs(spec, settings),
-    )
+    members = getattr(settings, "critics", 1 if isinstance(settings, DDPGSettings) else 2)
     if settings.critic:
         return Network(members * user_weights)
     encoder, features = _encoder(spec.critic_shapes, spec.pads_images)
     hidden = settings.critic_hidden or settings.hidden
-    return encoder.plus(_dense([features + spec.actions.amounts, *hidden, outputs]), members)
+    widths = [features + spec.actions.amounts, *hidden, critic_outputs(spec, settings)]
+    return encoder.plus(_dense(widths, settings.critic_residual), members)
 
 
-def _dense(widths: Sequence[int]) -> Network:
-    return Network(sum((i + 1) * o for i, o in pairwise(widths)), sum(widths[1:]))
+def _dense(widths: Sequence[int], residual: bool = False) -> Network:
+    plan = dense_plan(widths, residual)
+    return Network(sum((i + 1) * o for i, o in plan), sum(o for _, o in plan))
+
+
+def _shared_encoder(spec: EnvSpec) -> Network:
+    network = Network()
+    for name in spec.seen.images:
+        convolutions, features = _encoder({name: spec.shapes[name]}, spec.pads_images)
+        network = network.plus(convolutions).plus(_dense([features, image_features(spec)]))
+    return network
 
 
 def _encoder(shapes: Shapes, padded: bool) -> tuple[Network, int]:

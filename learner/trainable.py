@@ -49,11 +49,23 @@ class Follower:
 
 
 class Trainable:
-    """A network and its optimiser, which never touches a frozen parameter."""
+    """A network and its optimiser, which never touches a frozen parameter.
+
+    Its losses also train `upstream`, a network that has made a part of its input.
+    """
+
+    # The learning rate's schedule, if it has one.
+    lr_factor: Tensor | None = None
 
     def __init__(
-        self, module: nn.Module, settings: AlgorithmSettings, lr: float, device: torch.device
+        self,
+        module: nn.Module,
+        settings: AlgorithmSettings,
+        lr: float,
+        device: torch.device,
+        upstream: "Trainable | None" = None,
     ) -> None:
+        self._upstream = upstream
         self.module = module.to(device)
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise InputError(f"the network {type(module).__name__} has nothing to train")
@@ -71,12 +83,19 @@ class Trainable:
 
     def minimize(self, loss: Tensor) -> None:
         """One optimiser step. No gradient is computed for any other network's weights."""
-        grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        own, upstream = self._parameters, self._upstream
+        parameters = own + upstream._parameters if upstream else own
+        grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        self._descend(grads[: len(own)])
+        if upstream:
+            upstream._descend(grads[len(own) :])
+
+    def _descend(self, grads: tuple[Tensor, ...]) -> None:
         torch._foreach_copy_(self._grads, grads)
         if self._max_grad_norm is not None:
             norm = torch.linalg.vector_norm(self._grad)
             self._grad.mul_((self._max_grad_norm / (norm + 1e-6)).clamp(max=1))
-        self._optimizer.step()
+        self._optimizer.step(self.lr_factor)
 
     def tensors(self) -> dict[str, Tensor]:
         moments = {f"optimizer.{name}": t for name, t in self._optimizer.state.items()}

@@ -12,7 +12,7 @@ from learner.settings import CategoricalSettings
 # The range of a task whose warm-up saw no reward at all.
 BLIND_RANGE = (-1.0, 1.0)
 # An end moves out by this share of the width in each update that clips this share of the mass.
-WIDENING_STEP, WIDENING_THRESHOLD = 0.002, 0.02
+WIDENING_STEP, WIDENING_THRESHOLD = 0.002, 0.001
 
 
 class ScalarValues:
@@ -25,8 +25,12 @@ class ScalarValues:
         """[..., 1] → [...]."""
         return outputs.squeeze(-1)
 
+    def lowest(self, outputs: Tensor) -> Tensor:
+        """[E, B, 1] → [B, 1]."""
+        return outputs.amin(0)
+
     def loss(self, outputs: Tensor, next_outputs: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
-        """[B, 1] twice → [B]."""
+        """[..., B, 1] and [B, 1] → [..., B]."""
         target = torch.addcmul(batch.reward, batch.discount, self.mean(next_outputs))
         return td_loss(self.mean(outputs), target, self._loss), {}
 
@@ -61,10 +65,17 @@ class CategoricalValues:
 
     def mean(self, outputs: Tensor) -> Tensor:
         """[..., K] → [...]."""
-        return outputs.softmax(-1) @ self._atoms()
+        return (outputs.softmax(-1) * self._atoms()).sum(-1)
+
+    def lowest(self, outputs: Tensor) -> Tensor:
+        """[E, B, K] → [B, K]: the whole distribution of the critic with the lower mean."""
+        if len(outputs) == 1:
+            return outputs[0]
+        first, second = self.mean(outputs).unsqueeze(2)
+        return torch.where(first <= second, outputs[0], outputs[1])
 
     def loss(self, outputs: Tensor, next_outputs: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
-        """[B, K] twice → the cross-entropy [B]. Widens the range if the targets need more."""
+        """[..., B, K] and [B, K] → the cross-entropy [..., B]. Widens the range if need be."""
         atoms, last = self._atoms(), self.outputs - 1
         returns = torch.addcmul(batch.reward[:, None], batch.discount[:, None], atoms)
         positions = (returns - atoms[0]) * (last / (atoms[-1] - atoms[0]))
@@ -92,7 +103,10 @@ class CategoricalValues:
         return {"ends": self.ends}
 
 
+Values = ScalarValues | CategoricalValues
+
+
 def make_values(
     settings: CategoricalSettings, loss: Literal["mse", "huber"], reward_scale: Tensor
-) -> ScalarValues | CategoricalValues:
+) -> Values:
     return CategoricalValues(settings, reward_scale) if settings.atoms else ScalarValues(loss)

@@ -26,6 +26,6 @@ class StoredCritic:
         """→ [N], in the environment's units."""
         parts = self._parts
         with torch_defaults(), torch.no_grad():
-            scaled = parts.scale({name: torch.from_numpy(part) for name, part in obs.items()})
+            scaled = parts.prepare({name: torch.from_numpy(part) for name, part in obs.items()})
             values = parts.algorithm.q(scaled, torch.from_numpy(actions))
             return (values / parts.rewards.scale).numpy()

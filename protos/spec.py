@@ -10,6 +10,8 @@ from protos.actions import Actions, BoxActions, DiscreteActions, Frozen, Path, s
 __all__ = ["BoxActions", "DiscreteActions", "EnvSpec", "Layout", "Leaf", "MaskSource", "Shapes"]
 
 VECTOR, MASK = "vector", "mask"
+# Unit normal draws [N, amounts] that an actor may hand a policy, in place of its own.
+NOISE = "noise"
 # Starts the names of the parts that only critics see.
 CRITIC = "critic_"
 
@@ -142,3 +144,11 @@ class EnvSpec(Frozen):
     def for_policy(self) -> "EnvSpec":
         """Without the leaves that only critics see."""
         return self.model_copy(update={"leaves": self.seen.leaves})
+
+
+class Task(NamedTuple):
+    """What one look at an environment tells."""
+
+    spec: EnvSpec
+    # The most decisions in an episode, if the environment declares a limit.
+    episode_steps: int | None = None

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from actors.exploration.noise import GaussianNoise, OrnsteinUhlenbeckNoise, PinkNoise
+from actors.exploration.noise import GaussianNoise, HeldNoise, OrnsteinUhlenbeckNoise, PinkNoise
 from actors.settings import ExplorationSettings
 from protos.actions import Actions, DiscreteActions
+from protos.data import Arrays
+from protos.spec import NOISE
 
 
 class Explorer:
@@ -18,18 +20,24 @@ class Explorer:
         self._is_one_choice = isinstance(actions, DiscreteActions)
         self._sizes = np.array(actions.choices, np.int64)
         self._shape = (envs, actions.amounts)
-        self._noise: GaussianNoise | OrnsteinUhlenbeckNoise | PinkNoise
+        self._noise: GaussianNoise | HeldNoise | OrnsteinUhlenbeckNoise | PinkNoise
         if settings.kind == "ou":
             self._noise = OrnsteinUhlenbeckNoise(self._shape, rng, settings.ou_theta)
         elif settings.kind == "pink":
             self._noise = PinkNoise(self._shape, rng)
+        elif settings.hold_steps > 1:
+            self._noise = HeldNoise(self._shape, rng, settings.hold_steps)
         else:
             self._noise = GaussianNoise(self._shape, rng)
+        is_held = settings.hold_steps > 1 and actions.amounts
+        self._policy_noise = HeldNoise(self._shape, rng, settings.hold_steps) if is_held else None
         self._drawn_scales = np.zeros(envs)
         self.begin_episodes(np.ones(envs, bool))
 
     def begin_episodes(self, envs: np.ndarray) -> None:
         self._noise.reset(envs)
+        if self._policy_noise:
+            self._policy_noise.reset(envs)
         if self._settings.scale_range:
             low, high = np.log(self._settings.scale_range)
             self._drawn_scales[envs] = np.exp(self._rng.uniform(low, high, envs.sum()))
@@ -43,6 +51,10 @@ class Explorer:
         if settings.final_scale is not None:
             scale += (settings.final_scale - scale) * min(1, env_steps / settings.decay_env_steps)
         return np.full(self._shape[0], scale)
+
+    def for_policy(self, obs: Arrays) -> Arrays:
+        """With held noise, adds the draws that a stochastic policy is to use in this step."""
+        return obs | {NOISE: self._policy_noise()} if self._policy_noise else obs
 
     def random_actions(self, mask: np.ndarray | None = None) -> np.ndarray:
         amounts = self._rng.uniform(-1, 1, self._shape).astype(np.float32)

@@ -15,6 +15,28 @@ class GaussianNoise:
         """There is nothing to forget."""
 
 
+class HeldNoise:
+    """Gaussian draws, each kept for k ≤ `max_steps` steps with a chance in proportion to 1/k²."""
+
+    def __init__(self, shape: tuple[int, int], rng: np.random.Generator, max_steps: int) -> None:
+        self._rng = rng
+        self._draws = np.zeros(shape, np.float32)
+        self._steps_left = np.zeros(shape[0], np.int64)
+        weights = np.arange(1, max_steps + 1) ** -2.0
+        self._cumulative = weights.cumsum() / weights.sum()
+
+    def __call__(self) -> np.ndarray:
+        is_spent, rng = self._steps_left == 0, self._rng
+        fresh = rng.standard_normal(self._draws.shape, np.float32)
+        self._draws = np.where(is_spent[:, None], fresh, self._draws)
+        further_steps = self._cumulative.searchsorted(rng.random(len(is_spent)))
+        self._steps_left = np.where(is_spent, further_steps, self._steps_left - 1)
+        return self._draws
+
+    def reset(self, envs: np.ndarray) -> None:
+        self._steps_left[envs] = 0
+
+
 class OrnsteinUhlenbeckNoise:
     """x ← (1 − θ)·x + ε, from 0 in each episode."""
 

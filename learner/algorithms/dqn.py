@@ -38,7 +38,8 @@ class QNetwork(PolicyNetwork):
             features, hidden = self.torso.size, list(settings.hidden)
         outputs = (self.choices.options + settings.dueling) * self._outputs
         layer = partial(NoisyDense, sigma=settings.noisy_sigma) if settings.noisy else Dense
-        self.head = Mlp((features, *hidden, outputs), settings, settings.layer_norm, layer)
+        widths = features, *hidden, outputs
+        self.head = Mlp(widths, settings, settings.layer_norm, layer, settings.residual)
 
     def forward(self, obs: Observation) -> Tensor:
         outputs = self.head(self.torso(policy_view(obs))).unflatten(1, (-1, self._outputs))
@@ -88,7 +89,13 @@ class DQN(Algorithm):
         with torch.no_grad():
             next_outputs = target(batch.next_obs)
             choosing = online(batch.next_obs) if self.settings.double else next_outputs
-            next_outputs = self.choices.joint(next_outputs, online.best(choosing, batch.next_obs))
+            chosen = online.best(choosing, batch.next_obs)
+            if self.settings.munchausen:
+                # A state's soft value is any action's Q, less its scaled log-probability.
+                soft = -self._scaled_log_policy(batch.next_obs, next_outputs, chosen)
+                bonus = self._munchausen_bonus(batch.obs, target(batch.obs), batch.action)
+                batch = batch._replace(reward=batch.reward + bonus).with_bonus(soft)
+            next_outputs = self.choices.joint(next_outputs, chosen)
 
         outputs = self._outputs(batch.obs, batch.action)
         errors, metrics = self.values.loss(outputs, next_outputs, batch)
@@ -101,7 +108,21 @@ class DQN(Algorithm):
         return Outcome(errors, metrics)
 
     def q(self, obs: Observation, action: Tensor) -> Tensor:
-        return self.values.mean(self._outputs(obs, action))
+        q = self.values.mean(self._outputs(obs, action))
+        if self.settings.munchausen:
+            return q - self._munchausen_bonus(obs, self.policy(obs), action)
+        return q
+
+    def _munchausen_bonus(self, obs: Observation, outputs: Tensor, action: Tensor) -> Tensor:
+        """Of Vieillard et al. (2020). → [B]."""
+        logs = self._scaled_log_policy(obs, outputs, self.choices.of_action(action))
+        return self.settings.munchausen * logs.clamp(min=-1)
+
+    def _scaled_log_policy(self, obs: Observation, outputs: Tensor, taken: Tensor) -> Tensor:
+        """t·log π, where π is the softmax of Q / t. → [B]."""
+        temperature = self.settings.munchausen_temperature
+        logs = self.choices.log_softmax(self.values.mean(outputs) / temperature, obs.get(MASK))
+        return temperature * self.choices.joint(logs.unsqueeze(2), taken).squeeze(1)
 
     def _outputs(self, obs: Observation, action: Tensor) -> Tensor:
         """→ [B, K]."""

@@ -11,10 +11,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
+from learner.algorithm import Algorithm, Batch, Context, Due, Metrics, Outcome
 from learner.algorithms.sac import LOG_STD_RANGE, LOG_TEMPERATURE_RANGE, LogTemperature
 from learner.losses import squashed_gaussian, td_loss
-from learner.networks import PolicyNetwork, critics, policy_body
+from learner.networks import PolicyNetwork, critics, exploration_noise, policy_body
 from learner.networks.choices import Choices
 from learner.networks.layers import Mlp, Observation, policy_view
 from learner.settings import HybridSACSettings
@@ -59,7 +59,7 @@ class HybridPolicy(PolicyNetwork):
             gumbel = -(-uniform.log()).log()
             advantages = advantages + noise_scale * self.temperature * gumbel
             if self.head is not None:
-                noise.normal_(std=noise_scale, generator=generator)
+                noise = exploration_noise(obs, noise, noise_scale, generator)
         chosen = self.choices.best(advantages, obs.get(MASK))
         return self.choices.to_action(chosen, self.amounts(features, chosen, noise)[0])
 
@@ -71,12 +71,14 @@ class HybridSAC(Algorithm):
 
     def __init__(self, settings: HybridSACSettings, context: Context) -> None:
         self.settings, self.context = settings, context
+        self.policy_period = settings.policy_period
         spec, device = context.spec, context.device
         self.policy = Trainable(HybridPolicy(spec, settings), settings, settings.lr, device)
         self.network = cast(HybridPolicy, self.policy.module)
         self.choices = self.network.choices
         critic = critics(spec, settings, members=2, outputs=critic_outputs(spec, settings))
-        self.critic = Trainable(critic, settings, settings.critic_lr or settings.lr, device)
+        critic_lr = settings.critic_lr or settings.lr
+        self.critic = Trainable(critic, settings, critic_lr, device, upstream=context.encoder)
         self.target_critic = Follower(self.critic, settings.tau)
         # The amounts' temperature, and the choices'.
         first, lr = LogTemperature([settings.temperature] * 2), settings.temperature_lr
@@ -103,10 +105,21 @@ class HybridSAC(Algorithm):
         errors = td_loss(q, target, settings.loss).sum(0)
         critic_loss = (batch.weight * errors).mean()
         self.critic.minimize(critic_loss)
+        metrics = {"critic_loss": critic_loss, "q": q.detach().mean()}
 
-        # The preferred options meet random legal ones, each with its own amounts.
-        mask, noise = batch.obs.get(MASK), self._noise(batch)
-        advantages, features = network(batch.obs)
+        if due.policy:
+            metrics |= self._improve_policy(batch, temperature)
+        if due.targets:
+            self.target_critic.follow()
+        return Outcome(errors, metrics)
+
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        return self._values(self.critic, obs, *self._split(action)).mean(1)
+
+    def _improve_policy(self, batch: Batch, temperature: Tensor) -> Metrics:
+        """The preferred options meet random legal ones, each with its own amounts."""
+        choices, mask, noise = self.choices, batch.obs.get(MASK), self._noise(batch)
+        advantages, features = self.network(batch.obs)
         own = choices.best(advantages.detach(), mask)
         rival = choices.best(self.context.noise_like(advantages.detach().contiguous()), mask)
         own_q, own_log_prob = self._try(batch.obs, features, own, noise)
@@ -118,16 +131,9 @@ class HybridSAC(Algorithm):
         self.policy.minimize(policy_loss)
 
         entropy = -own_log_prob.detach().mean()
-        if settings.learn_temperature:
+        if self.settings.learn_temperature:
             self._adjust_temperatures(entropy, advantages.detach(), mask)
-
-        if due.targets:
-            self.target_critic.follow()
-        metrics = {"critic_loss": critic_loss, "policy_loss": policy_loss, "q": q.detach().mean()}
-        return Outcome(errors, metrics | {"temperature": temperature, "entropy": entropy})
-
-    def q(self, obs: Observation, action: Tensor) -> Tensor:
-        return self._values(self.critic, obs, *self._split(action)).mean(1)
+        return {"policy_loss": policy_loss, "temperature": temperature, "entropy": entropy}
 
     def _values(
         self, critic: Trainable | Follower, obs: Observation, chosen: Tensor, amounts: Tensor

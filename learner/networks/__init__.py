@@ -4,8 +4,16 @@ from learner.networks.models import (
     DeterministicPolicy,
     PolicyNetwork,
     critics,
+    exploration_noise,
     policy_body,
 )
 from learner.networks.users import user_module
 
-__all__ = ["DeterministicPolicy", "PolicyNetwork", "critics", "policy_body", "user_module"]
+__all__ = [
+    "DeterministicPolicy",
+    "PolicyNetwork",
+    "critics",
+    "exploration_noise",
+    "policy_body",
+    "user_module",
+]

@@ -62,6 +62,11 @@ class Choices(nn.Module):
         terms = [(run.softmax(2) * run.log_softmax(2).clamp(min=-100)).flatten(1) for run in runs]
         return -_joined(terms).sum(1)
 
+    def log_softmax(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        """[B, S] → [B, S], over each choice's legal options."""
+        runs = self.by_choice(_masked(logits, mask))
+        return _joined([run.log_softmax(2).flatten(1) for run in runs])
+
     def to_action(self, chosen: Tensor, amounts: Tensor | None = None) -> Tensor:
         """[B, P] and [B, A] → an internal action, as protos/actions.py has it."""
         if amounts is not None and self.amounts:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from learner.settings import Activation, AlgorithmSettings, Initializer
-from learner.sizes import convolution_plan
-from protos.spec import CRITIC, MASK, VECTOR, Shapes
+from learner.sizes import convolution_plan, dense_plan
+from protos.spec import CRITIC, MASK, NOISE, VECTOR, Shapes
 
 Observation = dict[str, Tensor]
 
@@ -32,7 +31,7 @@ _INITIALIZERS: dict[Initializer, Callable[[Tensor], Tensor]] = {
 
 def policy_view(obs: Observation) -> Observation:
     """The parts that a policy's network gets, as in `EnvSpec.shapes`."""
-    return {name: obs[name] for name in obs if name != MASK and not name.startswith(CRITIC)}
+    return {name: obs[name] for name in obs if not name.startswith((MASK, NOISE, CRITIC))}
 
 
 def critic_view(obs: Observation) -> Observation:
@@ -109,18 +108,30 @@ class Mlp(nn.Module):
         settings: AlgorithmSettings,
         layer_norm: bool,
         layer: Callable[[int, int, Initializer], Dense] = Dense,
+        residual: bool = False,
     ) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(layer(*pair, settings.initializer) for pair in pairwise(widths))
+        plan = dense_plan(widths, residual)
+        self.layers = nn.ModuleList(layer(*pair, settings.initializer) for pair in plan)
         self._activation = _ACTIVATIONS[settings.activation]
-        self._layer_norm = layer_norm
+        self._layer_norm, self._is_residual = layer_norm, residual and len(plan) > 2
 
     def forward(self, x: Tensor) -> Tensor:
         *hidden, last = self.layers
+        if self._is_residual:
+            x = hidden[0](x)
+            for widen, narrow in zip(hidden[1::2], hidden[2::2], strict=True):
+                x = x + narrow(self._activation(widen(normalized(x))))
+            return last(normalized(x))
         for layer in hidden:
             x = layer(x)
-            x = self._activation(F.layer_norm(x, x.shape[-1:]) if self._layer_norm else x)
+            x = self._activation(normalized(x) if self._layer_norm else x)
         return last(x)
+
+
+def normalized(x: Tensor) -> Tensor:
+    """LayerNorm without a gain or a bias, which the next layer's weights make up for."""
+    return F.layer_norm(x, x.shape[-1:])
 
 
 class Encoder(nn.Module):
@@ -129,7 +140,7 @@ class Encoder(nn.Module):
     def __init__(self, shapes: Shapes, padded: bool) -> None:
         super().__init__()
         self.images = nn.ModuleDict(
-            {name: _convolutions(shape, padded) for name, shape in shapes.items() if name != VECTOR}
+            {name: convolutions(shape, padded) for name, shape in shapes.items() if name != VECTOR}
         )
         with torch.no_grad():
             blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
@@ -141,7 +152,8 @@ class Encoder(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def _convolutions(shape: tuple[int, ...], padded: bool) -> nn.Module:
+def convolutions(shape: tuple[int, ...], padded: bool) -> nn.Module:
+    """[B, C, H, W] → [B, features]."""
     layers: list[nn.Module] = []
     for each in convolution_plan(shape, padded):
         convolution = nn.Conv2d(each.channels, each.filters, each.kernel, each.stride, each.padding)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from learner.networks.layers import Dense, Encoder, Mlp, Observation, critic_view, policy_view
 from learner.networks.users import user_module
 from learner.settings import AlgorithmSettings, CriticSettings
-from protos.spec import EnvSpec
+from protos.spec import NOISE, EnvSpec
 
 
 class PolicyNetwork(nn.Module, ABC):
@@ -19,13 +19,23 @@ class PolicyNetwork(nn.Module, ABC):
         Deterministic when `noise_scale` is 0."""
 
 
+def exploration_noise(
+    obs: Observation, like: Tensor, scale: float, generator: torch.Generator
+) -> Tensor:
+    """Normal noise [B, A] of this deviation: from the actor's draws if it gives any."""
+    if NOISE in obs:
+        return scale * obs[NOISE]
+    return torch.empty_like(like).normal_(std=scale, generator=generator)
+
+
 def policy_body(spec: EnvSpec, settings: AlgorithmSettings, outputs: int) -> nn.Module:
     """The `policy_view` of an observation → [B, outputs]."""
     if settings.policy:
         return user_module(settings.policy, "algo.policy", spec.shapes, outputs)
     encoder = Encoder(spec.shapes, spec.pads_images)
     widths = (encoder.size, *settings.hidden, outputs)
-    return nn.Sequential(encoder, Mlp(widths, settings, settings.layer_norm))
+    mlp = Mlp(widths, settings, settings.layer_norm, residual=settings.residual)
+    return nn.Sequential(encoder, mlp)
 
 
 class DeterministicPolicy(PolicyNetwork):
@@ -52,7 +62,9 @@ class _Critics(nn.Module):
         hidden = settings.critic_hidden or settings.hidden
         widths = (self.encoder.size + spec.actions.amounts, *hidden, outputs)
         layer = partial(Dense, members=members)
-        self.mlp = Mlp(widths, settings, settings.critic_layer_norm, layer)
+        self.mlp = Mlp(
+            widths, settings, settings.critic_layer_norm, layer, settings.critic_residual
+        )
 
     def forward(self, obs: Observation, action: Tensor, members: int | None = None) -> Tensor:
         x = self.encoder(critic_view(obs))

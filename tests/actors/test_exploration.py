@@ -81,3 +81,22 @@ def test_scales_are_drawn_from_the_range_for_each_env_and_episode():
 
 def test_noisy_actions_stay_in_bounds():
     assert np.abs(explorer(scale=5).perturb(ZEROS, 0, 1)).max() == 1
+
+
+def test_held_noise_is_unit_normal_and_lasts_k_steps_with_a_chance_of_one_over_k_squared():
+    values = noise(2000, hold_steps=4)
+    assert values.std() == pytest.approx(1, rel=0.02)
+    lengths = np.concatenate([np.diff(np.diff(env).nonzero()[0]) for env in values[..., 0].T])
+    weights = np.arange(1, 5) ** -2.0
+    assert np.bincount(lengths)[1:] / len(lengths) == pytest.approx(
+        weights / weights.sum(), abs=0.01
+    )
+
+
+def test_a_policy_is_handed_noise_only_if_it_is_held_and_never_across_episodes():
+    assert explorer(kind="none").for_policy({}) == {}
+    source = explorer(kind="none", hold_steps=16)
+    first, second = source.for_policy({})["noise"], source.for_policy({})["noise"]
+    source.begin_episodes(np.ones(ENVS, bool))
+    assert 0.2 < (first == second).mean() < 0.5
+    assert not (source.for_policy({})["noise"] == second).any()

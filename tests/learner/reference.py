@@ -106,6 +106,13 @@ class Reference:
     def expectation(self, outputs):
         return (outputs.softmax(-1) * self.atoms).sum(-1) if self.s.atoms else outputs[..., 0]
 
+    def lower_target(self, s2, a2):
+        first, second = (q(s2, a2) for q in self.target_critics)
+        is_first = self.expectation(first) <= self.expectation(second)
+        return torch.stack(
+            [x if pick else y for x, y, pick in zip(first, second, is_first, strict=True)]
+        )
+
     def bellman_loss(self, outputs, next_outputs, r, d):
         if not self.s.atoms:
             return distance(outputs[:, 0] - (r + d * next_outputs[:, 0].detach()), self.s.loss)
@@ -122,13 +129,15 @@ class TD3(Reference):
         c = self.s.target_noise_clip
         noise = (self.s.target_noise * self.normal(*a.shape)).clamp(-c, c)
         a2 = (self.target_policy(s2).tanh() + noise).clamp(-1, 1)
-        y = (r + d * torch.min(*[q(s2, a2)[:, 0] for q in self.target_critics])).detach()
-        losses = sum(distance(q(s, a)[:, 0] - y, self.s.loss) for q in self.critics)
+        lower = self.lower_target(s2, a2)
+        losses = sum(self.bellman_loss(q(s, a), lower, r, d) for q in self.critics)
         self.critic_adam.descend((w * losses).mean())
         if self.count % self.s.policy_period == 0:
             u = self.policy(s)
             penalty = self.s.saturation_penalty * (u**2).mean()
-            self.policy_adam.descend(-self.critics[0](s, u.tanh()).mean() + penalty)
+            self.policy_adam.descend(
+                -self.expectation(self.critics[0](s, u.tanh())).mean() + penalty
+            )
             self.move_targets()
         return losses
 
@@ -166,14 +175,16 @@ class SAC(Reference):
     def update(self, s, a, r, d, s2, w):
         alpha = self.log_alpha.exp().item()
         a2, log_p2 = self.sample(self.target_policy if self.s.target_policy else self.policy, s2)
-        soft_value = torch.min(*[q(s2, a2)[:, 0] for q in self.target_critics]) - alpha * log_p2
-        y = (r + d * soft_value).detach()
-        losses = sum(distance(q(s, a)[:, 0] - y, self.s.loss) for q in self.critics)
+        lower, soft_r = self.lower_target(s2, a2), r - d * alpha * log_p2.detach()
+        losses = sum(self.bellman_loss(q(s, a), lower, soft_r, d) for q in self.critics)
         self.critic_adam.descend((w * losses).mean())
+        self.count += 1
+        if self.count % self.s.policy_period:
+            return losses
         a1, log_p = self.sample(self.policy, s)
         judges = self.target_critics if self.s.policy_through_target else self.critics
         self.policy_adam.descend(
-            (alpha * log_p - torch.min(*[q(s, a1)[:, 0] for q in judges])).mean()
+            (alpha * log_p - torch.min(*[self.expectation(q(s, a1)) for q in judges])).mean()
         )
         if self.s.learn_temperature:
             self.alpha_adam.descend(-(self.log_alpha * (log_p.detach() - 3)).mean())
@@ -199,6 +210,23 @@ class DQN(Reference):
         a2 = self.expectation(self.q(chooser, s2)).argmax(1)
         outputs, next_outputs = self.q(self.policy, s), self.q(self.target_policy, s2)
         losses = self.bellman_loss(outputs[rows, a.long()], next_outputs[rows, a2], r, d)
+        self.policy_adam.descend((w * losses).mean())
+        if self.count % self.s.target_period == 0:
+            self.move_targets()
+        return losses
+
+
+class MunchausenDQN(DQN):
+    """Equation 2 of Vieillard et al."""
+
+    def update(self, s, a, r, d, s2, w):
+        self.count += 1
+        rows, t = torch.arange(len(s)), self.s.munchausen_temperature
+        q, q2 = (self.target_policy(x).detach() for x in (s, s2))
+        log_pi, log_pi2 = (q / t).log_softmax(1), (q2 / t).log_softmax(1)
+        bonus = self.s.munchausen * (t * log_pi[rows, a.long()]).clamp(-1, 0)
+        y = r + bonus + d * (log_pi2.exp() * (q2 - t * log_pi2)).sum(1)
+        losses = distance(self.policy(s)[rows, a.long()] - y, self.s.loss)
         self.policy_adam.descend((w * losses).mean())
         if self.count % self.s.target_period == 0:
             self.move_targets()

@@ -51,6 +51,8 @@ class RandomReplay:
             elif name != "action":
                 high = 2 if name.endswith("mask") else 256
                 rows[name] = rng.integers(high, size=column.shape).astype(column.dtype)
+        if "obs.vector" in rows:
+            rows["obs.vector"][::2, 0] = 0  # As a contact force often is.
         rows["action"] = random_actions(self.spec, self.rows, rng)
         rows["discount"] = rng.choice(np.float32([0, 0.81, 0.9]), self.rows)
         keys = np.arange(self.rows)[:, None].repeat(3, 1)

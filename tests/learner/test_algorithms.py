@@ -29,7 +29,9 @@ eager_learner = partial(make_learner, graphs=False)
             reference.TD3,
             CRITIC | {"loss": "huber", "policy_period": 3, "max_grad_norm": 0.1},
         ),
+        ("td3", reference.TD3, CRITIC | SUPPORT),
         ("sac", reference.SAC, SAC),
+        ("sac", reference.SAC, SAC | SUPPORT | {"policy_period": 2, "critic_layer_norm": True}),
         ("sac", reference.SAC, SAC | {"target_policy": True, "policy_through_target": True}),
         ("sac", reference.SAC, SAC | {"learn_temperature": False, "critic_hidden": (15, 15)}),
         ("ddpg", reference.DDPG, CRITIC),
@@ -38,6 +40,7 @@ eager_learner = partial(make_learner, graphs=False)
         ("d4pg", reference.DDPG, CRITIC | SUPPORT),
         ("dqn", reference.DQN, {"target_period": 4}),
         ("dqn", reference.DQN, {"target_period": 4, "double": True, "loss": "huber"}),
+        ("dqn", reference.MunchausenDQN, {"target_period": 4, "munchausen": 0.9}),
         ("rainbow", reference.DQN, SUPPORT | {"target_period": 4}),
     ],
 )
@@ -107,18 +110,34 @@ OTHER_VALUES = {
     "dueling": True,
     "noisy": True,
     "noisy_sigma": 0.1,
+    "residual": True,
+    "critic_residual": True,
+    "random_shift": 2,
+    "shared_encoder": True,
+    "final_lr": 0,
+    "critics": 1,
+    "sparse_obs": True,
+    "munchausen": 0.9,
+    "munchausen_temperature": 1,
 }
 NEEDS = {
     "critic_layer_norm": {"critic_layer_norm": False},
     "v_min": {"atoms": 5},
     "v_max": {"atoms": 5},
     "noisy_sigma": {"noisy": True},
+    "random_shift": {"leaves": (VECTOR, IMAGE)},
+    "shared_encoder": {"leaves": (VECTOR, IMAGE)},
+    "munchausen_temperature": {"munchausen": 0.9},
 }
 
 
 @cache
 def weights_after_10_updates(name, /, **settings):
-    return trained_eagerly(name, 10, **settings).weights()
+    learner, _ = eager_learner(name, **settings)
+    for done in range(10):
+        learner.follow_run(1 - done / 10)
+        assert learner.step()
+    return learner.weights()
 
 
 @pytest.mark.parametrize(
@@ -135,8 +154,8 @@ def test_every_setting_changes_the_published_policy(name, key):
     # Soft targets must move in time to matter, and hard ones must fall behind.
     period = 8 if name == "dqn" else 2
     base = {"lr": 0.01, "target_period": period, **NEEDS.get(key, {})}
-    changed = trained_eagerly(name, 10, **base | {key: OTHER_VALUES[key]})
-    assert not same(changed.weights(), weights_after_10_updates(name, **base))
+    changed = weights_after_10_updates.__wrapped__(name, **base | {key: OTHER_VALUES[key]})
+    assert not same(changed, weights_after_10_updates(name, **base))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import graphs
-from learner.algorithms import ALGORITHMS, td3
+from learner import values
+from learner.algorithms import ALGORITHMS
 from learner.recording.cuda import REHEARSALS, capture
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, trained
 
@@ -47,8 +48,8 @@ def test_an_update_and_its_draw_stay_on_the_device(name, resident):
 
 @pytest.mark.parametrize("stray", [lambda: torch.ones(()), lambda: torch.arange(3)])
 def test_a_missing_device_is_caught_on_meta(monkeypatch, stray):
-    loss = td3.td_loss
-    monkeypatch.setattr(td3, "td_loss", lambda *args: loss(*args) * stray().sum())
+    loss = values.td_loss
+    monkeypatch.setattr(values, "td_loss", lambda *args: loss(*args) * stray().sum())
     with pytest.raises(AssertionError, match="has a CPU tensor"):
         update_on_meta("td3", resident=0.0)
 

@@ -1,0 +1,43 @@
+"""What SAC, TD3 and DDPG have in common: a policy, and critics that learn from a target network."""
+
+from torch import Tensor
+
+from learner.algorithm import Algorithm, Batch, Context, Metrics
+from learner.networks import critics
+from learner.networks.layers import Observation
+from learner.settings import DDPGSettings, SACSettings, TD3Settings
+from learner.trainable import Follower, Trainable
+from learner.values import make_values
+
+
+class ActorCritic(Algorithm):
+    """`critic(obs, action)` gives [E, B, K] from its E members, which `values` reads."""
+
+    def __init__(
+        self, settings: SACSettings | TD3Settings | DDPGSettings, context: Context, members: int
+    ) -> None:
+        self.context, self.policy_period = context, settings.policy_period
+        spec, device = context.spec, context.device
+        self.values = make_values(settings, settings.loss, context.reward_scale)
+        policy = self.Policy(spec, settings)
+        self.policy = Trainable(policy, settings, settings.lr, device)
+        critic = critics(spec, settings, members, self.values.outputs)
+        critic_lr = settings.critic_lr or settings.lr
+        self.critic = Trainable(critic, settings, critic_lr, device, upstream=context.encoder)
+        self.target_critic = Follower(self.critic, settings.tau)
+
+    def calibrate(self, reward: Tensor, discount: Tensor) -> None:
+        self.values.calibrate(reward, discount)
+
+    def fit_critics(self, batch: Batch, next_outputs: Tensor) -> tuple[Tensor, Metrics]:
+        """One step towards reward + discount × `next_outputs` [B, K], and each row's loss."""
+        outputs = self.critic(batch.obs, batch.action)
+        errors, metrics = self.values.loss(outputs, next_outputs, batch)
+        errors = errors.sum(0)
+        loss = (batch.weight * errors).mean()
+        self.critic.minimize(loss)
+        q = self.values.mean(outputs.detach()).mean()
+        return errors, metrics | {"critic_loss": loss, "q": q}
+
+    def q(self, obs: Observation, action: Tensor) -> Tensor:
+        return self.values.mean(self.critic(obs, action)).mean(0)

@@ -1,0 +1,54 @@
+"""Learning from cameras, after DrQ-v2 (Yarats et al., 2021): one encoder, and random shifts."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from learner.networks.layers import Dense, Observation, convolutions, normalized
+from learner.networks.models import PolicyNetwork
+from learner.settings import AlgorithmSettings
+from learner.sizes import convolution_plan, image_features
+from protos.spec import VECTOR, EnvSpec
+
+
+class SharedEncoder(nn.Module):
+    """Replaces the images that a policy sees by features, at the end of the vector."""
+
+    def __init__(self, spec: EnvSpec, settings: AlgorithmSettings) -> None:
+        super().__init__()
+        self.images = nn.ModuleDict()
+        for name in spec.seen.images:
+            shape, padded = spec.shapes[name], spec.pads_images
+            *_, last = convolution_plan(shape, padded)
+            dense = Dense(math.prod(last.output), image_features(spec), settings.initializer)
+            self.images[name] = nn.Sequential(convolutions(shape, padded), dense)
+
+    def forward(self, obs: Observation) -> Observation:
+        parts = [obs[VECTOR]] if VECTOR in obs else []
+        parts += [normalized(encode(obs[name])).tanh() for name, encode in self.images.items()]
+        others = {name: part for name, part in obs.items() if name not in self.images}
+        return others | {VECTOR: torch.cat(parts, dim=1)}
+
+
+class EncodedPolicy(PolicyNetwork):
+    """A policy behind a shared encoder, as it is published."""
+
+    def __init__(self, encoder: nn.Module, head: PolicyNetwork) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, head
+
+    def act(self, obs: Observation, noise_scale: float, generator: torch.Generator) -> Tensor:
+        return self.head.act(self.encoder(obs), noise_scale, generator)
+
+
+def randomly_shifted(images: Tensor, reach: int, generator: torch.Generator) -> Tensor:
+    """Moves each of [B, C, H, W] by up to `reach` pixels along both sides, repeating its edges."""
+    draws = torch.empty(2, len(images), 1, device=images.device).uniform_(generator=generator)
+    shifts = (draws * (2 * reach + 1)).long() - reach
+    for axis, shift in zip((2, 3), shifts, strict=True):
+        side = images.shape[axis]
+        places = (torch.arange(side, device=images.device) + shift).clamp(0, side - 1)
+        index = places[:, None, :, None] if axis == 2 else places[:, None, None, :]
+        images = images.gather(axis, index.expand_as(images))
+    return images
