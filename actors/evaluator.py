@@ -8,6 +8,8 @@ from actors.actor import Policy
 from actors.envs.environments import Environments
 from actors.envs.episodes import Episode, TaskReport
 
+AT_A_BOUND = 0.99
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -22,6 +24,8 @@ class Evaluation:
     success_rate: float | None = None
     # The mean of each of `env.info_keys`.
     info: dict[str, float] = field(default_factory=dict, hash=False)
+    # The share of the policy's amounts that were at a bound.
+    saturation: float = 0.0
 
     @property
     def mean_return(self) -> float:
@@ -44,11 +48,16 @@ class Evaluator:
         self._policy = policy
         self._owed = (episodes + np.arange(envs.copies)[::-1]) // envs.copies
         self._episodes: list[Episode] = []
+        self._amounts = self._saturated = 0
         envs.reset()
 
     def step(self) -> Evaluation | None:
         """Steps every environment once. Returns the result when there is one."""
-        self._envs.step(self._policy.act(self._envs.obs))
+        step = self._envs.step(self._policy.act(self._envs.obs))
+        if self._envs.spec.actions.kind == "continuous":
+            amounts = step.action[step.valid]
+            self._amounts += amounts.size
+            self._saturated += int((np.abs(amounts) > AT_A_BOUND).sum())
         for episode in self._envs.episodes:
             if self._owed[episode.env]:
                 self._owed[episode.env] -= 1
@@ -62,5 +71,6 @@ class Evaluator:
             returns=tuple(episode.total_reward for episode in self._episodes),
             env_steps=sum(episode.length for episode in self._episodes),
             capped_episodes=sum(episode.capped for episode in self._episodes),
+            saturation=self._saturated / max(self._amounts, 1),
             **TaskReport.of(self._episodes)._asdict(),
         )

@@ -48,7 +48,13 @@ class EnvSettings(Section):
     frame_stack: Annotated[Count, Field(le=64), ShapesNetworks] = 1
     """Consecutive observations that the networks see together."""
     max_episode_steps: Count | None = None
-    """Truncate episodes at this length, in place of a registered limit."""
+    """Truncate episodes after this many of the simulator's steps, not at a registered limit."""
+    action_repeat: Annotated[Count, Field(le=1000), ShapesRows] = 1
+    """Hold each action for this many of the simulator's steps, and sum their rewards. Together they
+    count as one env step."""
+    pixels: Annotated[Annotated[Count, Field(ge=8, le=1024)] | None, ShapesNetworks] = None
+    """Observe the environment's picture alone, as a square with this side. `frame_stack` is then 3
+    unless it is given."""
     critic_only: Annotated[Keys, ShapesNetworks] = ()
     """Keys of the observation that only critics see. Dots reach nested ones, as in `arm.force`."""
     ignore: Annotated[Keys, ShapesNetworks] = ()
@@ -82,6 +88,9 @@ class ExplorationSettings(Section):
     """In place of the above, draw a scale log-uniformly for each environment and episode."""
     ou_theta: Rate = 0.15
     """Pull of Ornstein-Uhlenbeck noise towards 0, per step."""
+    hold_steps: Annotated[Count, Field(le=1000)] = 1
+    """Keep each draw of Gaussian noise, a policy's own included, for k steps. k runs from 1 to
+    this, with a chance in proportion to 1/k²."""
     blend_env_steps: Count | None = None
     """Act by `p·policy + (1−p)·noise`, with p rising from 0 to 1 over this many env steps."""
     random_warmup: bool = True

@@ -1,11 +1,8 @@
 """Films one episode of a policy, with no display."""
 
 import io
-import os
 import re
-import sys
 from contextlib import closing
-from ctypes.util import find_library
 from fractions import Fraction
 from typing import cast
 
@@ -15,6 +12,7 @@ from gymnasium.error import DependencyNotInstalled
 from actors.actor import Policy
 from actors.envs.copies import Purpose
 from actors.envs.environments import Environments, Expected
+from actors.envs.offscreen import prepare_offscreen
 from actors.settings import EnvSettings
 from protos.support.errors import InputError
 from protos.support.extras import missing_extra, require
@@ -23,16 +21,6 @@ from protos.support.extras import missing_extra, require
 FORMATS = {"mp4": ("h264", "yuv420p"), "webm": ("vp9", "yuv420p"), "gif": ("gif", "rgb8")}
 DEFAULT_FPS = 30
 MIN_SIDE = 256
-
-
-def prepare_offscreen() -> None:
-    """Simulators choose how to draw when they are imported, so this must come first."""
-    if sys.platform == "linux" and "DISPLAY" not in os.environ:
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        if "MUJOCO_GL" not in os.environ and (find_library("OSMesa") or find_library("EGL")):
-            os.environ["MUJOCO_GL"] = "osmesa" if find_library("OSMesa") else "egl"
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
 class Camera:

@@ -303,3 +303,27 @@ class Reporting(gym.Wrapper):
     def step(self, action):
         *result, info = self.env.step(action)
         return *result, info | {"is_success": True, "height": 2}
+
+
+class Spotlight(gym.Env):
+    """One step. Only its picture says which half is lit, and the action must say the same."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = UNIT
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.choice([-1, 1])
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(self.side * action.mean()), True, False, {}
+
+    def render(self):
+        picture = np.zeros((40, 60, 3), np.uint8)
+        picture[:, 30:, 0] = 255
+        return picture[:, :: self.side]

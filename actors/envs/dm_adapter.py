@@ -21,14 +21,21 @@ class DmEnvAdapter(gym.Env):
 
     def __init__(self, env: Any) -> None:
         self._env = env
+        self.step_limit = getattr(env, "_step_limit", None)  # dm_control's
         self.observation_space = _space(env.observation_spec())
         self.action_space = _space(env.action_spec(), is_action=True)
         if hasattr(env, "physics"):  # dm_control's
+            self._camera = 0 if env.physics.model.ncam else -1
             self.render_mode = "rgb_array"
             self.metadata = {"render_fps": 1 / env.control_timestep()}
 
     def render(self) -> Any:
-        return self._env.physics.render(camera_id=0 if self._env.physics.model.ncam else -1)
+        return self._env.physics.render(camera_id=self._camera)
+
+    def sketch(self, side: int) -> np.ndarray:
+        """A small picture without shadows or reflections, which take most of a CPU's time."""
+        plain = {"shadow": False, "reflection": False}
+        return self._env.physics.render(side, side, self._camera, render_flag_overrides=plain)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

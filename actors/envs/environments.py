@@ -1,5 +1,6 @@
 """A batch of environments in Repertory's own terms, with its episodes accounted for."""
 
+import math
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ from actors.envs.multi_agent import MultiAgentSimulator
 from actors.envs.observer import Observer
 from actors.envs.simulator import Simulator, SimulatorStep
 from actors.envs.vector import VectorSimulator
+from actors.envs.wrappers import declared_step_limit
 from actors.settings import EnvSettings
 from protos.data import Arrays
-from protos.spec import EnvSpec
+from protos.spec import EnvSpec, Task
+from protos.support.errors import InputError
 from protos.support.notices import warn_once
 from protos.wording import require_same_spaces
 
@@ -120,6 +123,11 @@ class Environments:
         picture = env.render()
         return picture[0] if isinstance(picture, tuple | list) else picture
 
+    def task(self) -> Task:
+        settings = self._settings
+        limit = settings.max_episode_steps or declared_step_limit(self._built.envs[0])
+        return Task(self.spec, limit and math.ceil(limit / settings.action_repeat))
+
     def close(self) -> None:
         self._built.close()
 
@@ -139,6 +147,11 @@ class Environments:
             simulator = EnvList(list(envs), observer)
         if not expected and spec.actions.choices:  # Only a reset shows whether there is a mask.
             simulator.reset([0] * simulator.copies)
+        if observer.spec.mask and settings.action_repeat > 1:
+            raise InputError(
+                "env.action_repeat cannot go with an action mask, since an action may be illegal "
+                "when it is repeated"
+            )
         return simulator, observer.spec
 
     def _observe(self, frames: Arrays, first: np.ndarray) -> None:
@@ -153,7 +166,7 @@ class Environments:
             Episode(copy, total, length, not is_done, read_success(infos), reported)
         )
         self._watch.forgive(copy)
-        if is_done and length < (settings.max_episode_steps or 0):
+        if is_done and length * settings.action_repeat < (settings.max_episode_steps or 0):
             streams = result.acted & (result.continuation != 0)
             if streams.reshape(self.copies, -1)[copy].any():
                 warn_once(
@@ -163,7 +176,11 @@ class Environments:
                 )
 
 
-def read_spec(settings: EnvSettings) -> EnvSpec:
-    """Builds one environment, only to read its spaces and look for an action mask."""
+def read_task(settings: EnvSettings) -> Task:
+    """Builds one environment, only to read its spaces, its limit and any action mask."""
     with closing(Environments(settings, 1, np.random.default_rng(0))) as envs:
-        return envs.spec
+        return envs.task()
+
+
+def read_spec(settings: EnvSettings) -> EnvSpec:
+    return read_task(settings).spec

@@ -12,6 +12,9 @@ from gymnasium.vector import VectorEnv
 
 from actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
 from actors.envs.multi_agent import is_multi_agent
+from actors.envs.offscreen import prepare_offscreen
+from actors.envs.pixels import Pixels
+from actors.envs.repeat import ActionRepeat
 from actors.envs.suites import find_parallel_env, prepare_suite, quieten_mujoco
 from actors.envs.wrappers import extend_time_limits
 from actors.settings import EnvSettings
@@ -49,6 +52,8 @@ def locate(env_id: str) -> str | Callable[..., Any]:
 
 def import_env_modules(settings: EnvSettings) -> None:
     """Imports all that `make_env` would, as far as that can be known."""
+    if settings.pixels:
+        prepare_offscreen()
     source = locate(settings.id)
     for wrapper in settings.wrappers:
         find_callable(wrapper.id, "env.wrappers")
@@ -61,6 +66,9 @@ def import_env_modules(settings: EnvSettings) -> None:
 def make_env(settings: EnvSettings, **context: Any) -> Any:
     """A Gymnasium `Env` or `VectorEnv`, or a `ParallelEnv`. A factory gets those items of `context`
     that it names as parameters. Each call gives kwargs of its own, for the callee to change."""
+    if settings.pixels:
+        prepare_offscreen()
+        context["render_mode"] = "rgb_array"
     source = locate(settings.id)
     try:
         with users_modules_first() if ":" in settings.id else nullcontext():
@@ -68,6 +76,7 @@ def make_env(settings: EnvSettings, **context: Any) -> Any:
                 env = _make_registered(source, settings, context)
             else:
                 env = _make_from_factory(source, settings, context)
+        env = _repeated_and_drawn(env, settings)
         for wrapper in settings.wrappers:
             wrap = find_callable(wrapper.id, "env.wrappers")
             _check_arguments(wrap, f"env.wrappers: {wrapper.id}", env, **wrapper.kwargs)
@@ -75,6 +84,17 @@ def make_env(settings: EnvSettings, **context: Any) -> Any:
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise missing_extra(error) from None
     return env
+
+
+def _repeated_and_drawn(env: Any, settings: EnvSettings) -> Any:
+    """In this order, so that there is one picture for each decision."""
+    asked = {"env.action_repeat": settings.action_repeat > 1, "env.pixels": settings.pixels}
+    for key in filter(asked.get, asked) if not isinstance(env, gym.Env) else ():
+        kind = "a VectorEnv" if isinstance(env, VectorEnv) else "many agents"
+        raise InputError(f"{key} cannot go with {kind}. Do it in the factory")
+    if settings.action_repeat > 1:
+        env = ActionRepeat(env, settings.action_repeat)
+    return Pixels(env, settings.pixels) if settings.pixels else env
 
 
 def _explain_unknown(name: str, has_module: bool) -> str:
@@ -92,6 +112,8 @@ def _make_registered(env_id: str, settings: EnvSettings, context: dict[str, Any]
         quieten_mujoco()
         if render_mode and not any("camera" in key for key in kwargs):
             kwargs["camera_name"] = "track"  # From the default camera, the robot walks out of view.
+        if settings.pixels:
+            kwargs = {"width": settings.pixels, "height": settings.pixels} | kwargs
     creator: Any = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     parameters: Any = inspect.signature(creator).parameters if creator else {}
     modes = getattr(creator, "metadata", {}).get("render_modes", ())

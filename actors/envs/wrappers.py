@@ -1,6 +1,8 @@
 """Looks through an environment's wrappers for those that bear on a run."""
 
+import math
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +25,15 @@ def extend_time_limits(env: gym.Env, steps: int) -> None:
     for layer in layers(env):
         if isinstance(layer, gym.wrappers.TimeLimit):
             layer._max_episode_steps = max(layer._max_episode_steps, steps)
+
+
+def declared_step_limit(env: Any) -> int | None:
+    """In the simulator's steps. Gymnasium, dm_control and PettingZoo each have a name for it."""
+    names = "_max_episode_steps", "max_episode_steps", "step_limit", "max_cycles"
+    holders = [*layers(env), getattr(env, "unwrapped", env)]
+    limits = [getattr(holder, "__dict__", {}).get(name) for holder in holders for name in names]
+    known = [each for each in limits if isinstance(each, Real) and 1 <= float(each) < math.inf]
+    return math.ceil(min(map(float, known))) if known else None
 
 
 def warn_of_wrappers(env: Any) -> None:

@@ -1,0 +1,30 @@
+"""Action repeat: the policy decides once for several of the simulator's steps."""
+
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+
+from actors.envs.dm_adapter import DISCOUNT
+
+
+class ActionRepeat(gym.Wrapper):
+    """Sums the rewards of `times` steps, or of fewer if the episode ends."""
+
+    def __init__(self, env: gym.Env, times: int) -> None:
+        super().__init__(env)
+        self.times = times
+        if fps := env.metadata.get("render_fps"):
+            self.metadata = env.metadata | {"render_fps": fps / times}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        total: Any = 0.0
+        discount = 1.0
+        for _ in range(self.times):
+            # An environment may change its action in place.
+            obs, reward, terminated, truncated, info = self.env.step(deepcopy(action))
+            total = total + reward
+            discount *= info.get(DISCOUNT, 1.0)
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info | {DISCOUNT: discount}
