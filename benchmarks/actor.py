@@ -20,7 +20,7 @@ from repertory.roles.plan import Plan
 
 def contenders(envs: int, address: str) -> dict[str, Callable[[int], None]]:
     config = load_config("halfcheetah-sac", actors={"envs": envs})
-    spec = ActorRole.probe(config.env)
+    spec = ActorRole.probe(config.env).spec
     learner = Learner(spec, config.algorithm, resident_replay(spec, 1, 1), seed=0, graphs=False)
     weights = Weights(1, 0, learner.weights())
     actor = ActorRole(Plan(config, spec, ACCESS, 1), 0)

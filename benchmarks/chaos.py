@@ -25,7 +25,7 @@ from replay_server.client.links import RemoteLink
 ROLES = ("actor", "shard", "learner", "evaluator")
 ARGUMENTS = (
     "--env Pendulum-v1 --algo sac --time-limit 3000 --set algo.n_step=1 "
-    "--set replay.capacity=1e7 --set checkpoint.replay_every_s=10"
+    "--set algo.gamma=0.99 --set replay.capacity=1e7 --set checkpoint.replay_every_s=10"
 )
 
 

@@ -20,6 +20,7 @@ from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import eventually
 from benchmarks.shards import cheetah_rows
+from protos.spec import Task
 from repertory import load_config
 from repertory.backends.ray.embedded import embedded_ray
 from repertory.driver.assembly import Assembly
@@ -55,7 +56,12 @@ class Crowd:
                 return Answer(await self._turn(args[0]))
             self._plan = args[0] if method == "start" else self._plan
             identity = Identity("crowd", len(self._locks), 0)
-            answers = {"hello": identity, "probe": HALF_CHEETAH, "leave": 0, "own_memory_bytes": 0}
+            answers = {
+                "hello": identity,
+                "probe": Task(HALF_CHEETAH),
+                "leave": 0,
+                "own_memory_bytes": 0,
+            }
             return Answer(answers.get(method))
 
     async def _turn(self, order: RolloutOrder) -> RolloutReport:

@@ -114,11 +114,12 @@ def _train(
 def _check_environment(config: Config) -> None:
     """So that a mistyped id need not wait for Ray to start."""
     from actors.envs.factory import locate
-    from actors.video import prepare_offscreen
+    from actors.envs.offscreen import prepare_offscreen
     from protos.support.extras import require
 
     if config.eval.video_every_s:
         require("av")
+    if config.eval.video_every_s or config.env.pixels:
         prepare_offscreen()
     locate(config.env.id)
 

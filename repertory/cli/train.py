@@ -77,10 +77,11 @@ def train_or_show(
         train(load_config(source, **changes))
         return
     config = load_config(source, **changes)
-    if config.algo.name == "auto":
-        from actors.envs.environments import read_spec
+    if config.algo.name == "auto" or config.run.defaults != "plain":
+        from actors.envs.environments import read_task
+        from repertory.machine import this_machine
 
-        config = config.fitted_to(read_spec(config.env))
+        config = config.fitted_to(*read_task(config.env), this_machine())
     print(to_yaml(config), end="")
 
 

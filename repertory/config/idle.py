@@ -17,16 +17,24 @@ def idle_settings(config: Config) -> Iterator[str]:
             not config.replay.prioritized,
             ["algo.beta", "algo.beta_updates", "replay.alpha"],
         ),
+        "algo.normalize_obs is false": (not algo.normalize_obs, ["algo.sparse_obs"]),
         "algo.atoms is set": (getattr(algo, "atoms", 0), ["algo.loss"]),
         "algo.noisy is false": (not getattr(algo, "noisy", False), ["algo.noisy_sigma"]),
+        "algo.munchausen is 0": (
+            not getattr(algo, "munchausen", 0),
+            ["algo.munchausen_temperature"],
+        ),
         "algo.learn_temperature is false": (
             not getattr(algo, "learn_temperature", True),
             ["algo.temperature_lr", "algo.target_entropy", "algo.choice_entropy"],
         ),
-        "algo.critic is your own": (own_critic, ["algo.critic_hidden", "algo.critic_layer_norm"]),
+        "algo.critic is your own": (
+            own_critic,
+            ["algo.critic_hidden", "algo.critic_layer_norm", "algo.critic_residual"],
+        ),
         "algo.policy is your own": (
             own_policy and has_critic and algo.name != "hybrid-sac",
-            ["algo.layer_norm"],
+            ["algo.layer_norm", "algo.residual"],
         ),
         "all networks are your own": (
             all_own,

@@ -20,6 +20,7 @@ from repertory.store.mirror import Mirror
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
+_FORMAT_1: Layer = {"env": FORMAT_1_ENV, "run": {"defaults": "plain"}}
 
 # These belong to one invocation.
 _NOT_INHERITED = {
@@ -101,7 +102,7 @@ def _as_sections(data: Any, path: str) -> Layer:
         raise InputError(f"{path} must hold sections of settings, such as `env:` with `id:` below")
     if (version := data.pop("format", FORMAT)) not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {version}, and this Repertory reads up to {FORMAT}")
-    return merge({"env": FORMAT_1_ENV} if version == 1 else {}, as_layer(data))
+    return merge(_FORMAT_1 if version == 1 else {}, as_layer(data))
 
 
 def _saved_layer(layer: Layer) -> Layer | None:

@@ -16,11 +16,13 @@ from pydantic import (
 from actors.settings import EnvSettings, ExplorationSettings, Wrapper
 from learner.algorithms import ALGORITHMS, DEFAULTS, default_algorithm
 from learner.settings import AlgorithmSettings
-from protos.spec import EnvSpec
+from protos.spec import EnvSpec, Task
 from protos.support.errors import InputError
 from protos.support.hints import nearest
 from protos.support.settings import Section
 from repertory.config import sections
+from repertory.config.defaults import fitted_defaults
+from repertory.machine import Machine
 
 Layer = dict[str, dict[str, Any]]
 
@@ -68,6 +70,8 @@ class Config(Section):
             raise InputError("no environment: give --env, env.id, or a preset")
         if str(layer["env"].get("one_per_process")).lower() == "true":
             layer |= {name: {"envs": 1} | layer.get(name, {}) for name in ("actors", "eval")}
+        if layer["env"].get("pixels"):
+            layer |= {"env": {"frame_stack": 3} | layer["env"]}
         try:
             super().__init__(**layer)
         except ValidationError as error:
@@ -109,11 +113,19 @@ class Config(Section):
         """A copy with some settings changed: `config.replace(run={"seed": 1})`."""
         return Config(**merge(self.given(), as_layer(changes)))
 
-    def fitted_to(self, spec: EnvSpec) -> "Config":
-        """Picks the algorithm if none is named, and checks that it suits the environment."""
-        kind = spec.actions.kind
+    def fitted_to(
+        self, spec: EnvSpec, episode_steps: int | None = None, machine: Machine | None = None
+    ) -> "Config":
+        """With the algorithm, if none is named, and the defaults that suit a task and a machine."""
+        config = self
         if isinstance(self.algo, UnchosenAlgorithm):
-            return self.replace(algo={"name": default_algorithm(spec)}).fitted_to(spec)
+            config = self.replace(algo={"name": default_algorithm(spec)})
+        config._require_fit(spec)
+        defaults = fitted_defaults(config, Task(spec, episode_steps), machine or Machine())
+        return config.replace(**defaults) if defaults else config
+
+    def _require_fit(self, spec: EnvSpec) -> None:
+        kind = spec.actions.kind
         fitting = [name for name, entry in ALGORITHMS.items() if entry.fits(spec)]
         if self.algo.name not in fitting and ALGORITHMS[self.algo.name].fits(spec.for_policy()):
             raise InputError(
@@ -129,7 +141,6 @@ class Config(Section):
                     f"{key} {value} does not fit the {kind} actions of {self.env.id}. These do: "
                     + ", ".join(choices)
                 )
-        return self
 
 
 def as_layer(given: Mapping[Any, Any]) -> Layer:

@@ -55,6 +55,10 @@ class RunSection(Section):
     """Start from the networks of the run in this directory."""
     inline: bool = False
     """Run every role in this process, in a fixed order."""
+    defaults: Annotated[Literal["fitted", "sample-efficient", "plain"], AsKeyword] = "fitted"
+    """Where settings that are not given come from. `fitted` suits them to the task and the machine,
+    for the best policy in the least time, and `sample-efficient` for that in the fewest env steps.
+    `plain` takes the values listed here."""
 
     @property
     def env_step_budget(self) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from protos.spec import EnvSpec
+from protos.spec import Task
 from repertory.backends.base import Backend
 from repertory.driver.controllers.actors import ActorController
 from repertory.driver.controllers.evaluator import EvaluatorController
@@ -21,6 +21,7 @@ from repertory.driver.state import Phase
 from repertory.driver.supervisor import POLL_S, Slot, State
 from repertory.driver.wind_up import WindUp
 from repertory.errors import RunFailedError
+from repertory.machine import Machine, this_machine
 from repertory.memory import require_room_for_embedded_run
 
 if TYPE_CHECKING:
@@ -63,10 +64,13 @@ class _Start:
         self._prober, env, supervisor = slot, self._run.config.env, self._fleet.supervisor
         supervisor.call(slot, lambda actor: actor.probe(env), supervisor.startup, self._settle)
 
-    def _settle(self, spec: EnvSpec) -> None:
-        self._run.settle_plan(spec)
+    def _settle(self, task: Task) -> None:
+        machine = (
+            this_machine() if self._is_local else Machine(self._fleet.placement.learner_on_gpu)
+        )
+        self._run.settle_plan(task, machine)
         if self._is_local:
-            require_room_for_embedded_run(self._run.config, spec)
+            require_room_for_embedded_run(self._run.config, task.spec)
 
     def _forget(self, slot: "Slot[ActorRole]") -> None:
         if slot is self._prober:

@@ -7,6 +7,7 @@ from repertory.driver.run import Run
 from repertory.driver.weights import Version
 from repertory.driver.wind_up import SHARED_CHECKPOINT_WAIT_S
 from repertory.errors import RunFailedError
+from repertory.machine import this_machine
 from repertory.monitor.status import FleetStatus, WorkerStatus
 from repertory.roles.actor import ActorRole
 from repertory.roles.evaluator import EvaluatorRole
@@ -64,7 +65,7 @@ class _InlineSchedule:
         run = self._run
         self._waiting_for = "the environments to be built"
         with self._backend.calling(self._is_interrupted):
-            run.settle_plan(ActorRole.probe(run.config.env))
+            run.settle_plan(ActorRole.probe(run.config.env), this_machine())
         if not run.tick():
             return False
         self._build_shards()
@@ -107,12 +108,13 @@ class _InlineSchedule:
     def _play_round(self) -> None:
         run = self._run
         run.state.note_first_step()
+        share_left = run.stop_rule.share_left()
         for index, actor in enumerate(self._actors):
             self._roll_out(index, actor)
         self._observe_shards()
         is_paced = run.config.pacing.samples_per_insert is not None
         owed = run.limiter.updates_owed() if is_paced else UNPACED_ROUND_UPDATES
-        self._learn(math.floor(owed) if run.limiter.is_warm else 0)
+        self._learn(math.floor(owed) if run.limiter.is_warm else 0, share_left)
         while not (run.state.ending or self._is_interrupted()):
             if (version := run.version_to_evaluate()) is None:
                 break
@@ -134,9 +136,10 @@ class _InlineSchedule:
             if report.error:
                 raise RunFailedError(f"actor {index} failed:\n{report.error}")
 
-    def _learn(self, updates: int) -> None:
+    def _learn(self, updates: int, share_left: float) -> None:
         if updates > 0 and not self._is_interrupted():
-            order = LearningOrder(updates, self._run.weights.asks_for_snapshot())
+            snapshot = self._run.weights.asks_for_snapshot()
+            order = LearningOrder(updates, snapshot, share_left=share_left)
             # An update that is cut short would leave the networks half changed.
             with self._backend.calling(self._is_interrupted, may_interrupt=False):
                 report = self._learner.run(order)

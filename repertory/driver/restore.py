@@ -5,11 +5,13 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
+from learner.settings import AlgorithmSettings
 from protos.data import Arrays
 from protos.spec import EnvSpec
 from protos.support.errors import InputError
 from protos.wording import bound_differences, differences, require_same_spaces
 from repertory.config.changes import check_warm_start
+from repertory.config.defaults import SHAPING
 from repertory.config.schema import Config
 from repertory.store.archive import DamagedFileError
 from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
@@ -101,12 +103,20 @@ def _warm_started(config: Config, source: RunDirectory) -> StoredState:
     except InputError as error:
         logger.warning("--init-from: only the networks' shapes can be checked: %s", error)
     else:
-        if config.algo.name == "auto":
-            inherited["algo"] = {"name": stored.algo.name}
+        inherited["algo"] = _inherited_shape(config, stored.algo)
         check_warm_start(config.replace(**inherited), stored.env, stored.algo)
     return StoredState(
         spec=checkpoint.spec, initial_networks=checkpoint.learner, inherited=inherited
     )
+
+
+def _inherited_shape(config: Config, stored: AlgorithmSettings) -> dict[str, Any]:
+    """The source's choices, which those for another task or machine may not match."""
+    is_unnamed = config.algo.name == "auto"
+    shape: dict[str, Any] = {"name": stored.name} if is_unnamed else {}
+    if config.run.defaults != "plain" and (is_unnamed or type(config.algo) is type(stored)):
+        shape |= stored.model_dump(include=set(SHAPING) - set(config.given().get("algo", ())))
+    return shape
 
 
 def _best_return(directory: RunDirectory) -> float | None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from actors.evaluator import Evaluation
 from protos.replay_pb2 import ShardStats
-from protos.spec import EnvSpec
+from protos.spec import Task
 from protos.support.errors import InputError
 from protos.transport import Access
 from protos.wording import describe_reading
@@ -17,6 +17,7 @@ from repertory.config.schema import Config
 from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.evaluations import EvaluationSchedule
+from repertory.driver.health import HealthWatch
 from repertory.driver.rate_limiter import RateLimiter
 from repertory.driver.restore import StoredState
 from repertory.driver.scale_limits import ScaleLimits
@@ -24,6 +25,7 @@ from repertory.driver.signals import SignalWatch
 from repertory.driver.state import Ending, Phase, RunState
 from repertory.driver.stop_rule import StopRule
 from repertory.driver.weights import Version, WeightStore
+from repertory.machine import Machine
 from repertory.monitor.monitor import Monitor
 from repertory.monitor.status import FleetStatus, Status
 from repertory.result import EvaluationReport
@@ -82,9 +84,12 @@ class Run:
         self._is_final = False
         self._shown_at = self._fault_logged_at = -math.inf
 
-    def settle_plan(self, spec: EnvSpec) -> None:
-        """Decides what had to wait until the environment's spaces were known."""
-        self.config = config = self.config.fitted_to(spec)
+    def settle_plan(self, task: Task, machine: Machine) -> None:
+        """Decides what had to wait until the environment was known."""
+        spec, capacity = task.spec, self.config.replay.capacity
+        self.config = config = self.config.fitted_to(spec, task.episode_steps, machine)
+        if config.replay.capacity < capacity:
+            logger.info(f"replay.capacity is {config.replay.capacity:,}, to fit in memory")
         self._restored.check_spaces(spec)
         for line in idle_settings(config):
             logger.warning("%s", line)
@@ -93,6 +98,7 @@ class Run:
         invocation = self.state.totals().invocations
         self.plan = Plan(config, spec, self.access, invocation, self.checkpointer.run_id)
         self.statistics.note_algorithm(algo.name, algo.batch_size)
+        self._health = HealthWatch(algo)
         self.has_plan = True
 
     def tick(self) -> bool:
@@ -117,6 +123,7 @@ class Run:
         self.state.count_updates(report.updates)
         self.limiter.count(updates=report.updates)
         self.weights.take(report)
+        self._health.hear_learning(report)
         self.statistics.note_learning(report)
         if self.state.phase is Phase.STARTING:
             self._begin(report)
@@ -146,6 +153,7 @@ class Run:
         )
         state.note_evaluation(report)
         self.statistics.note_evaluation(report)
+        self._health.hear_evaluation(evaluation, version.weights.updates)
         if self.evaluations.record(version, evaluation):
             self.checkpointer.save_best(self._stored(version, score))
         if evaluation.video:

@@ -8,6 +8,10 @@ from repertory.control.server import Commands
 from repertory.driver.signals import SignalWatch
 from repertory.driver.state import Ending, Phase, RunState
 
+# The clock counts only after this share of a time limit. One that is only a safeguard then leaves
+# an inline run as it would be without it.
+_CLOCK_GRACE = 0.1
+
 
 class StopRule:
     """Only reads, so any thread may ask it."""
@@ -25,6 +29,7 @@ class StopRule:
         self._signals = signals
         self._commands = commands
         self._clock = clock
+        self._earlier_s = state.wall_s
 
     @property
     def requests(self) -> int:
@@ -62,6 +67,16 @@ class StopRule:
         budget_s = self._state.env_steps_left / env_steps_per_s if env_steps_per_s else inf
         left_s = min(self._limit_left_s(), budget_s)
         return max(0, left_s) if isfinite(left_s) else None
+
+    def share_left(self) -> float:
+        """Of the whole run, earlier invocations included, from 1 to 0: by env steps or by the
+        clock, whichever is lower."""
+        shares = [1.0]
+        if budget := self._settings.env_step_budget:
+            shares.append(self._state.env_steps_left / budget)
+        if limit_s := self._settings.time_limit_s:
+            shares.append(self._limit_left_s() / (self._earlier_s + (1 - _CLOCK_GRACE) * limit_s))
+        return max(0, min(shares))
 
     def _limit_left_s(self) -> float:
         limit_s, began_at = self._settings.time_limit_s, self._state.first_step_at

@@ -1,5 +1,5 @@
 # MinAtar's Breakout with Rainbow.
-run: {env_steps: 2_000_000}
+run: {env_steps: 2_000_000, defaults: plain}
 env: {id: MinAtar/Breakout-v1}
 algo:
   name: rainbow

@@ -1,5 +1,5 @@
 # HalfCheetah-v5 with SAC's classic settings, at one update per env step.
-run: {env_steps: 1_000_000}
+run: {env_steps: 1_000_000, defaults: plain}
 env: {id: HalfCheetah-v5}
 algo:
   name: sac

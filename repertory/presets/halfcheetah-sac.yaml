@@ -1,5 +1,5 @@
 # HalfCheetah-v5 with SAC, for the shortest time to a good gait.
-run: {env_steps: 3_000_000}
+run: {env_steps: 3_000_000, defaults: plain}
 env: {id: HalfCheetah-v5}
 algo:
   name: sac

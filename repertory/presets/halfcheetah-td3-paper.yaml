@@ -1,11 +1,11 @@
-# HalfCheetah-v5 with TD3's classic settings, at one update per env step.
-run: {env_steps: 1_000_000}
+# HalfCheetah-v5 with the settings of TD3's paper, at one update per env step.
+run: {env_steps: 1_000_000, defaults: plain}
 env: {id: HalfCheetah-v5}
 algo:
   name: td3
-  hidden: [256, 256]
-  batch_size: 256
-  lr: 0.0003
+  hidden: [400, 300]
+  batch_size: 100
+  lr: 0.001
   tau: 0.005
   gamma: 0.99
   n_step: 1
@@ -16,5 +16,5 @@ algo:
 exploration: {scale: 0.1}
 actors: {count: 1, envs: 1}
 replay: {warmup_rows: 10_000}
-pacing: {samples_per_insert: 256}
+pacing: {samples_per_insert: 100}
 eval: {every_env_steps: 5000}

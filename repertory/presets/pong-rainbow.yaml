@@ -1,5 +1,5 @@
 # ALE's Pong with Rainbow, on stacks of four grey 84×84 frames. It wants a GPU.
-run: {env_steps: 5_000_000}
+run: {env_steps: 5_000_000, defaults: plain}
 env:
   id: ALE/Pong-v5
   kwargs: {frameskip: 1}

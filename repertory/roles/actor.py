@@ -8,7 +8,7 @@ from contextlib import suppress
 from actors.actor import Actor
 from actors.adders.n_step import NStepAdder
 from actors.envs.copies import Purpose
-from actors.envs.environments import Environments, Expected, read_spec
+from actors.envs.environments import Environments, Expected, read_task
 from actors.exploration.explorer import Explorer
 from actors.heartbeat import StepAbandoned
 from learner.acting import RolloutPolicy
@@ -49,7 +49,7 @@ class ActorRole:
         self._adds_noise = config.exploration.kind != "none"
         self._has_ended_episode = False
 
-    probe = staticmethod(read_spec)
+    probe = staticmethod(read_task)
 
     def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
         """Every turn ends with a flush, so no row waits out a pause or grows old."""

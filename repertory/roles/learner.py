@@ -76,6 +76,8 @@ class LearnerRole:
     def run(self, order: LearningOrder) -> LearningReport:
         self._connections.follow(order.shards)
         learner, started = self._learner, time.monotonic()
+        if order.max_updates:
+            learner.follow_run(order.share_left)
         self._poll()
         with _denormals_flushed():
             updates, waited_s = self._learn(order.max_updates, started, order.duration_s)
@@ -101,6 +103,7 @@ class LearnerRole:
             unreachable=self._connections.unreachable(),
             source_choice=source_choice,
             update_method=learner.update.method,
+            value_bound=learner.value_bound(metrics),
         )
 
     @torch_defaults()

@@ -84,6 +84,8 @@ class LearningOrder:
     snapshot: bool = False
     shards: Addresses = None
     duration_s: float = math.inf
+    # The share of the run that is still to come, as far as its limits tell.
+    share_left: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -104,3 +106,5 @@ class LearningReport:
     # Where batches come from, and why. Only in the first report after the choice.
     source_choice: str = ""
     update_method: str = ""
+    # The size that no true Q could pass, in the environment's units.
+    value_bound: float = math.inf

@@ -145,7 +145,8 @@ def _config():
 
 def _presets():
     lines = CliRunner().invoke(app, ["presets"], catch_exceptions=False).stdout.splitlines()
-    configs = {name: repertory.load_config(name) for name in (line.split()[0] for line in lines)}
+    names = {line.split()[0] for line in lines} - {"sample-efficient"}  # It goes with any env.
+    configs = {name: repertory.load_config(name) for name in sorted(names)}
     return {name: {"env": each.env.id, "algo": each.algo.name} for name, each in configs.items()}
 
 

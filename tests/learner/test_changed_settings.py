@@ -13,14 +13,18 @@ from repertory import InputError
 from tests.learner.support import same
 
 FOLLOW = "tests.compatibility.envs:Follow"
+PIXELS = {"id": "tests.envs:Spotlight", "pixels": 8}
 BASES = {
     "td3": {"name": "td3"},
+    "scalar": {"name": "td3", "atoms": 0},
     "sac": {"name": "sac"},
     "fixed sac": {"name": "sac", "learn_temperature": False},
     "hybrid": {"name": "hybrid-sac"},
     "d4pg": {"name": "d4pg", "atoms": 5},
     # Small batches make more updates, and `beta` only moves after a few dozen.
     "rainbow": {"name": "rainbow", "batch_size": 6, "atoms": 5, "v_min": -5, "v_max": 5},
+    "munchausen": {"name": "rainbow", "atoms": 5, "munchausen": 0.9},
+    "pixels": {"name": "ddpg"},
     "momentum": {"name": "td3", "optimizer": "sgd", "optimizer_kwargs": {"momentum": 0.9}},
 }
 BOTH, WARM_START, NEITHER = {"resume", "init_from"}, {"init_from"}, set()
@@ -36,6 +40,14 @@ CHANGES = [
     ("td3", "activation", "tanh", NEITHER),
     ("td3", "initializer", "he", NEITHER),
     ("td3", "layer_norm", True, NEITHER),
+    ("td3", "residual", True, NEITHER),
+    ("td3", "critic_residual", True, NEITHER),
+    ("td3", "shared_encoder", True, NEITHER),
+    ("td3", "final_lr", 0, BOTH),
+    ("pixels", "random_shift", 2, BOTH),
+    ("sac", "critics", 1, NEITHER),
+    ("rainbow", "munchausen", 0.9, BOTH),
+    ("munchausen", "munchausen_temperature", 1, BOTH),
     ("td3", "policy", "tests.networks:Policy", NEITHER),
     ("td3", "optimizer", "adamw", WARM_START),
     ("td3", "optimizer_kwargs", {"eps": 0.1}, BOTH),
@@ -43,14 +55,15 @@ CHANGES = [
     ("momentum", "optimizer_kwargs", {"momentum": 0}, BOTH),
     ("td3", "lr", 0.1, BOTH),
     ("td3", "max_grad_norm", 1e-3, BOTH),
-    ("td3", "loss", "huber", BOTH),
+    ("scalar", "loss", "huber", BOTH),
     ("td3", "tau", 0.5, BOTH),
     ("td3", "target_period", 3, BOTH),
     ("td3", "average_rate", 0.5, BOTH),
     ("td3", "normalize_obs", False, NEITHER),
     ("td3", "scale_rewards", False, NEITHER),
     ("td3", "critic_hidden", 5, NEITHER),
-    ("td3", "critic_layer_norm", True, NEITHER),
+    ("td3", "critic_layer_norm", False, NEITHER),
+    ("td3", "sparse_obs", False, NEITHER),
     ("td3", "critic_lr", 0.1, BOTH),
     ("td3", "critic", "tests.networks:Critic", NEITHER),
     ("td3", "saturation_penalty", 1, BOTH),
@@ -80,9 +93,10 @@ CHANGES = [
 
 def train(run, algo, **sections):
     """Returns the learner's last state."""
+    env = {"id": FOLLOW, "kwargs": {"discrete": algo["name"] in ("rainbow", "hybrid-sac")}}
     repertory.train(
         run={"inline": True} | run,
-        env={"id": FOLLOW, "kwargs": {"discrete": algo["name"] in ("rainbow", "hybrid-sac")}},
+        env=PIXELS if algo["name"] == "ddpg" else env,
         algo={"hidden": 4, "batch_size": 16} | algo,
         actors={"count": 1},
         replay={"warmup_rows": 64, "capacity": 2048},

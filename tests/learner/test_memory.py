@@ -145,7 +145,7 @@ def test_wide_rows_are_surveyed_a_few_at_a_time():
         ({"actions": 1000}, {"algo": {"atoms": 1001}}, "algo.atoms"),
         ({"actions": 1000}, {"algo": {"name": "rainbow", "batch_size": 65_536}}, "algo.batch_size"),
         ({"actions": 10**9}, {}, "action space"),
-        ({"box": 1000}, {}, "replay.capacity"),
+        ({"box": 1000}, {"replay": {"capacity": 10**6}}, "replay.capacity"),
         ({"states": 100_000}, {}, "replay.capacity"),
         (
             {"states": 100_000},

@@ -17,7 +17,7 @@ from tests.replay.support import ACCESS
 def actor(env, kwargs=None, is_local=True):
     env = {"id": f"tests.envs:{env}", "kwargs": kwargs or {}}
     config = repertory.Config(env=env, algo={"name": "td3", "hidden": 8}, actors={"envs": 2})
-    plan = Plan(config, ActorRole.probe(config.env), ACCESS, 1)
+    plan = Plan(config, ActorRole.probe(config.env).spec, ACCESS, 1)
     return ActorRole(plan, 0, links={0: LocalLink(plan.new_shard(0))} if is_local else None)
 
 

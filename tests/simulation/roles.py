@@ -10,7 +10,7 @@ import numpy as np
 from actors.envs.episodes import Episode
 from actors.evaluator import Evaluation
 from protos.data import blank_rows
-from protos.spec import BoxActions, EnvSpec, Leaf
+from protos.spec import BoxActions, EnvSpec, Leaf, Task
 from repertory.roles.messages import LearningReport, RolloutReport
 
 SPEC = EnvSpec(
@@ -47,7 +47,7 @@ class ActorRole(Role):
 
     @staticmethod
     def probe(settings):
-        return SPEC
+        return Task(SPEC)
 
     def run(self, order, weights):
         env, worker, report = self._env, self.worker, RolloutReport()

@@ -104,7 +104,8 @@ class LearnerController:
         grant = math.floor(max(0, min(allowed - self._granted, most)))
         if (snapshot := run.weights.asks_for_snapshot()) or grant:
             turn_s = run.config.learner.publish_every_s
-            order = LearningOrder(grant, snapshot, self._shards.in_service, turn_s)
+            shards, share_left = self._shards.in_service, run.stop_rule.share_left()
+            order = LearningOrder(grant, snapshot, shards, turn_s, share_left)
             self._order(order, step_deadline(run.config.actors, turn_s))
 
     def _order(self, order: LearningOrder, deadline: Deadline) -> None:

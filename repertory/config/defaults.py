@@ -1,0 +1,132 @@
+"""The defaults that follow from the task and the machine. They never depend on an env's name.
+
+They lie above those of the algorithm, and beneath whatever the user gave.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from learner.settings import AlgorithmSettings, CriticSettings, SACSettings
+from protos.data import blank_rows
+from protos.spec import Leaf, Task
+from repertory.machine import Machine
+from replay_server.storage import stored_row_bytes
+
+if TYPE_CHECKING:
+    from repertory.config.schema import Config
+
+# Settings by their whole names, such as `algo.lr`.
+Choices = dict[str, Any]
+
+# A default is dropped if the user gave one of these, whose meaning it would change.
+_YIELDS_TO = {
+    "algo.atoms": ("algo.loss", "algo.critic"),
+    "algo.critics": ("algo.critic",),
+    "algo.critic_hidden": ("algo.hidden", "algo.critic"),
+    "algo.critic_layer_norm": ("algo.critic",),
+    "algo.critic_residual": ("algo.hidden", "algo.critic_hidden", "algo.critic"),
+    "algo.hidden": ("algo.policy",),
+    "algo.layer_norm": ("algo.policy",),
+    "algo.shared_encoder": ("algo.policy", "algo.critic"),
+    "algo.final_lr": ("algo.lr", "algo.critic_lr", "algo.temperature_lr"),
+    "algo.policy_period": ("algo.tau", "algo.target_period", "algo.average_rate"),
+    "algo.gamma": ("algo.v_min", "algo.v_max"),
+    "algo.sparse_obs": ("algo.normalize_obs",),
+}
+# Those of them that a warm start takes from its source, whose networks they shaped.
+SHAPING = (
+    *("hidden", "layer_norm", "residual", "atoms", "critics", "shared_encoder"),
+    *("critic_hidden", "critic_layer_norm", "critic_residual", "sparse_obs"),
+)
+MIN_CAMERA_SIDE = 48
+FINAL_LR_SHARE = 0.1
+# An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
+HORIZONS = 5
+
+_DELAYED_POLICY = {"algo.batch_size": 128, "algo.policy_period": 2}
+_CATEGORICAL_CRITIC = {"algo.atoms": 51, "algo.critic_layer_norm": True}
+_BY_ALGORITHM: dict[str, Choices] = {
+    "sac": _DELAYED_POLICY | _CATEGORICAL_CRITIC | {"algo.n_step": 2},
+    "td3": _DELAYED_POLICY | _CATEGORICAL_CRITIC,
+    "ddpg": _DELAYED_POLICY | {"algo.n_step": 3},
+    "dqn": {"algo.layer_norm": True, "algo.double": True, "algo.n_step": 3},
+}
+
+
+def fitted_defaults(config: "Config", task: Task, machine: Machine) -> dict[str, dict[str, Any]]:
+    """By section. `config` has its algorithm chosen."""
+    if config.run.defaults == "plain":
+        return {}
+    given = {f"{name}.{key}" for name, section in config.given().items() for key in section}
+    layer: dict[str, dict[str, Any]] = {}
+    for choices in _choose(config, task, machine):
+        for key, value in choices.items():
+            if given.isdisjoint((key, *_YIELDS_TO.get(key, ()))):
+                section, _, name = key.partition(".")
+                layer.setdefault(section, {})[name] = value
+    return layer
+
+
+def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]:
+    """Later choices win."""
+    algo = config.algorithm
+    yield {"algo.final_lr": algo.lr * FINAL_LR_SHARE, "algo.sparse_obs": True}
+    if task.episode_steps:
+        yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, 0.95), 0.99)}
+    yield _BY_ALGORITHM.get(algo.name, {})
+    if isinstance(algo, SACSettings):
+        yield {"algo.target_entropy": -task.spec.actions.size / 2}
+    yield _for_images(config, task)
+    if config.run.defaults == "sample-efficient":
+        yield _for_dear_steps(algo)
+    if machine.has_gpu and config.learner.device != "cpu":
+        yield _for_a_gpu(config, task)
+    yield _capacity_that_fits(config, task, machine)
+
+
+def _for_dear_steps(algo: AlgorithmSettings) -> Choices:
+    choices: Choices = {"pacing.samples_per_insert": (256, 512), "replay.warmup_rows": 2000}
+    if isinstance(algo, CriticSettings):
+        choices |= {"algo.critic_hidden": (256, 256), "algo.critic_layer_norm": True}
+    return choices
+
+
+def _for_a_gpu(config: "Config", task: Task) -> Choices:
+    """There an update's time goes to launching its kernels, almost whatever their size."""
+    batch_size = 256 if task.spec.images else 1024
+    choices: Choices = {"algo.batch_size": batch_size, "algo.hidden": (256, 256)}
+    if isinstance(config.algo, CriticSettings):
+        choices["algo.critic_hidden"] = (512, 512)
+    return choices
+
+
+def _for_images(config: "Config", task: Task) -> Choices:
+    if not (images := task.spec.images.values()):
+        return {}
+    # Convolutions make a row dear to learn from, so fresh rows are the better buy.
+    choices: Choices = {"algo.batch_size": 64, "pacing.samples_per_insert": (8, 256)}
+    if task.spec.seen.images and isinstance(config.algo, CriticSettings):
+        choices["algo.shared_encoder"] = True
+    if config.env.pixels or all(map(_is_from_a_camera, images)):
+        choices["algo.random_shift"] = max(1, min(min(leaf.planes[1:]) for leaf in images) // 20)
+    return choices
+
+
+def _is_from_a_camera(image: Leaf) -> bool:
+    """Boards, grids and windows of time are smaller, or are not bytes in three colours."""
+    channels, *sides = image.planes
+    is_rgb = (channels, image.dtype, image.peak) == (3, "uint8", 255)
+    return is_rgb and min(sides) >= MIN_CAMERA_SIDE
+
+
+def _capacity_that_fits(config: "Config", task: Task, machine: Machine) -> Choices:
+    """The shards take at most a third of the free memory, and the learner's copy as much."""
+    replay, spec = config.replay, task.spec
+    if machine.free_bytes is None or replay.addresses:
+        return {}
+    row_bytes = stored_row_bytes(blank_rows(spec, 0), spec.frame_stack, replay.prioritized)
+    rows = int(machine.free_bytes / 3 / row_bytes)
+    if rows >= replay.capacity:
+        return {}
+    # Rounded down to one digit, so that runs on one machine agree.
+    return {"replay.capacity": max(rows - rows % 10 ** (len(str(rows)) - 1), replay.warmup_rows)}

@@ -1,0 +1,93 @@
+"""Tells the user when learning goes wrong, and which setting to try."""
+
+import logging
+import math
+from collections import deque
+
+from actors.evaluator import Evaluation
+from learner.settings import AlgorithmSettings, CriticSettings, DeterministicSettings
+from repertory.roles.messages import LearningReport
+
+logger = logging.getLogger(__name__)
+
+# Q must be this many times the largest possible return, for this many updates on end.
+RUNAWAY_RATIO, RUNAWAY_UPDATES = 3, 1000
+# A young policy is often saturated, and its score often dips. Either must last this long.
+EVALUATIONS_ON_END = 3
+MIN_UPDATES = 10_000
+SATURATED_SHARE = 0.95
+# Two scores differ if they are this many standard errors apart.
+STANDARD_ERRORS = 4
+
+
+class HealthWatch:
+    """Each kind of trouble is named once in an invocation."""
+
+    def __init__(self, algo: AlgorithmSettings) -> None:
+        self._algo = algo
+        self._named: set[str] = set()
+        self._runaway_updates = 0
+        self._recent: deque[Evaluation] = deque(maxlen=EVALUATIONS_ON_END)
+        self._first: Evaluation | None = None
+        self._best: Evaluation | None = None
+
+    def hear_learning(self, report: LearningReport) -> None:
+        q, bound = report.metrics.get("q", 0.0), report.value_bound
+        is_far_out = abs(q) > RUNAWAY_RATIO * bound
+        self._runaway_updates = self._runaway_updates + report.updates if is_far_out else 0
+        if self._runaway_updates >= RUNAWAY_UPDATES:
+            self._say(
+                "Values have run away",
+                f"Q is {q:,.4g}, and the rewards so far allow at most ±{bound:,.4g}. "
+                f"Try {self._against_runaway()}",
+            )
+
+    def hear_evaluation(self, evaluation: Evaluation, updates: int) -> None:
+        first = self._first = self._first or evaluation
+        if self._best is None or evaluation.mean_return > self._best.mean_return:
+            self._best = evaluation
+        if updates < MIN_UPDATES:
+            return
+        self._recent.append(evaluation)
+        if len(self._recent) < EVALUATIONS_ON_END:
+            return
+        best, latest = self._best, evaluation.mean_return
+        halfway = (first.mean_return + best.mean_return) / 2
+        if not _is_clearly_above(best, first):
+            if all(each.saturation >= SATURATED_SHARE for each in self._recent):
+                self._say(
+                    "The policy is saturated",
+                    f"{evaluation.saturation:.0%} of its amounts are at a bound, and its return "
+                    f"has not risen. Try {self._against_saturation()}",
+                )
+        elif all(e.mean_return < halfway and _is_clearly_above(best, e) for e in self._recent):
+            self._say(
+                "The policy has collapsed",
+                f"its return is {latest:,.4g}, from {best.mean_return:,.4g} at best. "
+                f"best.safetensors keeps that one. Try algo.lr={self._algo.lr / 3:.1g}, or "
+                f"algo.average_rate={self._algo.average_rate / 5:.1g}",
+            )
+
+    def _against_runaway(self) -> str:
+        norm = "critic_layer_norm" if isinstance(self._algo, CriticSettings) else "layer_norm"
+        if not getattr(self._algo, norm):
+            return f"algo.{norm}=true"
+        return f"algo.tau={self._algo.tau / 4:.1g}, or a lower algo.gamma"
+
+    def _against_saturation(self) -> str:
+        algo = self._algo
+        if not algo.normalize_obs:
+            return "algo.normalize_obs=true"
+        if isinstance(algo, DeterministicSettings):
+            return f"algo.saturation_penalty={max(10 * algo.saturation_penalty, 1e-3):.1g}"
+        return f"algo.target_entropy=0, or algo.lr={algo.lr / 3:.1g}"
+
+    def _say(self, trouble: str, details: str) -> None:
+        if trouble not in self._named:
+            self._named.add(trouble)
+            logger.warning("%s: %s", trouble, details)
+
+
+def _is_clearly_above(high: Evaluation, low: Evaluation) -> bool:
+    error = math.hypot(*(each.std_return / math.sqrt(len(each.returns)) for each in (high, low)))
+    return high.mean_return - low.mean_return > STANDARD_ERRORS * error

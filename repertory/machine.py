@@ -1,0 +1,25 @@
+"""What the defaults may know of the machines that a run will use."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from replay_server.memory import available_bytes
+
+
+class Machine(NamedTuple):
+    has_gpu: bool = False
+    # Unknown on a cluster, where replay is not on the driver's node.
+    free_bytes: int | None = None
+
+
+def this_machine() -> Machine:
+    return Machine(_has_gpu(), available_bytes())
+
+
+def _has_gpu() -> bool:
+    # Importing torch would cost the driver seconds on every machine that has no NVIDIA driver.
+    if not any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/dxg")):
+        return False
+    import torch
+
+    return torch.cuda.device_count() > 0

@@ -1,0 +1,113 @@
+"""The defaults that follow from the task and the machine."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from repertory import Config, load_config
+from repertory.config.loading import to_yaml
+from repertory.machine import Machine
+from repertory.store.directory import RunDirectory
+from tests.actors.support import spec_of
+
+VECTOR, TORQUES = spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,))
+CAMERA = spaces.Box(0, 255, (84, 84, 3), np.uint8)
+GPU = Machine(has_gpu=True)
+
+
+def fitted(obs=VECTOR, actions=TORQUES, steps=1000, machine=None, env="Any", **sections):
+    return Config(env=env, **sections).fitted_to(spec_of(obs, actions), steps, machine)
+
+
+def test_the_name_of_the_environment_plays_no_part():
+    assert fitted(env="Humanoid-v5").replace(env={"id": "Any"}) == fitted()
+
+
+@pytest.mark.parametrize(
+    ("steps", "gamma"), [(10, 0.95), (200, 0.975), (10**4, 0.99), (None, 0.99)]
+)
+def test_the_discount_follows_the_length_of_an_episode(steps, gamma):
+    assert fitted(steps=steps).algo.gamma == pytest.approx(gamma)
+
+
+def test_plain_defaults_are_those_that_the_settings_list():
+    plain = {"run": {"defaults": "plain"}, "algo": {"name": "sac"}}
+    assert fitted(CAMERA, steps=50, machine=GPU, **plain) == Config(env="Any", **plain)
+
+
+def test_a_gpu_gets_wider_networks_and_larger_batches_unless_it_is_not_used():
+    on_cpu, on_gpu = fitted().algo, fitted(machine=GPU).algo
+    assert on_gpu.batch_size > on_cpu.batch_size
+    assert min(on_gpu.critic_hidden) > max(on_cpu.critic_hidden or on_cpu.hidden)
+    assert fitted(machine=GPU, learner={"device": "cpu"}).algo == on_cpu
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"hidden": (32, 16)},
+        {"lr": 1e-5},
+        {"tau": 0.005},
+        {"loss": "huber"},
+        {"critic": "examples.networks:critic"},
+    ],
+    ids=lambda given: next(iter(given)),
+)
+@pytest.mark.parametrize("machine", [Machine(), GPU], ids=["cpu", "gpu"])
+def test_a_given_setting_keeps_its_meaning(given, machine):
+    algo = fitted(algo={"name": "sac"} | given, machine=machine).algo
+    assert algo.model_dump(include=set(given)) == given
+    match next(iter(given)):
+        case "hidden":
+            assert (algo.critic_hidden, algo.critic_residual) == (None, False)
+        case "lr":
+            assert algo.final_lr is None
+        case "tau":
+            assert algo.policy_period == 1
+        case "loss" | "critic":
+            assert algo.atoms == 0
+
+
+@pytest.mark.parametrize(
+    ("image", "is_shifted"),
+    [
+        (CAMERA, True),
+        (spaces.Box(0, 1, (10, 10, 4), bool), False),
+        (spaces.Box(0, 255, (7, 7, 3), np.uint8), False),
+        (spaces.Box(0, 10, (64, 64, 3), np.uint8), False),
+        (spaces.Box(-5, 5, (3, 64, 64)), False),
+    ],
+    ids=["camera", "board", "grid of codes", "large grid of codes", "time window"],
+)
+def test_only_a_cameras_images_are_shifted(image, is_shifted):
+    assert bool(fitted(image).algo.random_shift) == is_shifted
+
+
+def test_images_go_through_one_encoder_unless_a_network_is_the_users():
+    assert fitted(CAMERA).algo.shared_encoder
+    assert not fitted().algo.shared_encoder
+    assert not fitted(CAMERA, algo={"name": "sac", "policy": "mine:policy"}).algo.shared_encoder
+
+
+def test_replay_is_made_to_fit_in_memory_unless_its_capacity_is_given():
+    small = Machine(free_bytes=10**9)
+    assert 10**8 < fitted(CAMERA, machine=small).replay.capacity * 84 * 84 * 3 < 10**9
+    assert fitted(CAMERA, machine=small, replay={"capacity": 10**6}).replay.capacity == 10**6
+    assert fitted(machine=small).replay.capacity == 10**6
+
+
+@pytest.mark.parametrize("actions", [TORQUES, spaces.Discrete(4)], ids=["continuous", "discrete"])
+def test_the_sample_efficient_preset_spends_more_updates_on_each_step(actions):
+    dear = load_config("sample-efficient", env="Any").fitted_to(spec_of(VECTOR, actions), 1000)
+    usual = fitted(actions=actions)
+    assert dear.pacing.samples_per_insert[0] >= 4 * usual.pacing.samples_per_insert[0]
+
+
+@pytest.mark.parametrize(("first", "then"), [(Machine(), GPU), (GPU, Machine())])
+def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
+    begun = fitted(steps=200, machine=first, run={"dir": tmp_path})
+    (tmp_path / "config.yaml").write_text(to_yaml(begun))
+    RunDirectory(tmp_path).record(id="a run")
+    resumed = load_config(run={"dir": tmp_path, "resume": True})
+    resumed = resumed.fitted_to(spec_of(VECTOR, TORQUES), 1000, then)
+    assert resumed.replace(run={"resume": False}).model_dump() == begun.model_dump()

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+import repertory
+from actors.evaluator import Evaluation
+from repertory.config.schema import read_algorithm
+from repertory.driver.health import HealthWatch
+from repertory.roles.messages import LearningReport
+
+
+def watch(name="td3", **settings):
+    return HealthWatch(read_algorithm({"name": name, **settings}))
+
+
+def score(health, means, spread=1.0, saturation=0.0, updates_each=20_000):
+    for number, mean in enumerate(means):
+        returns = tuple(mean + spread * np.linspace(-1, 1, 10))
+        evaluation = Evaluation(returns, 10, 0, saturation=saturation)
+        health.hear_evaluation(evaluation, number * updates_each)
+
+
+def learn(health, values):
+    for q in values:
+        report = LearningReport(400, 1, 0, "cpu", {"q": q}, {}, None, None, [], value_bound=100)
+        health.hear_learning(report)
+
+
+def test_a_collapse_is_named_once_with_a_setting_to_try(caplog):
+    score(watch(lr=0.003), [-1000, -500, -100, -900, -800, -950, -900, -900])
+    (line,) = caplog.messages
+    assert "collapsed: its return is -950, from -100 at best" in line
+    assert "algo.lr=0.001" in line
+
+
+@pytest.mark.parametrize(
+    ("means", "options"),
+    [
+        ([0, 100, 10, 10, 90, 10, 10], {}),  # dips
+        ([0, 100, 60, 60, 60], {}),  # most of the gain is kept
+        ([0, 100, 10, 10, 10], {"spread": 300}),  # noise
+        ([0, 100, 10, 10, 10], {"updates_each": 100}),  # a young run
+        ([0, 100, 100, 100, 100], {"saturation": 1}),  # bang-bang control that works
+        ([0, 0, 0, 0, 0], {"saturation": 0.5}),
+    ],
+)
+def test_ordinary_runs_are_left_alone(means, options, caplog):
+    score(watch(), means, **options)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "advice"),
+    [
+        ("td3", {"saturation_penalty": 0}, "algo.saturation_penalty=0.001"),
+        ("sac", {}, "algo.target_entropy=0"),
+        ("sac", {"normalize_obs": False}, "algo.normalize_obs=true"),
+    ],
+)
+def test_a_policy_stuck_at_its_bounds_is_named(name, settings, advice, caplog):
+    score(watch(name, **settings), [5, 5, 4, 5], saturation=0.99)
+    (line,) = caplog.messages
+    assert "saturated" in line
+    assert advice in line
+
+
+def test_values_must_stay_far_out_to_be_named(caplog):
+    learn(health := watch(), [250, 250, 250, 900, 900, 50, 900])
+    assert not caplog.messages
+    learn(health, [-900, -900, -900])
+    (line,) = caplog.messages
+    assert "Q is -900, and the rewards so far allow at most ±100" in line
+    assert "algo.critic_layer_norm=true" in line
+
+
+@pytest.mark.parametrize(("lowest_atom", "is_named"), [(0, False), (50, True)])
+def test_a_real_run_knows_what_its_rewards_allow(lowest_atom, is_named, tmp_path, caplog):
+    """Rewards of 1 at γ 0.5 are worth 2 at most."""
+    support = {"atoms": 5, "v_min": lowest_atom, "v_max": lowest_atom + 2}
+    repertory.train(
+        env="tests.envs:Counter",
+        run={"inline": True, "dir": tmp_path, "env_steps": 1500},
+        algo={"name": "d4pg", "gamma": 0.5, "n_step": 1, "hidden": 4, "batch_size": 8, **support},
+        replay={"warmup_rows": 100},
+        pacing={"samples_per_insert": 8},
+        quiet=True,
+    )
+    assert ("allow at most ±2." in caplog.text) == is_named
