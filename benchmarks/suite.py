@@ -1,0 +1,199 @@
+"""Trains every variant of a plan on every task and seed, and tabulates normalised scores.
+
+A plan is a YAML file, or the name of one in benchmarks/plans. Each finished run is kept, so the
+same command goes on where it was stopped, and a longer plan reuses what a shorter one measured.
+After a change to the code, `--again` forgets the plan's runs.
+"""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from statistics import fmean, geometric_mean
+from typing import Any, NamedTuple
+
+import yaml
+from pydantic import BaseModel, ConfigDict
+
+from benchmarks import runs
+from benchmarks.report import RESULTS, report, scratch_run
+from repertory.store.directory import write_atomically
+
+PLANS = Path(__file__).parent / "plans"
+SEALED = Path(__file__).parent.parent / "scripts" / "sealed"
+JOURNAL = RESULTS / "suite.jsonl"
+RELEASE = "release"
+
+
+class Task(BaseModel):
+    """A score is 0 at `floor` and 1 at `reference`, which may be `release` for that variant's."""
+
+    model_config = ConfigDict(extra="forbid")
+    reference: float | str
+    floor: float = 0
+    arguments: str = ""
+
+
+class Plan(BaseModel):
+    """`variants` gives each one's arguments, which come after the plan's and before the task's.
+
+    The variant named `release` runs the first release. `jobs` runs go side by side, which suits
+    inline runs, since each uses one core.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+    seconds: float
+    seeds: list[int] = [0]
+    episodes: int = 20
+    jobs: int = 1
+    arguments: str = ""
+    tasks: dict[str, Task]
+    variants: dict[str, str] = {"defaults": ""}
+
+
+class Trial(NamedTuple):
+    task: str
+    variant: str
+    seed: int
+    arguments: list[str]
+    episodes: int
+
+    @property
+    def key(self) -> str:
+        """All that decides its result, apart from today's code."""
+        version = RELEASE if self.variant == RELEASE else "today"
+        return shlex.join([version, str(self.episodes), *self.arguments])
+
+
+def trials(plan: Plan) -> Iterator[Trial]:
+    """Seed by seed, so that a table of part of them still compares like with like."""
+    for seed in plan.seeds:
+        for env, task in plan.tasks.items():
+            for variant, arguments in plan.variants.items():
+                common = "--env", env, "--seed", str(seed), "--time-limit", f"{plan.seconds:g}"
+                own = shlex.split(f"{plan.arguments} {arguments} {task.arguments}")
+                yield Trial(env, variant, seed, [*common, *own], plan.episodes)
+
+
+def finished() -> dict[str, dict[str, Any]]:
+    lines = JOURNAL.read_text().splitlines() if JOURNAL.exists() else []
+    return {result["key"]: result for result in map(json.loads, lines)}
+
+
+def measure(trial: Trial, timeout_s: float) -> dict[str, Any]:
+    run_dir = scratch_run(f"{trial.task.replace('/', '-')}-{trial.variant}-{trial.seed}")
+    source = runs.source_of(RELEASE if trial.variant == RELEASE else "today")
+    with runs.LiveRun([*trial.arguments, "--set", "replay.save=false"], run_dir, **source) as run:
+        summary = run.finish(timeout_s)
+    return {
+        "return": runs.fresh_return(run_dir, trial.episodes),
+        **{name: summary[name] for name in ("env_steps", "updates", "wall_s")},
+    }
+
+
+def keep(results: dict[str, dict[str, Any]]) -> None:
+    write_atomically(JOURNAL, "".join(f"{json.dumps(r)}\n" for r in results.values()).encode())
+
+
+def forget(plan: Plan) -> None:
+    keys = {trial.key for trial in trials(plan)}
+    keep({key: result for key, result in finished().items() if key not in keys})
+
+
+def run_missing(plan: Plan) -> None:
+    """A run that fails is reported and left out, so that the next command tries it again."""
+    missing = [trial for trial in trials(plan) if trial.key not in finished()]
+    pool = ThreadPoolExecutor(plan.jobs)
+    started = {pool.submit(measure, trial, plan.seconds + 600): trial for trial in missing}
+    try:
+        for future in as_completed(started):
+            trial = started[future]
+            try:
+                result = future.result()
+            except (RuntimeError, subprocess.SubprocessError) as error:
+                result = {"failed": str(error)}
+            else:
+                keep(finished() | {trial.key: {"key": trial.key, **result}})
+            print(trial.task, trial.variant, trial.seed, result, file=sys.stderr, flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def table(plan: Plan, results: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each variant: each task's score with its seeds' returns, and the scores' means."""
+    returns: dict[tuple[str, str], list[float]] = {}
+    for trial in trials(plan):
+        if result := results.get(trial.key):
+            returns.setdefault((trial.variant, trial.task), []).append(result["return"])
+    rows = []
+    for variant in plan.variants:
+        row: dict[str, Any] = {"variant": variant}
+        scores = []
+        for env, task in plan.tasks.items():
+            given = task.reference
+            references = returns.get((given, env)) if isinstance(given, str) else [given]
+            if (own := returns.get((variant, env))) and references:
+                scores.append((fmean(own) - task.floor) / (fmean(references) - task.floor))
+                row[env] = f"{scores[-1]:.2f} ({', '.join(f'{each:.5g}' for each in own)})"
+        if len(scores) == len(plan.tasks):
+            row |= {"mean": fmean(scores), "lowest": min(scores)}
+            row["geometric mean"] = geometric_mean(scores) if min(scores) > 0 else 0.0
+        rows.append(row)
+    return rows
+
+
+def read_plan(options: argparse.Namespace) -> Plan:
+    path = Path(options.plan) if Path(options.plan).suffix else PLANS / f"{options.plan}.yaml"
+    plan = Plan(**yaml.safe_load(path.read_bytes()))
+    plan.seconds = (options.seconds or plan.seconds) * options.stretch
+    plan.seeds = options.seeds or plan.seeds
+    for field in "tasks", "variants":
+        known = getattr(plan, field)
+        if unknown := set(names := getattr(options, field) or known) - set(known):
+            raise ValueError(f"{path} has no {min(unknown)}. Its {field}: {', '.join(known)}")
+        setattr(plan, field, {name: known[name] for name in names})
+    return plan
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("plan", help=", ".join(sorted(path.stem for path in PLANS.iterdir())))
+    parser.add_argument("--tasks", nargs="+", help="only these")
+    parser.add_argument("--variants", nargs="+", help="only these")
+    parser.add_argument("--seeds", nargs="+", type=int, help="in place of the plan's")
+    parser.add_argument("--seconds", type=float, help="for each run, in place of the plan's")
+    parser.add_argument("--stretch", type=float, default=1, help="times the seconds")
+    parser.add_argument("--again", action="store_true", help="forget these runs' results first")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--background", action="store_true", help="run it sealed, and return")
+    action.add_argument("--table", action="store_true", help="show what has finished, and run none")
+    options = parser.parse_args()
+    try:
+        plan = read_plan(options)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        parser.error(str(error))
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    if options.background:
+        _start_in_background([word for word in sys.argv[1:] if word != "--background"])
+        return
+    if options.again:
+        forget(plan)
+    if not options.table:
+        run_missing(plan)
+    report(Path(options.plan).stem, table(plan, finished()))
+
+
+def _start_in_background(arguments: list[str]) -> None:
+    command = [str(SEALED), sys.executable, "-m", "benchmarks.suite", *arguments]
+    with (path := RESULTS / "suite.log").open("a") as log:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        process = subprocess.Popen(command, start_new_session=True, **streams)
+    print(f"It writes to {path}. To stop it: kill -KILL {process.pid}")
+
+
+if __name__ == "__main__":
+    main()
