@@ -17,10 +17,12 @@ from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
 import yaml
+from matplotlib.figure import Figure
 from pydantic import BaseModel, ConfigDict
 
 from benchmarks import runs
 from benchmarks.report import RESULTS, report, scratch_run
+from repertory import load_curves
 from repertory.store.directory import write_atomically
 
 PLANS = Path(__file__).parent / "plans"
@@ -89,9 +91,11 @@ def measure(trial: Trial, timeout_s: float) -> dict[str, Any]:
     source = runs.source_of(RELEASE if trial.variant == RELEASE else "today")
     with runs.LiveRun([*trial.arguments, "--set", "replay.save=false"], run_dir, **source) as run:
         summary = run.finish(timeout_s)
+    evaluations = load_curves(run_dir).evaluations
     return {
         "return": runs.fresh_return(run_dir, trial.episodes),
         **{name: summary[name] for name in ("env_steps", "updates", "wall_s")},
+        "curve": [evaluations.wall_s.tolist(), evaluations.returns.round(2).tolist()],
     }
 
 
@@ -115,10 +119,11 @@ def run_missing(plan: Plan) -> None:
             try:
                 result = future.result()
             except (RuntimeError, subprocess.SubprocessError) as error:
-                result = {"failed": str(error)}
+                news = f"failed: {error}"
             else:
                 keep(finished() | {trial.key: {"key": trial.key, **result}})
-            print(trial.task, trial.variant, trial.seed, result, file=sys.stderr, flush=True)
+                news = f"scored {result['return']:.5g}"
+            print(trial.task, trial.variant, trial.seed, news, file=sys.stderr, flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -144,6 +149,26 @@ def table(plan: Plan, results: dict[str, dict[str, Any]]) -> list[dict[str, Any]
             row["geometric mean"] = geometric_mean(scores) if min(scores) > 0 else 0.0
         rows.append(row)
     return rows
+
+
+def draw(plan: Plan, results: dict[str, dict[str, Any]]) -> Figure:
+    """A panel for each task, with each run's evaluations and the reference."""
+    figure = Figure((2.6 * len(plan.tasks) + 0.5, 2.8), layout="constrained")
+    panels = dict(
+        zip(plan.tasks, figure.subplots(1, len(plan.tasks), squeeze=False)[0], strict=True)
+    )
+    lines = {}
+    for trial in trials(plan):
+        if result := results.get(trial.key):
+            color = f"C{list(plan.variants).index(trial.variant)}"
+            (lines[trial.variant],) = panels[trial.task].plot(*result["curve"], color=color)
+    for env, panel in panels.items():
+        panel.set(title=env, xlabel="seconds")
+        if not isinstance(reference := plan.tasks[env].reference, str):
+            lines["reference"] = panel.axhline(reference, color="gray", linestyle="--")
+    figure.supylabel("evaluation return", fontsize="medium")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=8, frameon=False)
+    return figure
 
 
 def read_plan(options: argparse.Namespace) -> Plan:
@@ -184,7 +209,9 @@ def main() -> None:
         forget(plan)
     if not options.table:
         run_missing(plan)
-    report(Path(options.plan).stem, table(plan, finished()))
+    name, results = Path(options.plan).stem, finished()
+    report(name, table(plan, results))
+    draw(plan, results).savefig(RESULTS / f"{name}.png")
 
 
 def _start_in_background(arguments: list[str]) -> None:

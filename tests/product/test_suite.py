@@ -40,11 +40,12 @@ def test_a_plan_goes_on_where_it_stopped_and_tries_failed_runs_again(tmp_path):
     log, _ = run_suite(tmp_path, "--seeds", "0", "--variants", "sac")
     assert "Pendulum-v1 sac 0" in log
     log, (sac, broken) = run_suite(tmp_path)
-    assert "sac 0" not in log and "Pendulum-v1 sac 1" in log and "broken 0 {'failed" in log
+    assert "sac 0" not in log and "Pendulum-v1 sac 1" in log and "broken 0 failed" in log
     lines = (tmp_path / suite.JOURNAL).read_text().splitlines()
     first, second = (json.loads(line)["return"] for line in lines)
     assert sac["mean"] == pytest.approx(((first + second) / 2 + 1500) / 1350)
     assert broken == {"variant": "broken"}
+    assert (tmp_path / suite.RESULTS / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_score_may_be_a_share_of_another_variants_gain():
