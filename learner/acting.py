@@ -48,7 +48,7 @@ class ActingPolicy:
             self.network = ALGORITHMS[settings.name].algorithm.Policy(inner, settings)
             if inner is not spec:
                 self.network = EncodedPolicy(SharedEncoder(spec, settings), self.network)
-            self.scaler = ObservationScaler(spec.seen, settings.normalize_obs, settings.sparse_obs)
+            self.scaler = ObservationScaler.for_settings(spec.seen, settings)
         self.network.requires_grad_(False).eval()
         self._parts = (*spec.shapes, MASK, NOISE)
         self._generator = torch.Generator().manual_seed(seed)

@@ -33,7 +33,7 @@ class Parts:
     ) -> None:
         layouts = {"scaler": spec.seen, "critic_scaler": spec.critic_only}
         self.scalers = {
-            name: ObservationScaler(layout, settings.normalize_obs, settings.sparse_obs).to(device)
+            name: ObservationScaler.for_settings(layout, settings).to(device)
             for name, layout in layouts.items()
             if layout.leaves
         }

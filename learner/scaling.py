@@ -1,10 +1,13 @@
 """Brings observations and rewards to a size that networks learn well from."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from learner.networks.layers import Observation
+from learner.settings import AlgorithmSettings
 from protos.data import Arrays
 from protos.spec import Layout, Leaf
 from protos.support.notices import warn_once
@@ -36,14 +39,16 @@ class ObservationScaler(nn.Module):
     is_real: Tensor
     nonzero_share: Tensor | None
 
-    def __init__(self, layout: Layout, normalize: bool, sparse: bool = False) -> None:
+    def __init__(
+        self, layout: Layout, normalize: bool, sparse: bool = False, center: bool = False
+    ) -> None:
         super().__init__()
         is_real = [leaf.kind == "real" for leaf in layout.vector_leaves for _ in range(leaf.width)]
         self._layout, self._vector = layout, layout.vector
         self._normalize = normalize and any(is_real)
         self.images = nn.ModuleDict(
             {
-                name: _ImageScaler(leaf, layout.shapes[name][0], normalize)
+                name: _ImageScaler(leaf, layout.shapes[name][0], normalize, center)
                 for name, leaf in layout.images.items()
             }
         )
@@ -57,6 +62,10 @@ class ObservationScaler(nn.Module):
         self.register_buffer("gain", torch.ones(width))
         self.register_buffer("nonzero_share", torch.zeros_like(self.mean) if sparse else None)
 
+    @classmethod
+    def for_settings(cls, layout: Layout, settings: AlgorithmSettings) -> Self:
+        return cls(layout, settings.normalize_obs, settings.sparse_obs, settings.center_images)
+
     def forward(self, obs: Observation) -> Observation:
         scaled = {name: scale(obs[name]) for name, scale in self.images.items()}
         if self._normalize:
@@ -69,7 +78,7 @@ class ObservationScaler(nn.Module):
         has each element's largest magnitude in rows that the sample may have missed."""
         for name, scaler in self.images.items():
             assert isinstance(scaler, _ImageScaler)
-            scaler.observe(obs[name])
+            scaler.observe(obs[name], count)
         if not self._normalize:
             return
         values = self._without_outliers(obs[self._vector].double())
@@ -143,30 +152,44 @@ class ObservationScaler(nn.Module):
 class _ImageScaler(nn.Module):
     """Divides each channel by the highest value that is usual in it, or else by the space's bound.
 
-    A board whose bytes are codes from 0 to 10 would be all but black when divided by 255.
+    A board whose bytes are codes from 0 to 10 would be all but black when divided by 255. With
+    `center`, each channel's mean is taken off first, or a bright background would drown a detail.
     """
 
     peak: Tensor
+    mean: Tensor
+    count: Tensor
 
-    def __init__(self, leaf: Leaf, channels: int, normalize: bool) -> None:
+    def __init__(self, leaf: Leaf, channels: int, normalize: bool, center: bool) -> None:
         super().__init__()
         self._bound = leaf.peak
         self._floor = 1.0 if leaf.dtype == "uint8" else leaf.peak / 255
         self._is_fitted = normalize and leaf.is_fitted and self._bound > self._floor
+        self._is_centered = normalize and center
         if self._is_fitted:  # 0 until the first survey.
             self.register_buffer("peak", torch.zeros(channels, 1, 1))
+        if self._is_centered:
+            self.register_buffer("mean", torch.zeros(channels, 1, 1))
+            self.register_buffer("count", torch.zeros((), dtype=torch.float64))
 
     def forward(self, images: Tensor) -> Tensor:
+        if self._is_centered:
+            images = images - self.mean
         if not self._is_fitted:
             return images / self._bound
         gain = 1 / torch.where(self.peak > 0, self.peak, self._bound)
         return (images * gain).clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
-    def observe(self, images: Tensor) -> None:
+    def observe(self, images: Tensor, count: int) -> None:
         if self._is_fitted:
             peaks = (images.abs() if images.is_floating_point() else images).amax((2, 3)).float()
             usual = peaks.sort(0).values[int((1 - RARE_SHARE) * len(peaks))]
             self.peak.clamp_(min=usual.clamp(min=self._floor)[:, None, None])
+        if self._is_centered:
+            # The median over images, so that one blown-up frame moves nothing.
+            means = images.mean((2, 3), dtype=torch.float32).median(0).values
+            self.count += count
+            self.mean.lerp_(means[:, None, None], (count / self.count).float())
 
 
 class RewardScaler:

@@ -88,6 +88,8 @@ class AlgorithmSettings(ReturnSettings):
     """Standardise real-valued observations by running statistics."""
     sparse_obs: Annotated[bool, ShapesNetworks] = False
     """Scale an element that is often 0, such as a contact force, by its size when it is not."""
+    center_images: Annotated[bool, ShapesNetworks] = False
+    """Take each channel's running mean off an image."""
     scale_rewards: Annotated[bool, ShapesNetworks] = True
     """Divide rewards by their running size, so that other settings suit any reward scale."""
     beta: Share = 0.4

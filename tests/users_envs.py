@@ -89,6 +89,22 @@ def strict_vector(mode, **kwargs):
     return gym.vector.SyncVectorEnv(makers, autoreset_mode=AutoresetMode(mode))
 
 
+class Edge(gym.Env):
+    """One step. In a grey picture, only the last row tells which action pays."""
+
+    observation_space = spaces.Box(0, 1, (64, 64, 1))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.picture = np.full((64, 64, 1), 0.5, np.float32)
+        self.picture[-1] = self.np_random.integers(2)
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == self.picture[-1, 0, 0]), True, False, {}
+
+
 class Trap(gym.Env):
     """Leaving pays 1. Going on pays 0, and then the only legal action pays -1.
 

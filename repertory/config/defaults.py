@@ -32,11 +32,12 @@ _YIELDS_TO = {
     "algo.policy_period": ("algo.tau", "algo.target_period", "algo.average_rate"),
     "algo.gamma": ("algo.v_min", "algo.v_max"),
     "algo.sparse_obs": ("algo.normalize_obs",),
+    "algo.center_images": ("algo.normalize_obs", "algo.policy", "algo.critic"),
 }
 # Those of them that a warm start takes from its source, whose networks they shaped.
 SHAPING = (
     *("hidden", "layer_norm", "residual", "atoms", "critics", "shared_encoder"),
-    *("critic_hidden", "critic_layer_norm", "critic_residual", "sparse_obs"),
+    *("critic_hidden", "critic_layer_norm", "critic_residual", "sparse_obs", "center_images"),
 )
 MIN_CAMERA_SIDE = 48
 FINAL_LR_SHARE = 0.1
@@ -105,6 +106,7 @@ def _for_images(config: "Config", task: Task) -> Choices:
         return {}
     # Convolutions make a row dear to learn from, so fresh rows are the better buy.
     choices: Choices = {"algo.batch_size": 64, "pacing.samples_per_insert": (8, 256)}
+    choices["algo.center_images"] = True
     if task.spec.seen.images and isinstance(config.algo, CriticSettings):
         choices["algo.shared_encoder"] = True
     if config.env.pixels or all(map(_is_from_a_camera, images)):

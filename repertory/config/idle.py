@@ -17,7 +17,10 @@ def idle_settings(config: Config) -> Iterator[str]:
             not config.replay.prioritized,
             ["algo.beta", "algo.beta_updates", "replay.alpha"],
         ),
-        "algo.normalize_obs is false": (not algo.normalize_obs, ["algo.sparse_obs"]),
+        "algo.normalize_obs is false": (
+            not algo.normalize_obs,
+            ["algo.sparse_obs", "algo.center_images"],
+        ),
         "algo.atoms is set": (getattr(algo, "atoms", 0), ["algo.loss"]),
         "algo.noisy is false": (not getattr(algo, "noisy", False), ["algo.noisy_sigma"]),
         "algo.munchausen is 0": (

@@ -117,6 +117,7 @@ OTHER_VALUES = {
     "final_lr": 0,
     "critics": 1,
     "sparse_obs": True,
+    "center_images": True,
     "munchausen": 0.9,
     "munchausen_temperature": 1,
 }
@@ -126,6 +127,7 @@ NEEDS = {
     "v_max": {"atoms": 5},
     "noisy_sigma": {"noisy": True},
     "random_shift": {"leaves": (VECTOR, IMAGE)},
+    "center_images": {"leaves": (VECTOR, IMAGE)},
     "shared_encoder": {"leaves": (VECTOR, IMAGE)},
     "munchausen_temperature": {"munchausen": 0.9},
 }

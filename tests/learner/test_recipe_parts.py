@@ -11,6 +11,7 @@ from protos.spec import Leaf
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 
 EVERY_PART = {"residual": True, "random_shift": 1, "final_lr": 0, "leaves": (VECTOR, IMAGE)}
+EVERY_PART |= {"sparse_obs": True, "center_images": True}
 WITH_CRITIC = EVERY_PART | {"critic_residual": True, "shared_encoder": True, "policy_period": 2}
 CASES = {
     "sac": WITH_CRITIC | {"atoms": 11},

@@ -40,12 +40,11 @@ def test_targets_look_only_at_legal_actions(tmp_path):
     assert policy.act([1.0], mask=[1, 1, 0]) == 1
 
 
-def test_small_codes_in_a_byte_image_are_learned(tmp_path):
-    run = {"env_steps": 3000, "stop_return": 1}
+@pytest.mark.parametrize(("name", "env_steps"), [("Codes", 3000), ("Edge", 1500)])
+def test_a_faint_sign_in_an_image_is_learned(tmp_path, name, env_steps):
+    run = {"env_steps": env_steps, "stop_return": 1}
     algo = {"hidden": (64,), "batch_size": 32}
-    assert (
-        train_inline(tmp_path, env=task("Codes"), run=run, algo=algo, **LEARNING).eval_return == 1
-    )
+    assert train_inline(tmp_path, env=task(name), run=run, algo=algo, **LEARNING).eval_return == 1
 
 
 def test_the_best_amount_is_learned_for_each_choice(tmp_path):
