@@ -53,7 +53,7 @@ CASES = {
     "spaces-taxi": Case("--env Taxi-v4 --time-limit 120", episodes=1000),
     "spaces-inventory": Case("--env examples.inventory:Inventory --time-limit 300"),
     "spaces-geared": Case("--env examples.geared_pendulum:make --time-limit 30"),
-    "spaces-golf": Case("--env examples.golf:Golf --time-limit 120", episodes=10_000),
+    "spaces-golf": Case("--env examples.golf:Golf --time-limit 60", episodes=10_000),
     "spaces-spread": Case("--env mpe2:mpe/simple_spread-v4 --time-limit 300", episodes=1000),
     "hopper-sac": Case("hopper-sac --stop-return 3100 --time-limit 580", 1, 20),
     "halfcheetah-sac-long": Case("halfcheetah-sac-long --time-limit 1180", 2, 20),

@@ -22,11 +22,15 @@ from learner.sizes import body_outputs, critic_outputs
 from learner.trainable import Follower, Trainable
 from protos.spec import MASK, EnvSpec
 
+# The share of exploring steps that choose at random. A softmax alone all but drops an option that
+# starts badly, and the critics then never see enough of it to learn better.
+RANDOM_CHOICE_SHARE = 0.1
+
 
 class HybridPolicy(PolicyNetwork):
     """Calling it gives each option's advantage [B, S], and features [B, H] for the amounts.
 
-    It explores by a softmax of the advantages at `temperature`.
+    It explores by a softmax of the advantages at `temperature`, and now and then at random.
     """
 
     temperature: Tensor
@@ -57,6 +61,8 @@ class HybridPolicy(PolicyNetwork):
         if noise_scale:
             uniform = torch.empty(advantages.shape).uniform_(1e-9, 1, generator=generator)
             gumbel = -(-uniform.log()).log()
+            dice = torch.empty(len(advantages), 1).uniform_(generator=generator)
+            advantages = advantages * (dice >= noise_scale * RANDOM_CHOICE_SHARE)
             advantages = advantages + noise_scale * self.temperature * gumbel
             if self.head is not None:
                 noise = exploration_noise(obs, noise, noise_scale, generator)

@@ -85,6 +85,18 @@ def test_the_target_is_the_value_of_the_only_action_that_the_next_mask_allows(na
     torch.testing.assert_close(algorithm.update(batch, Due(True, True)).priorities, expected)
 
 
+def test_hybrid_sac_keeps_trying_legal_options_that_it_thinks_poor():
+    network = learner_for("hybrid-sac").algorithm.network
+    network.temperature.fill_(1e-9)
+    obs = {"vector": torch.ones(20_000, 5), "mask": torch.ones(20_000, sum(SIZES)).byte()}
+    obs["mask"][:, STARTS[2]] = 0
+    with torch.no_grad():
+        chosen = network.act(obs, 1.0, torch.Generator().manual_seed(0))[:, 2]
+    shares = (chosen.long().bincount(minlength=5) / len(chosen)).tolist()
+    assert shares[0] == 0
+    assert sorted(shares[1:]) == pytest.approx([0.025, 0.025, 0.025, 0.925], abs=0.006)
+
+
 @pytest.mark.parametrize("name", ["decqn", "rainbow", "hybrid-sac"])
 def test_updates_on_masked_choices_are_replayed(name, caplog):
     learner = learner_for(name, graphs=True)
