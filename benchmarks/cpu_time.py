@@ -28,6 +28,8 @@ def role_of(process: psutil.Process, driver: int) -> str:
 
 def measure(case: str, version: str, seconds: float) -> dict[str, Any]:
     arguments = f"{CASES[case]} --seed 41 --time-limit {seconds}".split()
+    if version == "today":  # So that an update is the same work in both.
+        arguments += ["--set", "run.defaults=plain"]
     run_dir, deadline = scratch_run(f"cpu-time-{case}-{version}"), time.monotonic() + seconds + 300
     cpu_s: dict[int, float] = {}
     roles: dict[int, str] = {}

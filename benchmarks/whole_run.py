@@ -16,7 +16,8 @@ from benchmarks.runs import LiveRun
 
 ARGUMENTS = (
     "--env HalfCheetah-v5 --algo sac --actors 1 --time-limit 600 --set actors.envs=16 "
-    "--set algo.hidden=256,256 --set pacing.samples_per_insert=16 --set replay.save=false"
+    "--set algo.hidden=256,256 --set pacing.samples_per_insert=16 --set replay.save=false "
+    "--set run.defaults=plain"
 )
 ROUNDS, ROUND_S, ALONE_UPDATES, RLLIB_S = 7, 5.0, 200, 20.0
 
