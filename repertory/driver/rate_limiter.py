@@ -46,7 +46,7 @@ class RateLimiter:
             self._origin_updates = self.updates
         elif not self.is_warm:
             # Rows that were only held up earn their updates. Rows from a save earn none.
-            filled_at = env_steps_then + self._warmup_rows - size
+            filled_at = env_steps_then - unstored_rows + self._warmup_rows - size
             origin = max(self._origin_env_steps - self._late_rows, filled_at)
             self._origin_env_steps = min(self._origin_env_steps, origin, env_steps_then)
         self.is_warm = size >= self._warmup_rows

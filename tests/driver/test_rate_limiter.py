@@ -84,3 +84,11 @@ def test_rows_that_actors_held_earn_their_updates_once(updates, allowed):
     limiter.observe_replay(0, 300, unstored_rows=50)
     limiter.observe_replay(300, 300)
     assert limiter.updates_allowed() == allowed - 10
+
+
+def test_rows_that_are_still_held_when_replay_turns_warm_earn_their_updates():
+    limiter = RateLimiter((8,), batch_size=8, warmup_rows=10)
+    limiter.count(env_steps=100)
+    limiter.observe_replay(0, 100, unstored_rows=100)
+    limiter.observe_replay(60, 100, unstored_rows=40)
+    assert limiter.updates_owed() == 90
