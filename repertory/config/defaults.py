@@ -21,10 +21,8 @@ Choices = dict[str, Any]
 # A default is dropped if the user gave one of these, whose meaning it would change.
 _YIELDS_TO = {
     "algo.atoms": ("algo.loss", "algo.critic"),
-    "algo.critics": ("algo.critic",),
     "algo.critic_hidden": ("algo.hidden", "algo.critic"),
     "algo.critic_layer_norm": ("algo.critic",),
-    "algo.critic_residual": ("algo.hidden", "algo.critic_hidden", "algo.critic"),
     "algo.hidden": ("algo.policy",),
     "algo.layer_norm": ("algo.policy",),
     "algo.shared_encoder": ("algo.policy", "algo.critic"),
@@ -34,7 +32,7 @@ _YIELDS_TO = {
     "algo.sparse_obs": ("algo.normalize_obs",),
     "algo.center_images": ("algo.normalize_obs", "algo.policy", "algo.critic"),
 }
-# Those of them that a warm start takes from its source, whose networks they shaped.
+# Unless they are given, a warm start takes these from its source, whose networks they shaped.
 SHAPING = (
     *("hidden", "layer_norm", "residual", "atoms", "critics", "shared_encoder"),
     *("critic_hidden", "critic_layer_norm", "critic_residual", "sparse_obs", "center_images"),
