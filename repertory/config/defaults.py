@@ -71,7 +71,7 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
     algo = config.algorithm
     yield {"algo.final_lr": algo.lr * FINAL_LR_SHARE, "algo.sparse_obs": True}
     if task.episode_steps:
-        yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, 0.95), 0.99)}
+        yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, 0.95), 0.995)}
     yield _BY_ALGORITHM.get(algo.name, {})
     if isinstance(algo, SACSettings):
         yield {"algo.target_entropy": -task.spec.actions.size / 2}

@@ -24,7 +24,7 @@ def test_the_name_of_the_environment_plays_no_part():
 
 
 @pytest.mark.parametrize(
-    ("steps", "gamma"), [(10, 0.95), (200, 0.975), (10**4, 0.99), (None, 0.99)]
+    ("steps", "gamma"), [(10, 0.95), (200, 0.975), (10**4, 0.995), (None, 0.99)]
 )
 def test_the_discount_follows_the_length_of_an_episode(steps, gamma):
     assert fitted(steps=steps).algo.gamma == pytest.approx(gamma)
