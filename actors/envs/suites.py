@@ -66,6 +66,7 @@ def _dm_control(name: str) -> Callable[..., Any]:
         os.environ.setdefault("MUJOCO_GL", "disable")  # Or the import looks for a screen.
     suite = _require("dm_control.suite")
     domain, _, task = name.partition("-")
+    task = task.replace("-", "_")  # Papers write finger-turn-hard.
     if (domain, task) not in suite.ALL_TASKS:
         known = suite.TASKS_BY_DOMAIN.get(domain) or suite.TASKS_BY_DOMAIN
         raise InputError(f"env.id: dm_control has no {name!r}. It has: {', '.join(known)}")

@@ -227,6 +227,7 @@ def test_an_env_that_cannot_be_built_is_refused_with_the_cause(settings, message
         ("Hopper-v5", {"vector": (11,)}),
         ("LunarLanderContinuous-v3", {"vector": (8,)}),
         ("dm_control/cartpole-swingup", {"vector": (5,)}),
+        ("dm_control/finger-turn-hard", {"vector": (12,)}),
         ("bsuite/catch", {"vector": (50,)}),
         ("MinAtar/Breakout-v1", {"image0": (4, 10, 10)}),
         ("ALE/Pong-v5", {"image0": (3, 210, 160)}),
