@@ -188,6 +188,8 @@ class EntropySettings(CriticSettings):
 class SACSettings(CategoricalSettings, EntropySettings):
     critics: Annotated[Count, Field(le=2), ShapesNetworks] = 2
     """With 2, the lower value counts."""
+    min_temperature: Share = 0
+    """A learned temperature stays above this, so that it still explores where rewards are flat."""
     target_policy: Annotated[bool, ShapesNetworks] = False
     """Draw next actions from a target policy."""
     policy_through_target: bool = False

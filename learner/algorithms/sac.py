@@ -59,6 +59,8 @@ class SAC(ActorCritic):
         self.log_temperature = Trainable(first, settings, lr, context.device)
         given = settings.target_entropy
         self.target_entropy = -context.spec.actions.size if given is None else given
+        low, high = LOG_TEMPERATURE_RANGE
+        self.log_range = math.log(max(settings.min_temperature, math.exp(low))), high
 
     def reapply_settings(self) -> None:
         if not self.settings.learn_temperature:
@@ -84,7 +86,7 @@ class SAC(ActorCritic):
             if self.settings.learn_temperature:
                 excess = entropy - self.target_entropy
                 self.log_temperature.minimize(self.log_temperature() * excess)
-                self.log_temperature.flat.clamp_(*LOG_TEMPERATURE_RANGE)
+                self.log_temperature.flat.clamp_(*self.log_range)
             metrics |= {"policy_loss": policy_loss, "temperature": temperature, "entropy": entropy}
 
         if due.targets:

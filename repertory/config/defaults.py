@@ -29,6 +29,12 @@ _YIELDS_TO = {
     "algo.final_lr": ("algo.lr", "algo.critic_lr", "algo.temperature_lr"),
     "algo.policy_period": ("algo.tau", "algo.target_period", "algo.average_rate"),
     "algo.gamma": ("algo.v_min", "algo.v_max"),
+    "algo.min_temperature": (
+        "algo.temperature",
+        "algo.target_entropy",
+        "algo.learn_temperature",
+        "algo.scale_rewards",
+    ),
     "algo.sparse_obs": ("algo.normalize_obs",),
     "algo.center_images": ("algo.normalize_obs", "algo.policy", "algo.critic"),
 }
@@ -41,9 +47,17 @@ MIN_CAMERA_SIDE = 48
 FINAL_LR_SHARE = 0.1
 # An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
 HORIZONS = 5
+FEW_AMOUNTS, LONG_EPISODE = 2, 500
 
 _DELAYED_POLICY = {"algo.batch_size": 128, "algo.policy_period": 2}
 _CATEGORICAL_CRITIC = {"algo.atoms": 51, "algo.critic_layer_norm": True}
+# One step of such a task changes little, so actions are explored and judged over several.
+_SMALL_STEPS = {
+    "algo.n_step": 8,
+    "algo.gamma": 0.99,
+    "algo.min_temperature": 0.02,
+    "exploration.hold_steps": 16,
+}
 _BY_ALGORITHM: dict[str, Choices] = {
     "sac": _DELAYED_POLICY | _CATEGORICAL_CRITIC | {"algo.n_step": 2},
     "td3": _DELAYED_POLICY | _CATEGORICAL_CRITIC,
@@ -75,6 +89,8 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
     yield _BY_ALGORITHM.get(algo.name, {})
     if isinstance(algo, SACSettings):
         yield {"algo.target_entropy": -task.spec.actions.size / 2}
+        if task.spec.actions.size <= FEW_AMOUNTS and (task.episode_steps or 0) >= LONG_EPISODE:
+            yield _SMALL_STEPS
     yield _for_images(config, task)
     if config.run.defaults == "sample-efficient":
         yield _for_dear_steps(algo)

@@ -29,7 +29,12 @@ def idle_settings(config: Config) -> Iterator[str]:
         ),
         "algo.learn_temperature is false": (
             not getattr(algo, "learn_temperature", True),
-            ["algo.temperature_lr", "algo.target_entropy", "algo.choice_entropy"],
+            [
+                "algo.temperature_lr",
+                "algo.target_entropy",
+                "algo.choice_entropy",
+                "algo.min_temperature",
+            ],
         ),
         "algo.critic is your own": (
             own_critic,

@@ -111,3 +111,13 @@ def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
     resumed = load_config(run={"dir": tmp_path, "resume": True})
     resumed = resumed.fitted_to(spec_of(VECTOR, TORQUES), 1000, then)
     assert resumed.replace(run={"resume": False}).model_dump() == begun.model_dump()
+
+
+def test_few_amounts_in_long_episodes_are_explored_and_judged_over_several_steps():
+    two = spaces.Box(-1, 1, (2,))
+    config = fitted(actions=two)
+    assert config.algo.min_temperature and config.exploration.hold_steps > 1
+    for other in fitted(), fitted(actions=two, steps=200), fitted(actions=two, steps=None):
+        assert other.algo.n_step < config.algo.n_step
+        assert (other.algo.min_temperature, other.exploration.hold_steps) == (0, 1)
+    assert not fitted(actions=two, algo={"temperature": 0.001}).algo.min_temperature
