@@ -7,18 +7,13 @@ import numpy as np
 from actors.adders.adder import Adder
 from actors.envs.environments import Environments
 from actors.exploration.explorer import Explorer
-from protos.data import Arrays, Rows, count_bytes, count_rows
+from actors.policy_state import Policy, PolicyState
+from protos.data import Rows, count_bytes, count_rows
 from protos.spec import MASK
 
 # A call costs the same up to a few hundred rows, and rows of images are large.
 ROWS_PER_SEND = 512
 BYTES_PER_SEND = 8 * 2**20
-
-
-class Policy(Protocol):
-    def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
-        """`noise_scale` multiplies the policy's own randomness, if it has any."""
-        ...
 
 
 class Writer(Protocol):
@@ -36,6 +31,9 @@ class Actor:
         self.envs = envs
         self.explorer = explorer
         self.policy: Policy | None = None
+        # How many it has written, until the caller takes the count.
+        self.rows = 0
+        self._state = PolicyState(envs.size)
         self._adder = adder
         self._writer = writer
         self._unsent = 0
@@ -54,9 +52,11 @@ class Actor:
         if self.policy is None:
             actions = self.explorer.random_actions(mask)
         else:
-            chosen = self.policy.act(self.explorer.for_policy(self.envs.obs), noise_scale)
+            chosen = self._state.act(
+                self.policy, self.explorer.for_policy(self.envs.obs), noise_scale
+            )
             actions = self.explorer.perturb(chosen, env_steps, noise_scale, mask)
-        step = self.envs.step(actions)
+        step = self._state.follow(self.envs.step(actions))
         self._adder.add(step)
         if step.last.any():
             self.explorer.begin_episodes(step.last)
@@ -69,6 +69,8 @@ class Actor:
         """Sends the finished transitions. With `drain`, the unfinished go too, shortened."""
         self._unsent = 0
         rows = self._adder.take(drain)
-        limit = 2 * self._rows_per_send
+        self.rows += count_rows(rows)
+        fitting = BYTES_PER_SEND * count_rows(rows) // max(1, count_bytes(rows))
+        limit = 2 * max(1, min(ROWS_PER_SEND, fitting))
         for start in range(0, count_rows(rows), limit):
             self._writer.write({name: part[start : start + limit] for name, part in rows.items()})

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from actors.actor import Policy
 from actors.envs.environments import Environments
 from actors.envs.episodes import Episode, TaskReport
+from actors.policy_state import Policy, PolicyState
 
 AT_A_BOUND = 0.99
 
@@ -46,6 +46,7 @@ class Evaluator:
     def __init__(self, envs: Environments, policy: Policy, episodes: int) -> None:
         self._envs = envs
         self._policy = policy
+        self._state = PolicyState(envs.size)
         self._owed = (episodes + np.arange(envs.copies)[::-1]) // envs.copies
         self._episodes: list[Episode] = []
         self._amounts = self._saturated = 0
@@ -53,7 +54,7 @@ class Evaluator:
 
     def step(self) -> Evaluation | None:
         """Steps every environment once. Returns the result when there is one."""
-        step = self._envs.step(self._policy.act(self._envs.obs))
+        step = self._state.follow(self._envs.step(self._state.act(self._policy, self._envs.obs)))
         if self._envs.spec.actions.kind == "continuous":
             amounts = step.action[step.valid]
             self._amounts += amounts.size

@@ -72,7 +72,7 @@ class EnvSettings(Section):
     one_per_process: bool = False
     """The simulator allows only one copy in a process. `actors.envs` and `eval.envs` are then 1."""
     legacy_reading: Annotated[bool, ShapesRows] = False
-    """Read images and vector environments as format 1 did. Files of that format set it."""
+    """Read images, vector environments and `info` as format 1 did. Files of that format set it."""
 
 
 class ExplorationSettings(Section):

@@ -9,10 +9,10 @@ from typing import cast
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
-from actors.actor import Policy
 from actors.envs.copies import Purpose
 from actors.envs.environments import Environments, Expected
 from actors.envs.offscreen import prepare_offscreen
+from actors.policy_state import Policy, PolicyState
 from actors.settings import EnvSettings
 from protos.support.errors import InputError
 from protos.support.extras import missing_extra, require
@@ -69,6 +69,7 @@ class Filming:
 
         self._camera = camera
         self._policy = policy
+        self._state = PolicyState(camera.envs.size)
         camera.envs.reset()
         self._file = io.BytesIO()
         self._container = av.open(self._file, "w", format=container)
@@ -85,7 +86,7 @@ class Filming:
         frame = av.VideoFrame.from_ndarray(self._camera.frame(), format="rgb24")
         self._container.mux(self._stream.encode(frame))
         envs = self._camera.envs
-        envs.step(self._policy.act(envs.obs))
+        self._state.follow(envs.step(self._state.act(self._policy, envs.obs)))
         if not envs.has_ended[0]:
             return None
         with closing(self._container):

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from learner.algorithms import ALGORITHMS
+from learner.networks.memory import Memory, RecurrentPolicy
 from learner.networks.pixels import EncodedPolicy, SharedEncoder
 from learner.networks.users import import_networks
 from learner.recording.python_values import users_modules
 from learner.recording.tape import Replay, find_target, record
 from learner.scaling import ObservationScaler
 from learner.settings import AlgorithmSettings
-from learner.sizes import encoded
+from learner.sizes import encoded, sequence_layout
 from learner.torch_state import seeded_initializers, torch_defaults
 from protos.data import Arrays
-from protos.spec import MASK, NOISE, EnvSpec
+from protos.spec import MASK, NOISE, STATE, EnvSpec
 from protos.support.errors import InputError
 
 
@@ -46,11 +47,15 @@ class ActingPolicy:
         with torch_defaults(), seeded_initializers(seed):
             inner = encoded(spec, settings)
             self.network = ALGORITHMS[settings.name].algorithm.Policy(inner, settings)
-            if inner is not spec:
+            if settings.has_memory:
+                self.network = RecurrentPolicy(Memory(spec, settings), self.network)
+            elif inner is not spec:
                 self.network = EncodedPolicy(SharedEncoder(spec, settings), self.network)
             self.scaler = ObservationScaler.for_settings(spec.seen, settings)
         self.network.requires_grad_(False).eval()
-        self._parts = (*spec.shapes, MASK, NOISE)
+        layout = sequence_layout(spec, settings)
+        self.state_size = layout.state_size if layout else 0
+        self._parts = (*spec.shapes, MASK, NOISE, STATE)
         self._generator = torch.Generator().manual_seed(seed)
         self._tensors = prefixed(policy=self.network.state_dict(), scaler=self.scaler.tensors())
 
@@ -58,14 +63,30 @@ class ActingPolicy:
         load_tensors(self._tensors, arrays)
 
     def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
-        return self._forward(self._tensors_of(obs), noise_scale).numpy()
+        return self._run(obs, noise_scale)[0]
+
+    def act_with_state(
+        self, obs: Arrays, state: np.ndarray, noise_scale: float = 0.0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For a policy with memory: the actions, and the next state [N, state_size]."""
+        actions, next_state = self._run(obs | {STATE: state}, noise_scale)
+        return actions, next_state
+
+    def outputs(self, obs: dict[str, Tensor], noise_scale: float) -> tuple[Tensor, ...]:
+        """The actions, and with memory the next state."""
+        if isinstance(self.network, RecurrentPolicy):
+            return self.network.act_with_state(self.scaler(obs), noise_scale, self._generator)
+        return (self.network.act(self.scaler(obs), noise_scale, self._generator),)
+
+    def _run(self, obs: Arrays, noise_scale: float) -> list[np.ndarray]:
+        return [output.numpy() for output in self._forward(self._tensors_of(obs), noise_scale)]
 
     def _tensors_of(self, obs: Arrays) -> dict[str, Tensor]:
         return {name: torch.from_numpy(obs[name]) for name in self._parts if name in obs}
 
-    def _forward(self, obs: dict[str, Tensor], noise_scale: float) -> Tensor:
+    def _forward(self, obs: dict[str, Tensor], noise_scale: float) -> tuple[Tensor, ...]:
         with torch_defaults(), torch.no_grad():
-            return self.network.act(self.scaler(obs), noise_scale, self._generator)
+            return self.outputs(obs, noise_scale)
 
 
 class RolloutPolicy(ActingPolicy):
@@ -80,20 +101,21 @@ class RolloutPolicy(ActingPolicy):
         self._taped_scale: float | None = None
         self._inputs: Arrays = {}
 
-    def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
+    def _run(self, obs: Arrays, noise_scale: float) -> list[np.ndarray]:
         if not self._is_built_in:
-            return super().act(obs, noise_scale)
+            return super()._run(obs, noise_scale)
         if noise_scale == self._taped_scale:
             for name, part in self._inputs.items():
                 part[...] = obs[name]
             self._replay()
         else:
             self._record(obs, noise_scale)
-        return self._actions.copy()
+        return [output.copy() for output in self._outputs]
 
     def _record(self, obs: Arrays, noise_scale: float) -> None:
         self._inputs = {name: obs[name].copy() for name in self._parts if name in obs}
         forward = partial(self._forward, self._tensors_of(self._inputs), noise_scale)
         with torch_defaults():
-            self._replay: Replay[Tensor] = record(forward, find_target()[0])
-        self._actions, self._taped_scale = self._replay.result.numpy(), noise_scale
+            self._replay: Replay[tuple[Tensor, ...]] = record(forward, find_target()[0])
+        self._outputs = [output.numpy() for output in self._replay.result]
+        self._taped_scale = noise_scale

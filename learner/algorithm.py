@@ -51,7 +51,8 @@ class Context:
     device: torch.device
     generator: torch.Generator
     reward_scale: Tensor
-    # With `algo.shared_encoder`: what has turned the batch's images into features.
+    # With `algo.shared_encoder` or `algo.memory`: what has made the batch's features. It must be
+    # `upstream` of the network that learns values.
     encoder: Trainable | None = None
 
     def noise_like(self, tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithm import Batch, Due, Metrics, Outcome
+from learner.algorithm import Due, Metrics, Outcome
 from learner.errors import DivergedError
 from learner.parts import Parts
 from learner.precision import Bfloat16Products
@@ -43,20 +43,20 @@ class _Update:
 
     def __call__(self, due: Due) -> Outcome:
         rows, chances = self.source.draw(self.generator)
-        parts, fields = self.parts, by_role(rows)
-        fields["reward"] = reward = parts.rewards(fields["reward"])
-        weight = (
-            torch.ones_like(reward) if chances is None else importance_weights(chances, self.beta)
-        )
+        parts = self.parts
+        if chances is None:
+            weight = self.beta.new_ones(len(rows["reward"]))
+        else:
+            weight = importance_weights(chances, self.beta)
         with Bfloat16Products() if self.bf16 else nullcontext():
-            fields["obs"] = parts.prepare(parts.augment(fields["obs"]))
-            with torch.no_grad():
-                fields["next_obs"] = parts.prepare(parts.augment(fields["next_obs"]))
-            priorities, metrics = parts.algorithm.update(Batch(**fields, weight=weight), due)
-        self.source.report(priorities.detach())
+            errors, metrics = parts.algorithm.update(parts.batch(by_role(rows), weight), due)
+        priorities = errors.detach()
+        if parts.sequences:
+            priorities = parts.sequences.priorities(priorities)
+        self.source.report(priorities)
         for average in parts.averages.values() if due.policy else ():
             average.follow()
-        return Outcome(priorities.detach(), {name: t.detach() for name, t in metrics.items()})
+        return Outcome(priorities, {name: t.detach() for name, t in metrics.items()})
 
 
 class Learner:
@@ -172,6 +172,8 @@ class Learner:
     def _observe(self, survey: Survey) -> None:
         """Moves the statistics and the schedules on."""
         fields = by_role(survey.rows)
+        if self._parts.sequences:
+            fields = self._parts.sequences.real_steps(fields)
         for scaler in self._parts.scalers.values():
             scaler.observe(fields["obs"], survey.stands_for, survey.peaks)
         self.rewards.observe(fields["reward"], survey.stands_for, survey.largest_rewards)

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from learner.acting import load_tensors, prefixed
-from learner.algorithm import Context
+from learner.algorithm import Batch, Context
 from learner.algorithms import ALGORITHMS
 from learner.networks.layers import Observation
+from learner.networks.memory import Memory
 from learner.networks.pixels import SharedEncoder, randomly_shifted
 from learner.scaling import ObservationScaler, RewardScaler
+from learner.sequences import Sequences
 from learner.settings import AlgorithmSettings, CriticSettings
-from learner.sizes import encoded
+from learner.sizes import encoded, sequence_layout
 from learner.torch_state import seeded_initializers
 from learner.trainable import Follower, Trainable
 from protos.data import Arrays
@@ -37,12 +39,19 @@ class Parts:
             for name, layout in layouts.items()
             if layout.leaves
         }
-        self.rewards = RewardScaler(settings.scale_rewards, settings.n_step, device)
+        layout = sequence_layout(spec, settings)
+        rows_per_reward = -(-layout.observations // layout.stride) if layout else settings.n_step
+        self.rewards = RewardScaler(settings.scale_rewards, rows_per_reward, device)
         self._spec, self._shift, self._generator = spec, settings.random_shift, generator
         self.encoder: Trainable | None = None
+        self.sequences: Sequences | None = None
+        lr = getattr(settings, "critic_lr", None) or settings.lr
         with seeded_initializers(seed):
-            if isinstance(settings, CriticSettings) and settings.shared_encoder:
-                lr = settings.critic_lr or settings.lr
+            if layout:
+                memory = Memory(spec, settings)
+                self.encoder = Trainable(memory, settings, lr, device)
+                self.sequences = Sequences(layout, memory, device)
+            elif isinstance(settings, CriticSettings) and settings.shared_encoder:
                 self.encoder = Trainable(SharedEncoder(spec, settings), settings, lr, device)
             inner = encoded(spec, settings)
             context = Context(inner, device, generator, self.rewards.scale, self.encoder)
@@ -74,6 +83,18 @@ class Parts:
         networks = {place: average.tensors() for place, average in self.averages.items()}
         return prefixed(**networks, scaler=self.scalers["scaler"].tensors())
 
+    def batch(self, fields: dict[str, Any], weight: Tensor) -> Batch:
+        """From rows as they are stored, by role, to what the algorithm takes."""
+        fields = fields | {"reward": self.rewards(fields["reward"])}
+        if self.sequences:
+            return self.sequences.transitions(
+                fields, weight, lambda obs: self._scale(self.augment(obs))
+            )
+        fields["obs"] = self.prepare(self.augment(fields["obs"]))
+        with torch.no_grad():
+            fields["next_obs"] = self.prepare(self.augment(fields["next_obs"]))
+        return Batch(**fields, weight=weight)
+
     def augment(self, obs: Observation) -> Observation:
         images = self._spec.images if self._shift else ()
         shift = partial(randomly_shifted, reach=self._shift, generator=self._generator)
@@ -81,9 +102,12 @@ class Parts:
 
     def prepare(self, obs: Observation) -> Observation:
         """From how it is stored to how the algorithm takes it."""
+        return self.encoder(self._scale(obs)) if self.encoder else self._scale(obs)
+
+    def _scale(self, obs: Observation) -> Observation:
         for scaler in self.scalers.values():
             obs = scaler(obs)
-        return self.encoder(obs) if self.encoder else obs
+        return obs
 
     def load(self, state: Arrays, with_moments: bool) -> None:
         """From a learner's state. New `optimizer_kwargs` may add a moment, which then stays at

@@ -196,12 +196,12 @@ class RewardScaler:
     """`scale` brings rewards to a root mean square of 1, or less where a few are far larger.
 
     A positive factor leaves the best policy as it is. While there are outliers, rewards are
-    clipped to ±`limit` first. One reward is in up to `n_step` rows.
+    clipped to ±`limit` first. One reward is in up to `rows_per_reward` rows.
     """
 
-    def __init__(self, enabled: bool, n_step: int, device: torch.device) -> None:
+    def __init__(self, enabled: bool, rows_per_reward: int, device: torch.device) -> None:
         self._enabled = enabled
-        self._rare_rows = RARE_REWARDS * n_step
+        self._rare_rows = RARE_REWARDS * rows_per_reward
         self.scale = torch.ones((), device=device)
         self.limit = torch.full((), torch.inf, device=device)
         self._count, self._mean_square, self._peak = torch.zeros(3, dtype=torch.float64).to(device)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from protos.support.settings import (
     AsKeyword,
@@ -19,6 +19,7 @@ from protos.support.settings import (
     ReturnSettings,
     Section,
     ShapesNetworks,
+    ShapesRows,
     Share,
 )
 
@@ -28,6 +29,8 @@ Widths = Annotated[
 Activation = Literal["relu", "elu", "gelu", "silu", "tanh", "leaky_relu"]
 Initializer = Literal["fan_in", "xavier", "he", "orthogonal"]
 Optimizer = Literal["adam", "adamw", "adamax", "radam", "rmsprop", "adadelta", "sgd"]
+
+NullIsNone = BeforeValidator(lambda value: "none" if value is None else value)
 
 NamesFactory = Fixed(ShapesNetworks.reason, "set in both")
 StartsWeights = Fixed(
@@ -61,6 +64,16 @@ class AlgorithmSettings(ReturnSettings):
     random_shift: Annotated[Natural, Field(le=64)] = 0
     """Move each image in a batch by up to this many pixels each way. It suits cameras, and would
     mislead on a board, a grid or a time window."""
+    memory: Annotated[Literal["none", "gru"], AsKeyword, NullIsNone, ShapesNetworks] = "none"
+    """Give the networks a recurrent state, for a task that one observation does not describe. A row
+    of replay is then a sequence."""
+    memory_size: Annotated[Count, Field(le=4096), ShapesNetworks] = 64
+    """Units of that state."""
+    sequence_length: Annotated[Count, Field(ge=2, le=256), ShapesRows] = 32
+    """Steps of a sequence that are learned from: how far back a gradient reaches."""
+    burn_in: Annotated[Natural, ShapesRows] = 8
+    """Steps before them, which only bring the stored state up to date. More than half of
+    `sequence_length` counts as half."""
     policy: Annotated[Reference | None, NamesFactory] = None
     """`module:factory` of your own policy network."""
     optimizer: Annotated[
@@ -96,6 +109,17 @@ class AlgorithmSettings(ReturnSettings):
     """With prioritised replay, the first exponent on importance weights."""
     beta_updates: Count = 100_000
     """Updates over which `beta` rises to 1."""
+
+    @model_validator(mode="after")
+    def _suits_memory(self) -> Self:
+        for name in ("segments", "standardize_rewards") if self.has_memory else ():
+            if getattr(self, name):
+                raise ValueError(f"algo.memory cannot go with algo.{name}")
+        return self
+
+    @property
+    def has_memory(self) -> bool:
+        return self.memory != "none"
 
     def companion_defaults(self) -> dict[str, dict[str, Any]]:
         """Defaults in other sections of the config that go with these settings."""

@@ -13,7 +13,7 @@ from learner.settings import (
     HybridSACSettings,
     SACSettings,
 )
-from protos.rows import Schema
+from protos.rows import Schema, SequenceLayout, stride_of
 from protos.spec import VECTOR, EnvSpec, Leaf, Shapes
 
 FLOAT_BYTES = 4
@@ -108,8 +108,38 @@ def image_features(spec: EnvSpec) -> int:
     return math.ceil(IMAGE_FEATURES / spec.frame_stack) * spec.frame_stack
 
 
+def feature_count(spec: EnvSpec) -> int:
+    """The width of what a shared encoder gives."""
+    return spec.shapes.get(VECTOR, (0,))[0] + len(spec.seen.images) * image_features(spec)
+
+
+def sequence_layout(spec: EnvSpec, settings: AlgorithmSettings) -> SequenceLayout | None:
+    """None without memory."""
+    if not settings.has_memory:
+        return None
+    length, actions = settings.sequence_length, spec.actions
+    state_size = settings.memory_size + 1 + actions.amounts + len(actions.choices)
+    burn_in = min(settings.burn_in, stride_of(length))
+    return SequenceLayout(length, burn_in, settings.n_step, state_size)
+
+
+def row_schema(spec: EnvSpec, settings: AlgorithmSettings) -> Schema:
+    schema, layout = Schema.for_env(spec), sequence_layout(spec, settings)
+    return schema.as_sequences(layout) if layout else schema
+
+
+def frame_sharing(spec: EnvSpec, settings: AlgorithmSettings) -> int:
+    """How many rows of one column show the same frame."""
+    layout = sequence_layout(spec, settings)
+    return spec.frame_stack * (layout.observations // layout.stride if layout else 1)
+
+
 def encoded(spec: EnvSpec, settings: AlgorithmSettings) -> EnvSpec:
-    """The spec as the algorithm meets it: a shared encoder's features in place of its images."""
+    """The spec as the algorithm meets it: a shared encoder's features in place of its images, or
+    with memory, one vector in place of all that the policy sees."""
+    if settings.has_memory:
+        leaf = Leaf(path=(), kind="real", shape=(feature_count(spec) + settings.memory_size,))
+        return spec.model_copy(update={"leaves": (leaf,), "frame_stack": 1})
     if not getattr(settings, "shared_encoder", False):
         return spec
     shape, images = (image_features(spec) // spec.frame_stack,), spec.seen.images.values()
@@ -142,6 +172,9 @@ def footprint(
     inner = encoded(spec, settings)
     head = _policy(inner, settings, user_weights.policy)
     policy = head if inner is spec else head.plus(_shared_encoder(spec))
+    if layout := sequence_layout(spec, settings):
+        size = settings.memory_size
+        policy = policy.plus(_dense([feature_count(spec), size, 6 * size]))
     critics = _critics(inner, settings, user_weights.critic)
     both, largest = policy.weights + critics.weights, max(policy.weights, critics.weights)
     has_target_policy = getattr(
@@ -158,7 +191,7 @@ def footprint(
         acting_row_bytes=FLOAT_BYTES * (2 * inputs + _ACTIVATION_COPIES * policy.activations),
         state_bytes=FLOAT_BYTES * (both * (1 + _moments(settings)) + followers),
         gradient_bytes=FLOAT_BYTES * (both + largest + formed),
-        batch_bytes=settings.batch_size * row_bytes,
+        batch_bytes=settings.batch_size * row_bytes * (layout.observations if layout else 1),
     )
 
 

@@ -3,6 +3,8 @@
 A column is named `ROLE`, or `ROLE.PART` where the role has parts, as observations do. So a name
 alone says what a column is for, on the wire and on disk. Shards, batch sources and the learner
 handle whatever columns a schema lists. A new role needs a line here and a field in `Batch`.
+
+A row is a transition, or with memory, a sequence.
 """
 
 import math
@@ -19,6 +21,41 @@ T = TypeVar("T")
 OBSERVATION_ROLES = ("obs", "next_obs")
 # `reward` is the k-step sum and `discount` the whole bootstrap factor.
 PLAIN_ROLES = ("action", "reward", "discount")
+SEQUENCE_ROLES = (*PLAIN_ROLES, "state", "has_past", "steps")
+
+
+class SequenceLayout(NamedTuple):
+    """A sequence has `length` steps to learn from, after `burn_in` that only warm the state up.
+
+    obs, action       [observations, ...]: those steps, and the next `n_step`. An image's are joined
+                      along its channels
+    reward, discount  [length]: each step's n-step return
+    state             [state_size]: the actor's, before the first of them all
+    has_past          0 at an episode's start, where the burn-in is padding
+    steps             how many real ones follow the burn-in. The rest is padding
+    """
+
+    length: int
+    burn_in: int
+    n_step: int
+    state_size: int
+
+    @property
+    def observations(self) -> int:
+        return self.burn_in + self.length + self.n_step
+
+    @property
+    def stride(self) -> int:
+        return stride_of(self.length)
+
+    @property
+    def overlap(self) -> int:
+        return self.length - self.stride
+
+
+def stride_of(sequence_length: int) -> int:
+    """The steps from the start of one sequence to that of the next."""
+    return sequence_length // 2
 
 
 class Column(NamedTuple):
@@ -70,6 +107,24 @@ class Schema(tuple[Column, ...]):
         returns = [Column(role, "", real, ()) for role in ("reward", "discount")]
         return cls([*observations, action, *returns])
 
+    def as_sequences(self, layout: SequenceLayout) -> "Schema":
+        """Of a schema of transitions."""
+        real, count = np.dtype(np.float32), layout.observations
+        timed = [
+            column._replace(
+                shape=(count * column.shape[0], *column.shape[1:])
+                if column.is_image
+                else (count, *column.shape)
+            )
+            for column in self
+            if column.role in ("obs", "action")
+        ]
+        shapes = {"reward": (layout.length,), "discount": (layout.length,)}
+        shapes |= {"state": (layout.state_size,)}
+        others = [Column(role, "", real, shape) for role, shape in shapes.items()]
+        counts = [Column("has_past", "", real, ()), Column("steps", "", np.dtype(np.int64), ())]
+        return Schema([*timed, *others, *counts])
+
     @classmethod
     def of(cls, rows: Mapping[str, np.ndarray]) -> Self:
         return cls(
@@ -84,6 +139,10 @@ class Schema(tuple[Column, ...]):
     @property
     def row_bytes(self) -> int:
         return sum(column.row_bytes for column in self)
+
+    @property
+    def steps_per_row(self) -> int:
+        return next(math.prod(column.shape) for column in self if column.role == "reward")
 
     def blank(self, count: int) -> dict[str, np.ndarray]:
         return {column.name: np.zeros((count, *column.shape), column.dtype) for column in self}
@@ -110,6 +169,11 @@ def are_transitions(rows: Mapping[str, object]) -> bool:
     parts = {name.removeprefix("obs.") for name in rows if name.startswith("obs.")} - {""}
     observations = {f"{role}.{part}" for role in OBSERVATION_ROLES for part in parts}
     return bool(parts) and rows.keys() == observations.union(PLAIN_ROLES)
+
+
+def are_sequences(rows: Mapping[str, object]) -> bool:
+    observations = {name for name in rows if name.startswith("obs.")} - {"obs."}
+    return bool(observations) and rows.keys() == observations.union(SEQUENCE_ROLES)
 
 
 def by_role(columns: Mapping[str, T]) -> dict[str, Any]:

@@ -12,8 +12,12 @@ __all__ = ["BoxActions", "DiscreteActions", "EnvSpec", "Layout", "Leaf", "MaskSo
 VECTOR, MASK = "vector", "mask"
 # Unit normal draws [N, amounts] that an actor may hand a policy, in place of its own.
 NOISE = "noise"
+# The state [N, S] that a policy with memory is handed.
+STATE = "state"
 # Starts the names of the parts that only critics see.
 CRITIC = "critic_"
+# The keys of a goal environment's observation.
+ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -141,9 +145,25 @@ class EnvSpec(Frozen):
     def pads_images(self) -> bool:
         return any(leaf.is_fitted for leaf in self.leaves)
 
+    def place_of(self, leaf: Leaf) -> tuple[str, slice]:
+        """The part that holds a leaf, and its columns or channels in one frame of that part."""
+        layout = self.critic_only if leaf.is_critic_only else self.seen
+        if leaf.kind == "image":
+            return next(name for name, each in layout.images.items() if each == leaf), slice(None)
+        before = layout.vector_leaves[: layout.vector_leaves.index(leaf)]
+        start = sum(each.width for each in before)
+        return layout.vector, slice(start, start + leaf.width)
+
     def for_policy(self) -> "EnvSpec":
         """Without the leaves that only critics see."""
         return self.model_copy(update={"leaves": self.seen.leaves})
+
+
+class Goals(NamedTuple):
+    """Whether a task has goals, and why they cannot be relabelled, if they cannot."""
+
+    exist: bool
+    obstacle: str = ""
 
 
 class Task(NamedTuple):
@@ -152,3 +172,4 @@ class Task(NamedTuple):
     spec: EnvSpec
     # The most decisions in an episode, if the environment declares a limit.
     episode_steps: int | None = None
+    goals: Goals = Goals(False, "the environment has no goals")

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from repertory.errors import RunFailedError
     from repertory.export import export_onnx
     from repertory.plotting import plot
-    from repertory.policy import Policy, evaluate, load_policy, record_video
+    from repertory.policy import Policy, evaluate, load_policy, record_dataset, record_video
     from repertory.result import (
         Curve,
         Curves,
@@ -39,6 +39,7 @@ __all__ = [
     "load_policy",
     "load_task_curves",
     "plot",
+    "record_dataset",
     "record_video",
     "train",
 ]
@@ -61,6 +62,7 @@ _HOMES = {
     "load_policy": "repertory.policy",
     "load_task_curves": "repertory.result",
     "plot": "repertory.plotting",
+    "record_dataset": "repertory.policy",
     "record_video": "repertory.policy",
     "train": "repertory.training",
 }

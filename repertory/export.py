@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from actors.envs.action_codec import middle_and_radius
 from learner.torch_state import torch_defaults
 from protos.actions import ActionPart, BoxActions, action_columns, action_parts, dotted
-from protos.spec import MASK, VECTOR, EnvSpec, Leaf
+from protos.spec import MASK, STATE, VECTOR, EnvSpec, Leaf
 from protos.support.errors import InputError
 from protos.support.extras import require
 from repertory.policy import Policy
 from repertory.store.directory import write_output
 
 OPSET = 18
-MASK_INPUT = "action_mask"
+MASK_INPUT, NEXT_STATE = "action_mask", "next_state"
 
 
 class _Deployed(nn.Module):
@@ -29,11 +29,12 @@ class _Deployed(nn.Module):
         super().__init__()
         self._spec = policy.stored.spec.for_policy()
         self.scaler, self.network = policy.acting.scaler, policy.acting.network
-        self._generator = torch.Generator()
+        self._acting = policy.acting
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         spec, mask_leaves = self._spec, _mask_leaves(self._spec)
-        vector, images, mask = [], [], list(inputs[len(spec.leaves) :])
+        state = {STATE: inputs[-1]} if self._acting.state_size else {}
+        vector, images, mask = [], [], list(inputs[len(spec.leaves) : len(inputs) - len(state)])
         for leaf, values in zip(spec.leaves, inputs, strict=False):
             values = (values if spec.frame_stack > 1 else values[:, None]).float()
             flat = values.reshape(values.shape[0], spec.frame_stack, -1)
@@ -49,13 +50,13 @@ class _Deployed(nn.Module):
             obs[VECTOR] = torch.cat(vector, dim=2).flatten(1)
         if mask:
             obs[MASK] = torch.cat(mask, dim=1)
-        action = self.network.act(self.scaler(obs), 0.0, self._generator)
+        action, *next_state = self._acting.outputs(obs | state, 0.0)
         table = action.reshape(action.shape[0], -1)
         return [
             _decode(part, table[:, columns]).reshape(table.shape[0], *part.shape)
             for _, part, columns in action_columns(spec.actions)
             if part.size
-        ]
+        ] + next_state
 
 
 def _mask_leaves(spec: EnvSpec) -> list[Leaf]:
@@ -92,9 +93,11 @@ def _decode(part: ActionPart, values: Tensor) -> Tensor:
     return scaled.round().long() if part.is_rounded else scaled
 
 
-def output_names(spec: EnvSpec) -> list[str]:
-    """One for each array of the action."""
-    return [dotted("action", *path) for path, part in action_parts(spec.actions) if part.size]
+def output_names(policy: Policy) -> list[str]:
+    """One for each array of the action, and with memory, the next state."""
+    parts = action_parts(policy.stored.spec.actions)
+    names = [dotted("action", *path) for path, part in parts if part.size]
+    return names + [NEXT_STATE] * bool(policy.acting.state_size)
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, str]:
@@ -102,7 +105,8 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, str]:
 
     There is one input for each array of the observation, `obs` or `obs.KEY.KEY`, with a batch
     axis first. With `env.frame_stack`, the frames follow on a second axis, oldest first. An action
-    mask that is not among them is the input `action_mask`.
+    mask that is not among them is the input `action_mask`. With `algo.memory`, `state` takes zeros
+    at an episode's start, and after that the last output `next_state`.
     """
     require("onnx", "onnxscript")
     spec = policy.stored.spec.for_policy()
@@ -112,6 +116,8 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, str]:
     }
     if spec.mask and not _mask_leaves(spec):
         inputs[MASK_INPUT] = "float32", (sum(spec.actions.choices),)
+    if size := policy.acting.state_size:
+        inputs[STATE] = "float32", (size,)
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
@@ -125,7 +131,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, str]:
                 _Deployed(policy).eval(),
                 (examples,),
                 input_names=list(inputs),
-                output_names=output_names(spec),
+                output_names=output_names(policy),
                 dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(inputs),),
                 opset_version=OPSET,
                 verbose=False,

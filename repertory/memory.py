@@ -4,14 +4,11 @@ from typing import NamedTuple
 
 from actors.exploration.noise import PinkNoise
 from learner.settings import CriticSettings, DQNSettings
-from learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint
-from protos.data import blank_rows
-from protos.rows import Schema
+from learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint, row_schema
 from protos.spec import EnvSpec
 from protos.support.errors import InputError
 from repertory.config.schema import Config
 from replay_server.memory import available_bytes, require_memory
-from replay_server.storage import stored_row_bytes
 
 # The driver holds the last snapshot, and writing it to a file copies it twice.
 _SNAPSHOT_COPIES = 3
@@ -44,7 +41,7 @@ def require_room_for_run(
 ) -> None:
     """For a run whose roles share this machine, with replay that has yet to fill."""
     free_bytes = available_bytes()
-    row_bytes = stored_row_bytes(blank_rows(spec, 0), spec.frame_stack, config.replay.prioritized)
+    row_bytes = config.stored_row_bytes(spec)
     require_memory(rows_to_come, row_bytes, free_bytes)
     replay = Need(rows_to_come * row_bytes, "replay", "replay.capacity")
     require_room([replay, *needs], free_bytes, "this run", "this machine")
@@ -94,7 +91,8 @@ def learner_needs(config: Config, sizes: Footprint) -> list[Need]:
 def actor_needs(config: Config, spec: EnvSpec, sizes: Footprint, count: int = 1) -> list[Need]:
     """Without the simulators, whose size is not known."""
     envs = count * config.actors.envs
-    held_bytes = _STEP_COPIES * config.algorithm.n_step * Schema.for_env(spec).row_bytes
+    algo = config.algorithm
+    held_bytes = _STEP_COPIES * row_schema(spec, algo).row_bytes * (algo.has_memory or algo.n_step)
     if config.exploration.kind == "pink":
         held_bytes += 8 * PinkNoise.LENGTH * spec.actions.size
     fewer = "actors.count or " * (count > 1)

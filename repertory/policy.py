@@ -14,15 +14,35 @@ from actors.envs.action_codec import ActionCodec
 from actors.envs.encoding import FrameStack
 from learner.acting import ActingPolicy
 from learner.valuing import StoredCritic
+from protos.data import Arrays
+from protos.spec import STATE
 from protos.support.errors import InputError
 from protos.wording import differences
 from repertory.policy_inputs import PolicyInputs
-from repertory.scoring import evaluate, record_video
+from repertory.scoring import evaluate, record_dataset, record_video
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory
 from repertory.store.policy_file import StoredPolicy, read_policy
 
-__all__ = ["Policy", "evaluate", "load_policy", "record_video"]
+__all__ = ["Policy", "evaluate", "load_policy", "record_dataset", "record_video"]
+
+
+class _Past:
+    """What a policy keeps of the episodes of N streams: their stacked frames, and its state."""
+
+    def __init__(self, policy: ActingPolicy, depth: int, count: int) -> None:
+        self.observations: deque[Any] = deque(maxlen=depth)
+        # After the last action, and before it.
+        self.state = self.before = np.zeros((count, policy.state_size), np.float32)
+        self._policy, self._stack, self._is_new = policy, FrameStack(depth), True
+
+    def act(self, frames: Arrays, first: np.ndarray) -> np.ndarray:
+        obs, self._is_new = self._stack.push(frames, first | self._is_new), False
+        if not self._policy.state_size:
+            return self._policy.act(obs)
+        self.before = self.state * ~first[:, None]
+        actions, self.state = self._policy.act_with_state(obs, self.before)
+        return actions
 
 
 class Policy:
@@ -40,65 +60,68 @@ class Policy:
         self._inputs = PolicyInputs(stored.spec.for_policy())
         self._codec = ActionCodec(stored.spec.actions)
         self._depth = stored.spec.frame_stack
+        self._has_a_past = self._depth > 1 or stored.algo.has_memory
         self.reset()
 
     def act(self, obs: Any, mask: Any = None, *, agent: Hashable = None) -> Any:
         """One observation → one action, among those that `mask` allows.
 
         A mask in the observation is applied without being passed. With many agents and
-        `env.frame_stack`, `agent` says whose frames these are.
+        `env.frame_stack` or `algo.memory`, `agent` says whose past this goes on from.
         """
         frames = self._inputs.read_one(obs, mask)
-        if self._depth > 1:
-            if self.stored.spec.is_multi_agent and agent is None:
-                raise InputError("each agent has its own stack of frames: pass agent=its name")
-            is_first = agent not in self._stacks
-            stack = self._stacks.setdefault(agent, FrameStack(self._depth))
-            frames = stack.push(frames, np.array([is_first]))
-            history = self._histories.setdefault(agent, deque(maxlen=self._depth))
-            history.append(deepcopy(obs))
-        return self._codec.decode_each(self.acting.act(frames))[0]
+        if not self._has_a_past:
+            return self._codec.decode_each(self.acting.act(frames))[0]
+        if self.stored.spec.is_multi_agent and agent is None:
+            raise InputError(
+                "each agent has its own stack of frames or memory: pass agent=its name"
+            )
+        past = self._pasts.setdefault(agent, _Past(self.acting, self._depth, 1))
+        past.observations.append(deepcopy(obs))
+        return self._codec.decode_each(past.act(frames, np.zeros(1, bool)))[0]
 
     def act_batch(self, obs: Any, mask: Any = None, *, first: Any = None) -> Any:
         """N observations → N actions, with a first axis on each array as a `VectorEnv` takes them.
 
-        `obs` and `mask` are batched likewise, or are lists. With `env.frame_stack`, `first` [N]
-        marks the observations that begin an episode.
+        `obs` and `mask` are batched likewise, or are lists. With `env.frame_stack` or
+        `algo.memory`, `first` [N] marks the observations that begin an episode.
         """
         frames = self._inputs.read_batch(obs, mask)
         count = len(next(iter(frames.values())))
-        if self._depth > 1:
-            is_first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
-            if is_first.shape != (count,) or self._batch_count not in (None, count):
-                raise InputError(
-                    "with env.frame_stack, every batch and its `first` must have the same length "
-                    "until reset() is called"
-                )
-            frames = self._batch_stack.push(frames, is_first | (self._batch_count is None))
-            self._batch_count: int | None = count
-        return self._codec.decode_batch(self.acting.act(frames))
+        if not self._has_a_past:
+            return self._codec.decode_batch(self.acting.act(frames))
+        is_first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
+        past = self._batch_past = self._batch_past or _Past(self.acting, self._depth, count)
+        if is_first.shape != (count,) or len(past.state) != count:
+            raise InputError(
+                "with env.frame_stack or algo.memory, every batch and its `first` must have the "
+                "same length until reset() is called"
+            )
+        return self._codec.decode_batch(past.act(frames, is_first))
 
     def q(self, obs: Any, action: Any, *, agent: Hashable = None) -> float:
         """The discounted return that the run's last checkpoint expects, in the task's own units.
 
-        `obs` needs its critic-only keys. With `env.frame_stack`, the frames before it are those
-        that `act` was given, and `obs` may be the last of them or the next.
+        `obs` needs its critic-only keys. With `env.frame_stack` or `algo.memory`, its past is what
+        `act` was given, and `obs` may be the last of that or the next.
         """
         critic, inputs = self._critic
-        history = [inputs.read_one(each, None) for each in self._histories.get(agent, ())]
+        past = self._pasts.get(agent) or _Past(self.acting, self._depth, 1)
+        history, state = [inputs.read_one(each, None) for each in past.observations], past.before
         frames = inputs.read_one(obs, None)
         if not history or not _are_equal(history[-1], frames):
             history.append(frames)
+            state = past.state
         stack = FrameStack(self._depth)
         for place, each in enumerate(history):
             frames = stack.push(each, np.array([place == 0]))
+        frames |= {STATE: state} if state.size else {}
         return float(critic.q(frames, self._codec.encode(action))[0])
 
     def reset(self) -> None:
-        """Call it when an episode begins, if the policy was trained with `env.frame_stack`."""
-        self._stacks: dict[Hashable, FrameStack] = {}
-        self._histories: dict[Hashable, deque[Any]] = {}
-        self._batch_stack, self._batch_count = FrameStack(self._depth), None
+        """Call it when an episode begins, if the policy has `env.frame_stack` or `algo.memory`."""
+        self._pasts: dict[Hashable, _Past] = {}
+        self._batch_past: _Past | None = None
 
     @cached_property
     def _critic(self) -> tuple[StoredCritic, PolicyInputs]:

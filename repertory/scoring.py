@@ -1,20 +1,24 @@
-"""Runs a trained policy on its environment, in this process: to score it, or to film it."""
+"""Runs a trained policy on its environment, in this process: to score, film or record it."""
 
 import os
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import gymnasium as gym
 import numpy as np
 
-from actors.envs.copies import Purpose
+from actors.datasets.recording import play_episode, require_free_id, write_dataset
+from actors.envs.copies import Copies, Purpose, draw_seed
 from actors.envs.environments import Environments, Expected
 from actors.envs.seeding import global_generators_restored
 from actors.evaluator import Evaluation, Evaluator
 from actors.settings import EvalSettings
 from actors.video import FORMATS, Camera, Filming
 from protos.support.errors import InputError
+from protos.support.extras import require
 from protos.support.notices import forget_warnings
+from protos.wording import require_same_spaces
 from repertory.store.directory import write_output
 
 if TYPE_CHECKING:
@@ -59,3 +63,27 @@ def record_video(
         while (video := filming.step()) is None:
             pass
     write_output(Path(path), video)
+
+
+def record_dataset(
+    policy: "Policy",
+    dataset_id: str,
+    episodes: int = 10,
+    seed: int = 0,
+    max_episode_steps: int | None = None,
+) -> Path:
+    """Writes episodes without noise into Minari's local store. Returns the data set's folder."""
+    if episodes < 1 or seed < 0:
+        raise InputError("a data set needs at least one episode, and a seed of 0 or more")
+    require("minari", "h5py")
+    folder, stored, rng = require_free_id(dataset_id), policy.stored, np.random.default_rng(seed)
+    steps = max_episode_steps or EvalSettings().max_episode_steps
+    purpose = Purpose(evaluation=True)
+    with global_generators_restored(), closing(Copies(stored.env, 1, rng, purpose)) as copies:
+        require_same_spaces(copies.spec, stored.spec, "the policy")
+        if not isinstance(env := copies.envs[0], gym.Env):
+            raise InputError("Minari records one gymnasium.Env, not a VectorEnv or many agents")
+        seeds = (draw_seed(rng) for _ in range(episodes))
+        played = (play_episode(env, stored.spec, policy, each, steps) for each in seeds)
+        write_dataset(dataset_id, env, played, f"{stored.algo.name} on {stored.env.id}")
+    return folder

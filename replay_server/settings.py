@@ -1,12 +1,18 @@
 """The `replay` section of the config."""
 
+import os
 from typing import Annotated, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
-from protos.support.settings import AsList, Count, Section, Share
+from protos.support.settings import AsList, Count, Natural, Rate, Section, Share
 
 Address = Annotated[str, StringConstraints(pattern=r"^[\w.:\[\]-]+:\d{1,5}$")]
+Name = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name),
+]
 
 
 class ReplaySettings(Section):
@@ -24,6 +30,13 @@ class ReplaySettings(Section):
     """Draw rows by their last error, not uniformly."""
     alpha: Share = 0.5
     """Exponent on priorities."""
+    hindsight: Annotated[Natural, Field(le=64)] | None = None
+    """Store each step this many more times, with a goal that its episode went on to achieve.
+    Unset: 4 for a goal environment, else 0."""
+    demos: Annotated[tuple[Name, ...], AsList] = ()
+    """Minari data sets to learn from beside live rows: their ids, or their folders."""
+    demo_share: Annotated[Rate, Field(lt=1)] = 0.5
+    """The share of each batch that comes from them."""
     save: bool | None = None
     """Save replay with checkpoints. Unset means true."""
 

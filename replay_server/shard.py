@@ -12,7 +12,7 @@ import numpy as np
 from protos.codec import MalformedError
 from protos.data import FIRST_PRIORITY, Rows, count_rows
 from protos.replay_pb2 import ShardStats
-from protos.rows import are_transitions
+from protos.rows import are_sequences, are_transitions
 from protos.transport import MAX_MESSAGE_BYTES
 from replay_server.origin import after_insert
 from replay_server.samplers import PrioritizedSampler, UniformSampler
@@ -213,7 +213,7 @@ class Shard:
 
 
 def _check_transitions(rows: Rows) -> None:
-    if not are_transitions(rows):
+    if not (are_transitions(rows) or are_sequences(rows)):
         raise MalformedError(
             "transitions have action, reward, discount, obs.PART and next_obs.PART"
         )

@@ -43,13 +43,13 @@ class ActionCodec:
             return parts[0]
         return [_nest(self._actions, iter(values)) for values in zip(*parts, strict=True)]
 
-    def encode(self, action: Any) -> np.ndarray:
+    def encode(self, action: Any, root: str = "action") -> np.ndarray:
         """One of the environment's actions → a batch of one internal action."""
         actions = self._actions
         row = np.zeros(actions.amounts + len(actions.choices))
         for path, part, columns in self._columns:
-            name = subscripts("action", path)
-            values = as_array(reach(action, path, "action"), np.dtype(np.float64), name).ravel()
+            name = subscripts(root, path)
+            values = as_array(reach(action, path, root), np.dtype(np.float64), name).ravel()
             if len(values) != len(row[columns]):
                 raise InputError(f"{name} has {len(values)} elements, not {len(row[columns])}")
             if not _contains(part, values):

@@ -10,7 +10,7 @@ from actors.envs import calls
 from actors.envs.action_codec import ActionCodec
 from actors.envs.dm_adapter import DISCOUNT
 from actors.envs.observer import Observed, Observer
-from actors.envs.simulator import EpisodeStep, SimulatorStep, overlay
+from actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
 from protos.data import Arrays
 
 
@@ -24,7 +24,7 @@ class EnvList:
         self._codec = ActionCodec(observer.spec.actions)
         self._running = np.ones(self.copies, bool)
         self._observed: list[Observed] = [[] for _ in envs]
-        self._infos: list[Mapping[str, Any]] = [{} for _ in envs]
+        self._returned: list[tuple[Any, Mapping[str, Any]]] = [(None, {}) for _ in envs]
 
     def reset(self, seeds: list[int]) -> Arrays:
         self._running = np.ones(self.copies, bool)
@@ -36,6 +36,7 @@ class EnvList:
     def step(self, actions: np.ndarray) -> SimulatorStep:
         each, count = self._codec.decode_each(actions), self.copies
         rewards, continuations, dones = [0.0] * count, [1.0] * count, [False] * count
+        executed = {}
         for i in self._running.nonzero()[0].tolist():
             env = self._envs[i]
             obs, reward, terminated, truncated, info = calls.step(env, each[i])
@@ -43,14 +44,22 @@ class EnvList:
             dones[i] = bool(terminated or calls.as_number(truncated, "truncated"))
             rewards[i] = calls.as_number(reward, "the reward")
             continuations[i] = 0.0 if terminated else info.get(DISCOUNT, 1.0)
-            self._observed[i], self._infos[i] = self._observer.read(obs, info, env, dones[i]), info
+            self._observed[i] = self._observer.read(obs, info, env, dones[i])
+            self._returned[i] = obs, info
+            if EXECUTED_ACTION in info:
+                executed[i] = info[EXECUTED_ACTION]
         frames, acted = self._observer.encode(self._observed), self._running
         reward, done = np.array(rewards, np.float64), np.array(dones)
         episodes = EpisodeStep(reward, acted, done)
-        return SimulatorStep(frames, reward, np.array(continuations), done, acted, episodes)
+        return SimulatorStep(
+            frames, reward, np.array(continuations), done, acted, episodes, executed
+        )
 
     def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
-        return [self._infos[copy]]
+        return [self._returned[copy][1]]
+
+    def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
+        return self._returned[stream]
 
     def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
         first = result.done | abandon

@@ -1,20 +1,23 @@
 """A batch of environments in Repertory's own terms, with its episodes accounted for."""
 
 import math
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from actors.envs.action_codec import ActionCodec
 from actors.envs.copies import Copies, Purpose, draw_seed
 from actors.envs.encoding import FrameStack
 from actors.envs.env_list import EnvList
 from actors.envs.episodes import Episode, read_info, read_success
 from actors.envs.faults import FaultWatch
+from actors.envs.goals import GoalStep, assess_goals
 from actors.envs.multi_agent import MultiAgentSimulator
 from actors.envs.observer import Observer
-from actors.envs.simulator import Simulator, SimulatorStep
+from actors.envs.simulator import EXECUTED_ACTION, Simulator, SimulatorStep
 from actors.envs.vector import VectorSimulator
 from actors.envs.wrappers import declared_step_limit
 from actors.settings import EnvSettings
@@ -31,13 +34,15 @@ class Step(NamedTuple):
     """One step of N streams. Every array is [N, ...]."""
 
     obs: Arrays
-    action: np.ndarray
+    action: np.ndarray  # the one that was executed
     reward: np.ndarray
     continuation: np.ndarray  # 0 on termination, else 1 or the environment's own discount
     next_obs: Arrays
     valid: np.ndarray  # false for reset steps, faulty ones, and streams without an agent
     last: np.ndarray  # the stream went no further, for whatever reason
     dropped: np.ndarray  # its episode has a fault
+    goals: Mapping[int, GoalStep] = {}  # of each valid stream, with `keeps_goals`
+    state: np.ndarray | None = None  # that of a policy with memory, before it acted
 
 
 class Expected(NamedTuple):
@@ -79,6 +84,8 @@ class Environments:
         self.faults: list[str] = []
         # Which copies [copies] have ended an episode in the last step, for whatever reason.
         self.has_ended = np.zeros(self.copies, bool)
+        self.keeps_goals = False
+        self._codec = ActionCodec(self.spec.actions)
         self._stack = FrameStack(settings.frame_stack)
         self._watch = FaultWatch(self.spec, self.copies, self._simulator.streams_each)
         self._cap = max_episode_steps or np.inf
@@ -106,15 +113,25 @@ class Environments:
         ended = counts & (progress.done | (self._lengths >= self._cap))
         for copy in ended.nonzero()[0].tolist():
             self._finish(copy, result)
+        dropped = is_faulty.repeat(each)
+        valid = result.acted & ~dropped
+        # Before the next episodes begin, which may overwrite what the environments returned.
+        if result.executed and not self._settings.legacy_reading:
+            actions = self._as_executed(actions, result.executed, valid)
+        goals = self._goal_steps(valid) if self.keeps_goals else {}
         abandon = is_faulty | (ended & ~progress.done)
         frames, first = self._simulator.carry_on(result, abandon)
         last = result.done | first
         self.has_ended = progress.done | abandon if self.spec.is_multi_agent else last
         self._returns[self.has_ended] = self._lengths[self.has_ended] = 0
         self._observe(frames, first)
-        dropped = is_faulty.repeat(each)
-        valid, reward = result.acted & ~dropped, result.reward
-        return Step(obs, actions, reward, result.continuation, next_obs, valid, last, dropped)
+        reward, continuation = result.reward, result.continuation
+        return Step(obs, actions, reward, continuation, next_obs, valid, last, dropped, goals)
+
+    def of_each_stream(self) -> list[Any]:
+        """The environment that each stream comes from."""
+        envs = self._built.envs
+        return [envs[stream * len(envs) // self.size] for stream in range(self.size)]
 
     def render(self) -> Any:
         """The first environment's picture, if it draws arrays."""
@@ -124,9 +141,11 @@ class Environments:
         return picture[0] if isinstance(picture, tuple | list) else picture
 
     def task(self) -> Task:
-        settings = self._settings
-        limit = settings.max_episode_steps or declared_step_limit(self._built.envs[0])
-        return Task(self.spec, limit and math.ceil(limit / settings.action_repeat))
+        """It may step a goal environment, so `reset` must follow."""
+        settings, env = self._settings, self._built.envs[0]
+        limit = settings.max_episode_steps or declared_step_limit(env)
+        decisions = limit and math.ceil(limit / settings.action_repeat)
+        return Task(self.spec, decisions, assess_goals(env, self.spec))
 
     def close(self) -> None:
         self._built.close()
@@ -154,6 +173,19 @@ class Environments:
             )
         return simulator, observer.spec
 
+    def _as_executed(
+        self, actions: np.ndarray, executed: Mapping[int, Any], valid: np.ndarray
+    ) -> np.ndarray:
+        actions = actions.copy()
+        for stream, action in executed.items():
+            if valid[stream] and action is not None:
+                actions[stream] = self._codec.encode(action, f"info[{EXECUTED_ACTION!r}]")[0]
+        return actions
+
+    def _goal_steps(self, valid: np.ndarray) -> dict[int, GoalStep]:
+        streams = np.flatnonzero(valid).tolist()
+        return {each: GoalStep.copied_from(*self._simulator.returned(each)) for each in streams}
+
     def _observe(self, frames: Arrays, first: np.ndarray) -> None:
         self.obs = self._stack.push(self._watch.admit(frames, first), first)
 
@@ -177,7 +209,7 @@ class Environments:
 
 
 def read_task(settings: EnvSettings) -> Task:
-    """Builds one environment, only to read its spaces, its limit and any action mask."""
+    """Builds one environment, only to read its spaces, its limit, its goals and any action mask."""
     with closing(Environments(settings, 1, np.random.default_rng(0))) as envs:
         return envs.task()
 

@@ -8,7 +8,7 @@ import numpy as np
 from actors.envs import calls
 from actors.envs.action_codec import ActionCodec
 from actors.envs.observer import Observed, Observer
-from actors.envs.simulator import EpisodeStep, SimulatorStep
+from actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep
 from protos.data import Arrays
 from protos.support.errors import InputError
 
@@ -70,8 +70,8 @@ class MultiAgentSimulator:
     def step(self, actions: np.ndarray) -> SimulatorStep:
         each, count = self._codec.decode_each(actions), len(actions)
         episodes = EpisodeStep(np.zeros(self.copies), *np.zeros((2, self.copies), bool))
-        flags = np.zeros((2, count), bool)
-        result = SimulatorStep({}, np.zeros(count), np.ones(count), flags[0], flags[1], episodes)
+        done, acted = np.zeros((2, count), bool)
+        result = SimulatorStep({}, np.zeros(count), np.ones(count), done, acted, episodes, {})
         for copy, team in enumerate(self._teams):
             if team.is_running:
                 episodes.reward[copy] = self._step(team, each, result)
@@ -81,6 +81,9 @@ class MultiAgentSimulator:
 
     def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
         return list(self._teams[copy].infos.values())
+
+    def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
+        raise InputError("replay.hindsight cannot go with many agents")
 
     def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
         first = np.zeros(len(result.done), bool)
@@ -116,6 +119,8 @@ class MultiAgentSimulator:
             result.continuation[at] = not (terminations.get(agent) or has_vanished)
             result.reward[at] = calls.as_number(rewards.get(agent, 0), "each agent's reward")
             result.done[at], result.acted[at] = is_final, True
+            if EXECUTED_ACTION in team.infos[agent]:
+                result.executed[at] = team.infos[agent][EXECUTED_ACTION]
         # One that has ended, and is still listed beside live ones, goes on as a new stream.
         joining = [agent for agent in env.agents if agent not in team.seats] if live else []
         team.arrivals = {

@@ -6,10 +6,14 @@ from typing import Any
 import gymnasium as gym
 
 from actors.envs.dm_adapter import DISCOUNT
+from actors.envs.simulator import EXECUTED_ACTION
 
 
 class ActionRepeat(gym.Wrapper):
-    """Sums the rewards of `times` steps, or of fewer if the episode ends."""
+    """Sums the rewards of `times` steps, or of fewer if the episode ends.
+
+    If any of them is overridden, the last override stands for all.
+    """
 
     def __init__(self, env: gym.Env, times: int) -> None:
         super().__init__(env)
@@ -19,12 +23,14 @@ class ActionRepeat(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         total: Any = 0.0
-        discount = 1.0
+        discount, override = 1.0, {}
         for _ in range(self.times):
             # An environment may change its action in place.
             obs, reward, terminated, truncated, info = self.env.step(deepcopy(action))
             total = total + reward
             discount *= info.get(DISCOUNT, 1.0)
+            if info.get(EXECUTED_ACTION) is not None:
+                override = {EXECUTED_ACTION: deepcopy(info[EXECUTED_ACTION])}
             if terminated or truncated:
                 break
-        return obs, total, terminated, truncated, info | {DISCOUNT: discount}
+        return obs, total, terminated, truncated, info | override | {DISCOUNT: discount}

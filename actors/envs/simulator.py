@@ -7,6 +7,9 @@ import numpy as np
 
 from protos.data import Arrays
 
+# The key of `info` with the action that was really taken, where something overrode the policy.
+EXECUTED_ACTION = "executed_action"
+
 
 class EpisodeStep(NamedTuple):
     """What one step did to the episodes of E environments. Every array is [E]."""
@@ -25,6 +28,7 @@ class SimulatorStep(NamedTuple):
     done: np.ndarray
     acted: np.ndarray  # false where the step only reset the environment, or left it out
     episodes: EpisodeStep
+    executed: dict[int, Any]  # by stream, in the environment's own form
 
 
 class Simulator(Protocol):
@@ -44,6 +48,9 @@ class Simulator(Protocol):
 
     def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
         """The latest `info` of each agent that has taken part in this environment's episode."""
+
+    def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
+        """The observation and `info` of a stream that has just acted, until `carry_on`."""
 
     def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """Starts the episodes that are due, and new ones in place of those to `abandon` [E].

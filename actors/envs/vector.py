@@ -13,7 +13,7 @@ from actors.envs import calls
 from actors.envs.action_codec import ActionCodec
 from actors.envs.encoding import as_array
 from actors.envs.observer import Observer, item_of
-from actors.envs.simulator import EpisodeStep, SimulatorStep, overlay
+from actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
 from protos.data import Arrays
 from protos.support.errors import InputError
 
@@ -54,6 +54,9 @@ class VectorSimulator:
         self._resetting = np.zeros(self.copies, bool)
         self._frames: Arrays = {}
         self._info: Mapping[str, Any] = {}
+        self._obs: Any = None
+        # Where `_obs` and `_info` are of the next episode already.
+        self._has_restarted = np.zeros(self.copies, bool)
         self._has_stepped = False
         # Of the observations, if they are torch tensors, and of the actions, if they must be.
         self._obs_device = self._action_device = None
@@ -67,21 +70,32 @@ class VectorSimulator:
 
     def step(self, actions: np.ndarray) -> SimulatorStep:
         obs, reward, terminated, truncated, info = self._step(self._codec.decode_batch(actions))
-        self._info, acted = info, ~self._resetting
+        self._obs, self._info, acted = obs, info, ~self._resetting
         terminated = self._column(terminated, "terminated") != 0
         done = (terminated | (self._column(truncated, "truncated") != 0)) & acted
         has_reset = self._mode == AutoresetMode.SAME_STEP
         is_final = np.zeros_like(done) if has_reset else done
         frames = self._frames = self._observer.read_batch(obs, info, self._env, is_final)
-        if has_reset and done.any():
+        self._has_restarted = done & has_reset
+        if self._has_restarted.any():
             frames = self._with_final_frames(frames, done, terminated)
         reward = np.where(acted, self._column(reward, "the reward"), 0.0)
         episodes = EpisodeStep(reward, acted, done)
-        return SimulatorStep(frames, reward, 1.0 - terminated, done, acted, episodes)
+        executed = self._executed(acted)
+        return SimulatorStep(frames, reward, 1.0 - terminated, done, acted, episodes, executed)
 
     def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
         info = item_of(self._info, copy, self.copies)
         return [info.get("final_info") or info]
+
+    def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
+        obs = self._final_observations() if self._has_restarted[stream] else self._obs
+        if obs is None:
+            raise InputError(
+                "replay.hindsight: a VectorEnv that resets in the same step must give "
+                'info["final_obs"]'
+            )
+        return item_of(obs, stream, self.copies), self.last_infos(stream)[0]
 
     def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """One abandoned episode restarts them all: a simulator with many agents need not be able
@@ -110,6 +124,16 @@ class VectorSimulator:
                 self._action_device = self._obs_device
         return calls.step(self._env, _as_tensors(actions, self._action_device))
 
+    def _executed(self, acted: np.ndarray) -> dict[int, Any]:
+        if EXECUTED_ACTION not in self._info and "final_info" not in self._info:
+            return {}
+        streams = acted if EXECUTED_ACTION in self._info else self._has_restarted
+        infos = {stream: self.last_infos(stream)[0] for stream in np.flatnonzero(streams).tolist()}
+        return {at: info[EXECUTED_ACTION] for at, info in infos.items() if EXECUTED_ACTION in info}
+
+    def _final_observations(self) -> Any:
+        return next((self._info[key] for key in _FINAL_KEYS if key in self._info), None)
+
     def _column(self, values: Any, name: str) -> np.ndarray:
         column = as_array(values, np.dtype(np.float64), name).ravel()
         if len(column) != self.copies:
@@ -121,8 +145,7 @@ class VectorSimulator:
     def _with_final_frames(
         self, frames: Arrays, done: np.ndarray, terminated: np.ndarray
     ) -> Arrays:
-        final = next((self._info[key] for key in _FINAL_KEYS if key in self._info), None)
-        if final is None:
+        if (final := self._final_observations()) is None:
             if (done & ~terminated).any():
                 raise InputError(
                     'a VectorEnv that resets in the same step must give info["final_obs"] when it '

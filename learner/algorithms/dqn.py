@@ -76,7 +76,7 @@ class DQN(Algorithm):
         self.values = make_values(settings, settings.loss, context.reward_scale)
         network = QNetwork(context.spec, settings)
         self.choices = network.choices
-        self.policy = Trainable(network, settings, settings.lr, context.device)
+        self.policy = Trainable(network, settings, settings.lr, context.device, context.encoder)
         self.target_policy = Follower(self.policy, settings.tau)
 
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from learner.settings import AlgorithmSettings, CriticSettings
-from learner.sizes import UserWeights, body_outputs, critic_outputs
+from learner.sizes import UserWeights, body_outputs, critic_outputs, encoded
 from learner.torch_state import seeded_initializers
 from protos.spec import EnvSpec, Shapes
 from protos.support.errors import InputError
@@ -88,6 +88,8 @@ _Recipe = tuple[str, Callable[[], nn.Module], Callable[[nn.Module], Tensor]]
 
 
 def _recipes(spec: EnvSpec, settings: AlgorithmSettings) -> Iterator[_Recipe]:
+    spec = encoded(spec, settings)
+
     """For each of the user's networks: its key, how to build it, and how to run it."""
 
     def recipe(key: str, shapes: Shapes, outputs: int, *sizes: int) -> _Recipe:

@@ -40,6 +40,7 @@ class CopyPlan(NamedTuple):
     schema: Schema
     capacities: Sequence[int]  # of each shard
     alpha: float  # the exponent on priorities, or 0 to draw uniformly
+    # How many rows show a frame in one column.
     frame_stack: int = 1
     # New images that a row brings, on average. Short episodes bring more than one.
     images_per_row: float = 1.0

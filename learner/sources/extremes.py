@@ -22,7 +22,7 @@ class LargestRewards:
 
     def add(self, rewards: np.ndarray, keys: np.ndarray | None = None) -> None:
         """`keys` [N, 3] tell rows apart. Without them, every row is a new one."""
-        sizes = np.abs(rewards)
+        sizes = np.abs(rewards).max(tuple(range(1, rewards.ndim)))
         is_large = sizes > (self.sizes[-1] if len(self.sizes) == KEPT else 0)
         if not is_large.any():
             return
@@ -45,7 +45,8 @@ class ObservationPeaks:
         for name, column in rows.items():
             role, _, part = name.partition(".")
             if role in OBSERVATION_ROLES and part.endswith(VECTOR):
-                self._peaks[part] = np.maximum(np.abs(column).max(0), self._peaks.get(part, 0))
+                peaks = np.abs(column).reshape(-1, column.shape[-1]).max(0)
+                self._peaks[part] = np.maximum(peaks, self._peaks.get(part, 0))
 
     def take(self) -> Arrays:
         """Those of the rows added since the last call."""

@@ -77,7 +77,9 @@ class ResidentReplay(BatchSource):
         if not self._is_survey_due:
             return None
         count = FIRST_SURVEY_ROWS if self._surveyed_peak is None else SURVEY_ROWS
-        row_bytes = self.copy.plan.schema.with_digests().row_bytes
+        schema = self.copy.plan.schema
+        row_bytes = schema.with_digests().row_bytes
+        count //= schema.steps_per_row
         count = min(count, max(self._batch_size, SURVEY_BYTES // row_bytes))
         largest = self.copy.largest_rewards
         self._is_survey_due, self._surveyed_peak = False, largest.peak

@@ -1,5 +1,6 @@
 """The base of every config section, and value types that read numbers as people type them."""
 
+import os
 import re
 from copy import deepcopy
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ def _items(value: Any) -> Any:
     """Accepts `a,b` for a list, since `ray submit` cannot pass brackets or spaces."""
     if isinstance(value, str):
         return [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
-    return [value] if isinstance(value, int | float | dict) else value
+    return [value] if isinstance(value, int | float | dict | os.PathLike) else value
 
 
 def _keyword(value: Any) -> Any:

@@ -9,15 +9,18 @@ from typer import Argument, Option
 
 Source = Annotated[Path, Argument(metavar="DIR", help="A run directory, or a policy file.")]
 Best = Annotated[bool, Option("--best", help="The best-scoring policy, not the last.")]
+Episodes = Annotated[int, Option(metavar="N", min=1)]
+Seed = Annotated[int, Option(metavar="N", min=0)]
+StepCap = Annotated[
+    int | None, Option(metavar="N", min=1, help="Cut episodes here. [default: 10000]")
+]
 
 
 def evaluate(
     source: Source,
-    episodes: Annotated[int, Option(metavar="N", min=1)] = 10,
-    seed: Annotated[int, Option(metavar="N", min=0)] = 0,
-    max_episode_steps: Annotated[
-        int | None, Option(metavar="N", min=1, help="Cut episodes here. [default: 10000]")
-    ] = None,
+    episodes: Episodes = 10,
+    seed: Seed = 0,
+    max_episode_steps: StepCap = None,
     best: Best = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     video: Annotated[
@@ -62,8 +65,23 @@ def export(
     from repertory.policy import load_policy
 
     policy = load_policy(source, best)
-    inputs, outputs = export_onnx(policy, onnx), output_names(policy.stored.spec)
+    inputs, outputs = export_onnx(policy, onnx), output_names(policy)
     names, are = ", ".join(f"`{name}`" for name in outputs), "s are" if outputs[1:] else " is"
     print(f"Wrote {onnx}. Its output{are} {names}, and its inputs are:")
     for name, description in inputs.items():
         print(f"  {name}: {description}")
+
+
+def record(
+    source: Source,
+    dataset: Annotated[str, Option(metavar="ID", help="The new data set's id, as NAME-v0.")],
+    episodes: Episodes = 10,
+    seed: Seed = 0,
+    max_episode_steps: StepCap = None,
+    best: Best = False,
+) -> None:
+    """Write episodes of a run's policy as a Minari data set, for --demos."""
+    from repertory.policy import load_policy, record_dataset
+
+    folder = record_dataset(load_policy(source, best), dataset, episodes, seed, max_episode_steps)
+    print(f"Wrote {episodes:,} episodes to {folder}")

@@ -34,6 +34,9 @@ def train_or_show(
     run_dir: Annotated[Text, _value("DIR", "Where the run is kept.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --run-dir.")] = False,
     init_from: Annotated[Text, _value("DIR", "Start from another run's networks.")] = None,
+    demos: Annotated[
+        list[str] | None, _value("DATASET", "A Minari id or folder to learn from too.")
+    ] = None,
     inline: Annotated[bool, Option("--inline", help="One process, without Ray.")] = False,
     address: Annotated[Text, _value("RAY_ADDRESS", "The cluster to join, or auto.")] = None,
     device: Annotated[Text, _value("auto|cpu|cuda", "Where the learner runs.")] = None,
@@ -52,7 +55,7 @@ def train_or_show(
         "env": {"id": env},
         "algo": {"name": algo},
         "actors": {"count": actors},
-        "replay": {"shards": shards},
+        "replay": {"shards": shards, "demos": demos or None},
         "learner": {"device": device},
         "cluster": {"address": address},
         "metrics": {"port": metrics_port},
@@ -81,7 +84,7 @@ def train_or_show(
         from actors.envs.environments import read_task
         from repertory.machine import this_machine
 
-        config = config.fitted_to(*read_task(config.env), this_machine())
+        config = config.fitted_to(read_task(config.env), this_machine())
     print(to_yaml(config), end="")
 
 

@@ -3,14 +3,15 @@
 They lie above those of the algorithm, and beneath whatever the user gave.
 """
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from learner.settings import AlgorithmSettings, CriticSettings, SACSettings
-from protos.data import blank_rows
-from protos.spec import Leaf, Task
+from protos.spec import Goals, Leaf, Task
+from protos.support.errors import InputError
+from protos.support.notices import warn_once
 from repertory.machine import Machine
-from replay_server.storage import stored_row_bytes
 
 if TYPE_CHECKING:
     from repertory.config.schema import Config
@@ -42,12 +43,14 @@ _YIELDS_TO = {
 SHAPING = (
     *("hidden", "layer_norm", "residual", "atoms", "critics", "shared_encoder"),
     *("critic_hidden", "critic_layer_norm", "critic_residual", "sparse_obs", "center_images"),
+    *("memory", "memory_size"),
 )
 MIN_CAMERA_SIDE = 48
 FINAL_LR_SHARE = 0.1
 # An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
 HORIZONS = 5
 FEW_AMOUNTS, LONG_EPISODE = 2, 500
+HINDSIGHT_GOALS = 4
 
 _DELAYED_POLICY = {"algo.batch_size": 128, "algo.policy_period": 2}
 _CATEGORICAL_CRITIC = {"algo.atoms": 51, "algo.critic_layer_norm": True}
@@ -68,8 +71,6 @@ _BY_ALGORITHM: dict[str, Choices] = {
 
 def fitted_defaults(config: "Config", task: Task, machine: Machine) -> dict[str, dict[str, Any]]:
     """By section. `config` has its algorithm chosen."""
-    if config.run.defaults == "plain":
-        return {}
     given = {f"{name}.{key}" for name, section in config.given().items() for key in section}
     layer: dict[str, dict[str, Any]] = {}
     for choices in _choose(config, task, machine):
@@ -80,9 +81,26 @@ def fitted_defaults(config: "Config", task: Task, machine: Machine) -> dict[str,
     return layer
 
 
+def hindsight_goals(config: "Config", goals: Goals) -> int:
+    """`replay.hindsight`: as given, or else on wherever it can work."""
+    given, obstacle = config.replay.hindsight, goals.obstacle
+    if not obstacle and config.algorithm.standardize_rewards:
+        obstacle = "it cannot go with algo.standardize_rewards"
+    if not obstacle and config.algorithm.has_memory:
+        obstacle = "it cannot go with algo.memory, whose stored states are of the real goal"
+    if given and obstacle:
+        raise InputError(f"replay.hindsight is {given}, but {obstacle}")
+    if given is None and goals.exist and obstacle:
+        warn_once(f"Hindsight replay is off: {obstacle}")
+    return (0 if obstacle else HINDSIGHT_GOALS) if given is None else given
+
+
 def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]:
     """Later choices win."""
     algo = config.algorithm
+    if config.run.defaults == "plain":
+        yield _for_sequences(config)
+        return
     yield {"algo.final_lr": algo.lr * FINAL_LR_SHARE, "algo.sparse_obs": True}
     if task.episode_steps:
         yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, 0.95), 0.995)}
@@ -92,11 +110,32 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
         if task.spec.actions.size <= FEW_AMOUNTS and (task.episode_steps or 0) >= LONG_EPISODE:
             yield _SMALL_STEPS
     yield _for_images(config, task)
+    if config.replay.hindsight:
+        yield {"algo.n_step": 1, "pacing.samples_per_insert": (4, 64)}
+    if config.replay.demos:  # Without it, values run away on actions that they never show.
+        owner = "critic_" if isinstance(algo, CriticSettings) else ""
+        yield {f"algo.{owner}layer_norm": True}
     if config.run.defaults == "sample-efficient":
         yield _for_dear_steps(algo)
     if machine.has_gpu and config.learner.device != "cpu":
         yield _for_a_gpu(config, task)
-    yield _capacity_that_fits(config, task, machine)
+    yield (for_sequences := _for_sequences(config))
+    capacity = for_sequences.get("replay.capacity", config.replay.capacity)
+    yield _capacity_that_fits(config, task, machine, capacity)
+
+
+def _for_sequences(config: "Config") -> Choices:
+    """A row is many steps, so fewer of them do."""
+    if not config.algorithm.has_memory:
+        return {}
+    replay, share = config.replay, config.rows_per_env_step
+    given = config.given().get("replay", {})
+    warmup_rows = math.ceil(replay.warmup_rows * (1 if "warmup_rows" in given else share))
+    return {
+        "algo.batch_size": 16,
+        "replay.warmup_rows": warmup_rows,
+        "replay.capacity": max(math.ceil(replay.capacity * share), warmup_rows),
+    }
 
 
 def _for_dear_steps(algo: AlgorithmSettings) -> Choices:
@@ -135,14 +174,13 @@ def _is_from_a_camera(image: Leaf) -> bool:
     return is_rgb and min(sides) >= MIN_CAMERA_SIDE
 
 
-def _capacity_that_fits(config: "Config", task: Task, machine: Machine) -> Choices:
+def _capacity_that_fits(config: "Config", task: Task, machine: Machine, capacity: int) -> Choices:
     """The shards take at most a third of the free memory, and the learner's copy as much."""
-    replay, spec = config.replay, task.spec
+    replay = config.replay
     if machine.free_bytes is None or replay.addresses:
         return {}
-    row_bytes = stored_row_bytes(blank_rows(spec, 0), spec.frame_stack, replay.prioritized)
-    rows = int(machine.free_bytes / 3 / row_bytes)
-    if rows >= replay.capacity:
+    rows = int(machine.free_bytes / 3 / config.stored_row_bytes(task.spec))
+    if rows >= capacity:
         return {}
     # Rounded down to one digit, so that runs on one machine agree.
     return {"replay.capacity": max(rows - rows % 10 ** (len(str(rows)) - 1), replay.warmup_rows)}

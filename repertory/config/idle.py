@@ -21,6 +21,11 @@ def idle_settings(config: Config) -> Iterator[str]:
             not algo.normalize_obs,
             ["algo.sparse_obs", "algo.center_images"],
         ),
+        "replay.demos is empty": (not config.replay.demos, ["replay.demo_share"]),
+        "algo.memory is none": (
+            not algo.has_memory,
+            ["algo.memory_size", "algo.sequence_length", "algo.burn_in"],
+        ),
         "algo.atoms is set": (getattr(algo, "atoms", 0), ["algo.loss"]),
         "algo.noisy is false": (not getattr(algo, "noisy", False), ["algo.noisy_sigma"]),
         "algo.munchausen is 0": (

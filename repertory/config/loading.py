@@ -20,7 +20,7 @@ from repertory.store.mirror import Mirror
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
-_FORMAT_1: Layer = {"env": FORMAT_1_ENV, "run": {"defaults": "plain"}}
+_FORMAT_1: Layer = {"env": FORMAT_1_ENV, "run": {"defaults": "plain"}, "replay": {"hindsight": 0}}
 
 # These belong to one invocation.
 _NOT_INHERITED = {

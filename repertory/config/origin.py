@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Any
 
+from learner.sizes import sequence_layout
 from protos.replay_pb2 import ShardStats
 from protos.spec import EnvSpec
 from protos.support.errors import InputError
@@ -27,6 +28,8 @@ def row_origin(config: Config, spec: EnvSpec, run_id: str = "") -> str:
     env = config.env.model_dump(mode="json", exclude_defaults=True, exclude=_LEAVE_ROWS_ALONE)
     values = {f"env.{key}": value for key, value in env.items()}
     values |= {f"algo.{key}": getattr(config.algorithm, key) for key in ReturnSettings.model_fields}
+    if layout := sequence_layout(spec, config.algorithm):
+        values["algo.memory"] = layout._asdict()
     spaces = spec.model_dump(mode="json", exclude_defaults=True)
     values |= {"the observation space": spaces["leaves"], "the action space": spaces["actions"]}
     settings = {key: _abridge(value, key in _NEVER_SHOWN) for key, value in values.items()}

@@ -16,13 +16,16 @@ from pydantic import (
 from actors.settings import EnvSettings, ExplorationSettings, Wrapper
 from learner.algorithms import ALGORITHMS, DEFAULTS, default_algorithm
 from learner.settings import AlgorithmSettings
+from learner.sizes import frame_sharing, row_schema
+from protos.rows import stride_of
 from protos.spec import EnvSpec, Task
 from protos.support.errors import InputError
 from protos.support.hints import nearest
 from protos.support.settings import Section
 from repertory.config import sections
-from repertory.config.defaults import fitted_defaults
+from repertory.config.defaults import fitted_defaults, hindsight_goals
 from repertory.machine import Machine
+from replay_server.storage import stored_row_bytes
 
 Layer = dict[str, dict[str, Any]]
 
@@ -86,6 +89,8 @@ class Config(Section):
             )
         if self.run.inline and (self.cluster.address or self.replay.addresses):
             raise ValueError("an inline run cannot use cluster.address or replay.addresses")
+        if self.replay.demos and getattr(self.algo, "batch_size", None) == 1:
+            raise ValueError("replay.demos needs an algo.batch_size of at least 2")
         if self.run.resume and self.run.dir is None:
             raise ValueError("--resume needs --run-dir")
         second_copies = {
@@ -105,6 +110,25 @@ class Config(Section):
         assert isinstance(self.algo, AlgorithmSettings), "the environment has not been seen yet"
         return self.algo
 
+    @property
+    def rows_per_env_step(self) -> float:
+        """On average, once the rows that wait for an episode's end have come."""
+        if self.algorithm.has_memory:
+            return 1 / stride_of(self.algorithm.sequence_length)
+        return 1 + (self.replay.hindsight or 0)
+
+    def stored_row_bytes(self, spec: EnvSpec) -> int:
+        """An estimate of what one row takes in a shard."""
+        algo = self.algorithm
+        rows = row_schema(spec, algo).blank(0)
+        return stored_row_bytes(rows, frame_sharing(spec, algo), self.replay.prioritized)
+
+    @property
+    def demo_batch_rows(self) -> int:
+        """How many of a batch's rows are demonstrations."""
+        size, replay = self.algorithm.batch_size, self.replay
+        return min(max(round(size * replay.demo_share), 1), size - 1) if replay.demos else 0
+
     def given(self) -> Layer:
         """The settings as they were given, without any default."""
         return merge(self._given)
@@ -113,16 +137,14 @@ class Config(Section):
         """A copy with some settings changed: `config.replace(run={"seed": 1})`."""
         return Config(**merge(self.given(), as_layer(changes)))
 
-    def fitted_to(
-        self, spec: EnvSpec, episode_steps: int | None = None, machine: Machine | None = None
-    ) -> "Config":
+    def fitted_to(self, task: Task | EnvSpec, machine: Machine | None = None) -> "Config":
         """With the algorithm, if none is named, and the defaults that suit a task and a machine."""
-        config = self
+        config, task = self, task if isinstance(task, Task) else Task(task)
         if isinstance(self.algo, UnchosenAlgorithm):
-            config = self.replace(algo={"name": default_algorithm(spec)})
-        config._require_fit(spec)
-        defaults = fitted_defaults(config, Task(spec, episode_steps), machine or Machine())
-        return config.replace(**defaults) if defaults else config
+            config = self.replace(algo={"name": default_algorithm(task.spec)})
+        config._require_fit(task.spec)
+        config = config.replace(replay={"hindsight": hindsight_goals(config, task.goals)})
+        return config.replace(**fitted_defaults(config, task, machine or Machine()))
 
     def _require_fit(self, spec: EnvSpec) -> None:
         kind = spec.actions.kind
@@ -131,6 +153,11 @@ class Config(Section):
             raise InputError(
                 f"env.critic_only needs a critic apart from the policy, and {self.algo.name} has "
                 f"none. These do: {', '.join(fitting)}"
+            )
+        if self.algorithm.has_memory and spec.critic_only.leaves:
+            raise InputError(
+                "algo.memory cannot go with env.critic_only: the critic trains the memory, and "
+                "would have no need of it"
             )
         for key, value, choices in (
             ("algo.name", self.algo.name, fitting),

@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 
+from protos.data import Rows
+from protos.spec import EnvSpec
 from repertory.backends.clock import Clock, Jobs
 from repertory.config.loading import to_yaml
 from repertory.config.schema import Config
+from repertory.demos import keep_demos, load_demos
 from repertory.errors import RunFailedError
 from repertory.monitor.status import SaveStatus
 from repertory.store.checkpoints import Checkpoint, save_checkpoint
@@ -70,8 +73,12 @@ class Checkpointer:
         for jobs in self._files, self._replay_saves, self._uploads:
             jobs.check()
 
-    def begin(self, config: Config, changes: Changes, env_steps: int) -> None:
+    def load_demos(self, config: Config, spec: EnvSpec) -> Rows:
+        return load_demos(config, spec, self._directory.demos)
+
+    def begin(self, config: Config, demos: Rows, changes: Changes, env_steps: int) -> None:
         """Writes the config, with which the directory holds a run."""
+        keep_demos(config, demos, self._directory.demos)
         if changes:
             record_changes(self._directory, changes, env_steps)
         write_atomically(self._directory.config, to_yaml(config).encode())

@@ -103,6 +103,7 @@ class _InlineSchedule:
             weights.initial_networks,
             rows_to_come=sum(capacity - k.stats().result().size for k in self._links.values()),
             links=self._links,
+            demos=self._run.demos,
         )
 
     def _play_round(self) -> None:
@@ -195,7 +196,7 @@ class _InlineSchedule:
         self._learner.leave()
         for actor in self._actors:
             with self._backend.calling(_takes_too_long_to_leave):
-                actor.leave()
+                self._run.hear_last_rows(actor.leave())
         self._observe_shards()
         self._run.checkpointer.save_replay(self._links)
         self._run.wait_for_replay()

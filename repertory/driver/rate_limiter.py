@@ -18,18 +18,28 @@ class RateLimiter:
     "In flight" is what the actors need to stay busy, and "turn" the updates in one of the
     learner's turns. If replay turns cold again, E and U restart, so no loss is made up for in a
     burst.
+
+    Where an env step makes several rows, or a share of one, rows count as the env steps that make
+    them, and the band widens or narrows to match.
     """
 
-    def __init__(self, band: tuple[float, ...] | None, batch_size: int, warmup_rows: int) -> None:
+    def __init__(
+        self,
+        band: tuple[float, ...] | None,
+        batch_size: int,
+        warmup_rows: int,
+        rows_per_env_step: float = 1,
+    ) -> None:
         # In updates per env step.
-        self._band = None if band is None else (band[0] / batch_size, band[-1] / batch_size)
-        self._warmup_rows = warmup_rows
+        unit = batch_size / rows_per_env_step
+        self._band = None if band is None else (band[0] / unit, band[-1] / unit)
+        self._warmup_rows, self._rows_per_env_step = warmup_rows, rows_per_env_step
         self.env_steps = 0
         self.updates = 0
         self.is_warm = False
         self.turn_updates = 1.0
-        self._origin_env_steps = warmup_rows
-        self._origin_updates = self._late_rows = 0
+        self._origin_env_steps = self._in_env_steps(warmup_rows)
+        self._origin_updates = self._late_env_steps = 0
         self._settled_env_steps = -1
 
     def count(self, env_steps: int = 0, updates: int = 0) -> None:
@@ -38,16 +48,17 @@ class RateLimiter:
 
     def observe_replay(self, size: int, env_steps_then: int, unstored_rows: int = 0) -> None:
         """`env_steps_then` and `unstored_rows`, which actors held, are from when it was asked."""
+        missing, held = map(self._in_env_steps, (self._warmup_rows - size, unstored_rows))
         if size < self._warmup_rows:
-            self._origin_env_steps = env_steps_then + self._warmup_rows - size
+            self._origin_env_steps = env_steps_then + missing
             # Held rows may have earned their updates already, before replay was lost.
             spent = math.ceil(self.updates / self._band[1]) if self._band else 0
-            self._late_rows = min(unstored_rows, max(0, env_steps_then - spent))
+            self._late_env_steps = min(held, max(0, env_steps_then - spent))
             self._origin_updates = self.updates
         elif not self.is_warm:
             # Rows that were only held up earn their updates. Rows from a save earn none.
-            filled_at = env_steps_then - unstored_rows + self._warmup_rows - size
-            origin = max(self._origin_env_steps - self._late_rows, filled_at)
+            filled_at = env_steps_then - held + missing
+            origin = max(self._origin_env_steps - self._late_env_steps, filled_at)
             self._origin_env_steps = min(self._origin_env_steps, origin, env_steps_then)
         self.is_warm = size >= self._warmup_rows
         # Rows that actors still hold may yet make replay warm.
@@ -57,9 +68,9 @@ class RateLimiter:
         """Takes the number of updates that the learner can make in one turn."""
         self.turn_updates = max(1.0, updates)
 
-    def env_steps_allowed(self, in_flight_rows: int) -> float:
-        """`in_flight_rows` is what the live actors together need in order to stay busy."""
-        lead = self._origin_env_steps + in_flight_rows - self.env_steps
+    def env_steps_allowed(self, in_flight: int) -> float:
+        """`in_flight` is the env steps that the live actors together need in order to stay busy."""
+        lead = self._origin_env_steps + in_flight - self.env_steps
         if self._band is None:
             # Free actors still wait for a learner to exist, or they could spend the whole budget.
             return math.inf if self.updates else lead
@@ -79,6 +90,9 @@ class RateLimiter:
     def is_settled(self) -> bool:
         """Whether replay has been seen since the last env step, and no update is owed."""
         return self._settled_env_steps == self.env_steps and self.updates_owed() < 1
+
+    def _in_env_steps(self, rows: int) -> int:
+        return math.ceil(rows / self._rows_per_env_step)
 
     def _updates_due(self, per_env_step: float) -> float:
         earned = (self.env_steps - self._origin_env_steps) * per_env_step

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from actors.evaluator import Evaluation
+from protos.data import Rows
 from protos.replay_pb2 import ShardStats
 from protos.spec import Task
 from protos.support.errors import InputError
@@ -29,7 +30,7 @@ from repertory.machine import Machine
 from repertory.monitor.monitor import Monitor
 from repertory.monitor.status import FleetStatus, Status
 from repertory.result import EvaluationReport
-from repertory.roles.messages import LearningReport, RolloutReport
+from repertory.roles.messages import LastRows, LearningReport, RolloutReport
 from repertory.roles.plan import Plan
 from repertory.store.checkpoints import Checkpoint
 from repertory.store.policy_file import StoredPolicy
@@ -48,9 +49,10 @@ class Run:
     """Passes each report to the parts that own what it changes. A schedule reads the parts, and
     decides who works next."""
 
-    # These two exist once `has_plan`.
+    # These exist once `has_plan`.
     plan: Plan
     limiter: RateLimiter
+    demos: Rows
 
     def __init__(
         self,
@@ -87,17 +89,19 @@ class Run:
     def settle_plan(self, task: Task, machine: Machine) -> None:
         """Decides what had to wait until the environment was known."""
         spec, capacity = task.spec, self.config.replay.capacity
-        self.config = config = self.config.fitted_to(spec, task.episode_steps, machine)
-        if config.replay.capacity < capacity:
+        self.config = config = self.config.fitted_to(task, machine)
+        if config.replay.capacity < capacity * min(1, config.rows_per_env_step):
             logger.info(f"replay.capacity is {config.replay.capacity:,}, to fit in memory")
         self._restored.check_spaces(spec)
         for line in idle_settings(config):
             logger.warning("%s", line)
+        self.demos = self.checkpointer.load_demos(config, spec) if config.replay.demos else {}
         algo, band = config.algorithm, config.pacing.samples_per_insert
-        self.limiter = RateLimiter(band, algo.batch_size, config.replay.warmup_rows)
+        sizes = algo.batch_size, config.replay.warmup_rows, config.rows_per_env_step
+        self.limiter = RateLimiter(band, *sizes)
         invocation = self.state.totals().invocations
         self.plan = Plan(config, spec, self.access, invocation, self.checkpointer.run_id)
-        self.statistics.note_algorithm(algo.name, algo.batch_size)
+        self.statistics.note_algorithm(algo.name, algo.batch_size, config.rows_per_env_step)
         self._health = HealthWatch(algo)
         self.has_plan = True
 
@@ -111,13 +115,17 @@ class Run:
 
     def hear_rollout(self, actor: int, report: RolloutReport, actors: int) -> None:
         state = self.state
-        state.count_rollout(report.env_steps, len(report.episodes))
+        state.count_rollout(report.env_steps, report.rows, len(report.episodes))
         self.limiter.count(env_steps=report.env_steps)
         self.evaluations.note_training(report.episodes)
         self.statistics.note_rollout(report, actors, state.moment())
         if report.faults and self._clock.now() - self._fault_logged_at >= FAULT_LOG_EVERY_S:
             self._fault_logged_at = self._clock.now()
             logger.warning("Actor %d dropped an episode: %s", actor, report.faults[0])
+
+    def hear_last_rows(self, rows: LastRows) -> None:
+        self.state.count_rollout(0, rows.made, 0)
+        self.statistics.note_lost_rows(rows.lost)
 
     def hear_learning(self, report: LearningReport) -> None:
         self.state.count_updates(report.updates)
@@ -255,7 +263,7 @@ class Run:
 
     def _begin(self, report: LearningReport) -> None:
         config = self.config
-        self.checkpointer.begin(config, self._restored.changes, self.state.env_steps)
+        self.checkpointer.begin(config, self.demos, self._restored.changes, self.state.env_steps)
         self.state.begin()
         self.has_begun = True
         self.show()
@@ -264,6 +272,8 @@ class Run:
         )
         for line in describe_reading(self.plan.spec, config.env.ignore):
             logger.info("  %s", line)
+        if goals := config.replay.hindsight:
+            logger.info("  hindsight: each step is stored with %d more goals", goals)
         logger.info("Updates run as %s", report.update_method)
 
     def _conclude(self) -> None:

@@ -69,8 +69,9 @@ class RunState:
         if self.first_step_at is None:
             self.first_step_at = self._clock.now()
 
-    def count_rollout(self, env_steps: int, episodes: int) -> None:
+    def count_rollout(self, env_steps: int, rows: int, episodes: int) -> None:
         self._totals.env_steps += env_steps
+        self._totals.rows += rows
         self._totals.episodes += episodes
 
     def count_updates(self, updates: int) -> None:

@@ -50,6 +50,8 @@ SERIES = (
            ("algo", "device", "status")),
     Series("env_steps_total", "counter", "Env steps of training, across resumes.",
            lambda s: s.totals.env_steps),
+    Series("rows_total", "counter", "Rows made for replay, across resumes.",
+           lambda s: s.totals.rows),
     Series("updates_total", "counter", "Learner updates, across resumes.",
            lambda s: s.totals.updates),
     Series("episodes_total", "counter", "Training episodes finished.",

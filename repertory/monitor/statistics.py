@@ -29,6 +29,7 @@ class Statistics:
 
     def __init__(self, algorithm: str) -> None:
         self._algorithm, self._batch_size = algorithm, 0
+        self._rows_per_env_step = 1.0
         self._rollout = RolloutReport()
         self._learning: LearningReport | None = None
         self._shards: Mapping[int, ShardStats | None] = {}
@@ -42,8 +43,9 @@ class Statistics:
         self._records: deque[Record] = deque(maxlen=_MAX_PENDING)
         self._latencies: deque[tuple[str, float]] = deque(maxlen=_MAX_PENDING)
 
-    def note_algorithm(self, name: str, batch_size: int) -> None:
+    def note_algorithm(self, name: str, batch_size: int, rows_per_env_step: float) -> None:
         self._algorithm, self._batch_size = name, batch_size
+        self._rows_per_env_step = rows_per_env_step
 
     def note_rollout(self, report: RolloutReport, actors: int, now: Moment) -> None:
         self._rollout = report
@@ -112,6 +114,7 @@ class Statistics:
         return Measures(
             algorithm=self._algorithm,
             batch_size=self._batch_size,
+            rows_per_env_step=self._rows_per_env_step,
             device=learning.device if learning else None,
             env_steps_per_s=(now.env_steps - then.at.env_steps) / span_s,
             updates_per_s=(now.updates - then.at.updates) / span_s,

@@ -76,6 +76,7 @@ class Measures:
 
     algorithm: str = "auto"
     batch_size: int = 0
+    rows_per_env_step: float = 1.0
     device: str | None = None
     env_steps_per_s: float = 0.0
     updates_per_s: float = 0.0
@@ -101,7 +102,7 @@ class Measures:
 
     @property
     def samples_per_insert(self) -> float | None:
-        rate = self.env_steps_per_s
+        rate = self.env_steps_per_s * self.rows_per_env_step
         return self.updates_per_s * self.batch_size / rate if rate else None
 
     @property
@@ -151,6 +152,7 @@ class Status:
             "waiting_for": self.waiting_for,
             "algo": measures.algorithm,
             "env_steps": totals.env_steps,
+            "rows": totals.rows,
             "updates": totals.updates,
             "wall_s": round(totals.wall_s, 3),
             "eval_return": totals.eval_return,

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from actors.actor import Actor
-from actors.adders.n_step import NStepAdder
 from actors.envs.copies import Purpose
 from actors.envs.environments import Environments, Expected, read_task
 from actors.exploration.explorer import Explorer
@@ -15,9 +14,10 @@ from learner.acting import RolloutPolicy
 from learner.networks.users import import_networks
 from protos.data import Weights
 from protos.support.errors import InputError
+from repertory.adders import actors_adder
 from repertory.memory import require_room_for_actor
 from repertory.roles.connections import POLL_S, Connections
-from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
+from repertory.roles.messages import LEAVE_WAIT_S, LastRows, RolloutOrder, RolloutReport
 from repertory.roles.plan import Plan
 from replay_server.client.links import Link
 from replay_server.client.writer import ReplayWriter
@@ -44,8 +44,7 @@ class ActorRole:
         self._policy = RolloutPolicy(plan.spec, config.algorithm, seed=int(rng.integers(2**62)))
         self._policy_updates: int | None = None
         explorer = Explorer(config.exploration, plan.spec.actions, envs.size, rng)
-        adder = NStepAdder(config.algorithm, envs.size)
-        self._actor = Actor(envs, explorer, adder, self._writer)
+        self._actor = Actor(envs, explorer, actors_adder(config, envs, rng), self._writer)
         self._adds_noise = config.exploration.kind != "none"
         self._has_ended_episode = False
 
@@ -75,12 +74,12 @@ class ActorRole:
         report.elapsed_s = time.monotonic() - started
         return report
 
-    def leave(self) -> int:
-        """Gives replay every step that it has made. Returns how many rows replay did not take."""
+    def leave(self) -> LastRows:
+        """Gives replay every step that it has made."""
         self._actor.flush(drain=True)
         _wait_until(self._writer.all_stored, LEAVE_WAIT_S)
         self._actor.envs.close()
-        return self._writer.lost_rows + self._writer.unstored_rows
+        return LastRows(self._actor.rows, self._writer.lost_rows + self._writer.unstored_rows)
 
     def _collect(self, order: RolloutOrder, report: RolloutReport, deadline: float) -> None:
         while report.env_steps < order.max_env_steps and time.monotonic() < deadline:
@@ -101,6 +100,7 @@ class ActorRole:
             scales = self._actor.explorer.scales(order.run_env_steps)
             report.noise_scale = float(scales.mean()) * order.noise_multiplier
         report.episodes, envs.episodes = envs.episodes, []
+        report.rows, self._actor.rows = self._actor.rows, 0
         report.faults, envs.faults = envs.faults, []
         report.lost_rows, writer.lost_rows = writer.lost_rows, 0
         report.unstored_rows = writer.unstored_rows

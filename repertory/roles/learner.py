@@ -16,7 +16,7 @@ from learner.networks.users import check_user_networks, count_user_weights, impo
 from learner.sizes import footprint
 from learner.sources.device_copy import OutgrownError
 from learner.torch_state import torch_defaults
-from protos.data import Arrays
+from protos.data import Arrays, Rows
 from protos.support.errors import InputError
 from repertory import memory
 from repertory.roles.connections import POLL_S, Connections
@@ -45,6 +45,7 @@ class LearnerRole:
         life: int = 0,
         rows_to_come: int = 0,
         links: dict[int, Link] | None = None,
+        demos: Rows | None = None,
     ) -> None:
         config, algo, rng = plan.config, plan.config.algorithm, plan.rng("learner", life=life)
         use_gpu = use_gpu and has_usable_gpu(required=config.learner.device == "cuda")
@@ -59,7 +60,7 @@ class LearnerRole:
             self._connections = Connections(plan.access, links)
             self._connections.follow(dict(enumerate(config.replay.addresses)) or None)
             self._sources = SourceChooser(
-                plan, self._connections.links, device, rows_to_come, rng, reserved_bytes
+                plan, self._connections.links, device, rows_to_come, rng, reserved_bytes, demos
             )
             source, self._source_choice = self._sources.choose()
             options = config.learner

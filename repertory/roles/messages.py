@@ -57,6 +57,7 @@ class RolloutReport:
     """What an actor did in one turn."""
 
     env_steps: int = 0
+    rows: int = 0
     elapsed_s: float = 0.0
     waited_s: float = 0.0
     episodes: list[Episode] = field(default_factory=list)
@@ -74,6 +75,13 @@ class RolloutReport:
     latencies: list[tuple[str, float]] = field(default_factory=list)
     # The traceback that cut the turn short. The steps before it still count.
     error: str | None = None
+
+
+class LastRows(NamedTuple):
+    """How many rows an actor made as it left, and how many of all its rows replay did not take."""
+
+    made: int
+    lost: int
 
 
 @dataclass(frozen=True)

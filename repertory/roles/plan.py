@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from protos.data import blank_rows
 from protos.spec import EnvSpec
 from protos.transport import Access
 from repertory.config.origin import row_origin
@@ -13,7 +12,6 @@ from repertory.config.schema import Config
 from repertory.store.checkpoints import ROLES
 from replay_server.memory import require_memory
 from replay_server.shard import Shard
-from replay_server.storage import stored_row_bytes
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,7 @@ class Plan:
         return row_origin(self.config, self.spec, self.run_id) if is_needed else ""
 
     def require_replay_memory(self, shards_on_machine: int, available_bytes: int) -> None:
-        replay, spec = self.config.replay, self.spec
-        row_bytes = stored_row_bytes(blank_rows(spec, 1), spec.frame_stack, replay.prioritized)
+        replay, row_bytes = self.config.replay, self.config.stored_row_bytes(self.spec)
         require_memory(replay.shard_capacity * shards_on_machine, row_bytes, available_bytes)
 
     def first_copy_index(self, actor: int) -> int:

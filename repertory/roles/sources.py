@@ -7,12 +7,14 @@ import numpy as np
 import psutil
 import torch
 
+from learner.sizes import frame_sharing, row_schema
+from learner.sources.demos import Demonstrations, MixedSource
 from learner.sources.device_copy import CopyPlan, DeviceCopy
 from learner.sources.resident import ResidentReplay
 from learner.sources.source import BatchSource
 from learner.sources.streamed import StreamedReplay, batches_per_sample
+from protos.data import Rows
 from protos.replay_pb2 import ShardStats
-from protos.rows import Schema
 from protos.support.errors import InputError
 from protos.transport import MAX_MESSAGE_BYTES
 from repertory.memory import in_units
@@ -48,13 +50,16 @@ class SourceChooser:
         rows_to_come: int,
         rng: np.random.Generator,
         reserved_bytes: int = 0,
+        demos: Rows | None = None,
     ) -> None:
         self._config, self._spec = plan.config, plan.spec
-        self._schema = Schema.for_env(plan.spec)
+        self._schema = row_schema(plan.spec, plan.config.algorithm)
         self._links = links
         self._device = device
         self._rows_to_come = rows_to_come
         self._rng = rng
+        self._demos = Demonstrations(demos, device) if demos else None
+        self._live_rows = plan.config.algorithm.batch_size - plan.config.demo_batch_rows
         # Measured once, since a copy that is built again takes the place of the last.
         self._free_bytes = free_bytes(device, plan.config.learner.gpus) - reserved_bytes
         self.images_per_row = 1.0
@@ -70,14 +75,20 @@ class SourceChooser:
             return self.streamed(), f"Batches are drawn by the shards: {reason}"
 
     def streamed(self) -> BatchSource:
-        replay, batch_size = self._config.replay, self._config.algorithm.batch_size
+        replay, batch_size = self._config.replay, self._live_rows
         batches = batches_per_sample(self._schema, batch_size)
         reader = ReplayReader(self._links, batches * batch_size, replay.warmup_rows, self._rng)
         sizes = batch_size, batches
-        return StreamedReplay(reader, self._schema, *sizes, replay.prioritized, self._device)
+        source = StreamedReplay(reader, self._schema, *sizes, replay.prioritized, self._device)
+        return self._with_demos(source)
+
+    def _with_demos(self, live: BatchSource) -> BatchSource:
+        if self._demos is None:
+            return live
+        return MixedSource(live, self._live_rows, self._demos, self._config.demo_batch_rows)
 
     def _require_sendable_batch(self, reason: _NoCopyError) -> None:
-        replay, batch_size = self._config.replay, self._config.algorithm.batch_size
+        replay, batch_size = self._config.replay, self._live_rows
         size_bytes = batch_size * self._schema.row_bytes
         limit_bytes = MAX_MESSAGE_BYTES * (len(replay.addresses) or replay.shards)
         if size_bytes > limit_bytes:
@@ -96,9 +107,8 @@ class SourceChooser:
             if replay.addresses
             else ([replay.shard_capacity] * replay.shards, replay.exponent or 0.0)
         )
-        plan = CopyPlan(
-            self._schema, capacities, alpha, self._spec.frame_stack, self.images_per_row
-        )
+        sharing = frame_sharing(self._spec, config.algorithm)
+        plan = CopyPlan(self._schema, capacities, alpha, sharing, self.images_per_row)
         place = "GPU" if self._device.type == "cuda" else "machine"
         sizes = (
             f"a copy of {sum(capacities):,} rows takes {in_units(plan.size_bytes)}, and the "
@@ -112,7 +122,7 @@ class SourceChooser:
             copy = DeviceCopy(plan, self._device, self._can_hold)
         except (MemoryError, torch.OutOfMemoryError):  # Another program took it meanwhile.
             raise _NoCopyError(f"{sizes}, which it could not allocate") from None
-        source = ResidentReplay(tails, copy, config.algorithm.batch_size)
+        source = self._with_demos(ResidentReplay(tails, copy, self._live_rows))
         return source, f"Replay is resident on the learner: {sizes}"
 
     def _can_hold(self, plan: CopyPlan, extra_bytes: int = 0) -> bool:

@@ -22,6 +22,7 @@ class Totals(BaseModel):
     """What a run has done, across resumes."""
 
     env_steps: NonNegativeInt = 0
+    rows: NonNegativeInt = 0
     updates: NonNegativeInt = 0
     episodes: NonNegativeInt = 0
     wall_s: NonNegativeFloat = 0.0
@@ -73,7 +74,9 @@ def _is_ours(path: Path) -> bool:
 def read_checkpoint(path: Path) -> Checkpoint:
     header, arrays = read_archive(path, "checkpoint")
     try:
-        return Checkpoint(EnvSpec(**header["spec"]), Totals(**header["totals"]), arrays)
+        # Format 1 has no count of rows, and made one for each env step.
+        totals = {"rows": header["totals"]["env_steps"]} | header["totals"]
+        return Checkpoint(EnvSpec(**header["spec"]), Totals(**totals), arrays)
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(path, error) from None
 

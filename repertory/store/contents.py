@@ -29,7 +29,7 @@ FORMAT_1_CHUNK = r"checkpoints/replay-\d{8}/\d{3,}-\d{6}\.safetensors"
 REPLAY = f"{MANIFEST}|{CHUNK}|{FORMAT_1_CHUNK}"
 APPENDED = rf"metrics\.jsonl|changes\.jsonl|{EVENTS}"
 MIRRORED = (
-    rf"repertory-run\.json|config\.yaml|summary\.json|(policy|best|best-\d{{12}})\.safetensors|"
+    rf"repertory-run\.json|config\.yaml|summary\.json|(policy|demos|best|best-\d{{12}})\.safetensors|"
     f"{APPENDED}|{VIDEO}|{CHECKPOINT}|{REPLAY}"
 )
 OURS = rf"({MIRRORED}|token|certificate\.pem|lock)(\.partial)?"

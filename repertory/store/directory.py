@@ -91,6 +91,7 @@ class RunDirectory:
         self.changes = path / CHANGES
         self.policy = path / "policy.safetensors"
         self.best = path / "best.safetensors"
+        self.demos = path / "demos.safetensors"
         self.checkpoints = path / "checkpoints"
         self.videos = path / "videos"
         self.token = path / "token"

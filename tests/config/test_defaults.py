@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from protos.spec import Task
 from repertory import Config, load_config
 from repertory.config.loading import to_yaml
 from repertory.machine import Machine
@@ -16,7 +17,7 @@ GPU = Machine(has_gpu=True)
 
 
 def fitted(obs=VECTOR, actions=TORQUES, steps=1000, machine=None, env="Any", **sections):
-    return Config(env=env, **sections).fitted_to(spec_of(obs, actions), steps, machine)
+    return Config(env=env, **sections).fitted_to(Task(spec_of(obs, actions), steps), machine)
 
 
 def test_the_name_of_the_environment_plays_no_part():
@@ -31,7 +32,7 @@ def test_the_discount_follows_the_length_of_an_episode(steps, gamma):
 
 
 def test_plain_defaults_are_those_that_the_settings_list():
-    plain = {"run": {"defaults": "plain"}, "algo": {"name": "sac"}}
+    plain = {"run": {"defaults": "plain"}, "algo": {"name": "sac"}, "replay": {"hindsight": 0}}
     assert fitted(CAMERA, steps=50, machine=GPU, **plain) == Config(env="Any", **plain)
 
 
@@ -98,7 +99,7 @@ def test_replay_is_made_to_fit_in_memory_unless_its_capacity_is_given():
 
 @pytest.mark.parametrize("actions", [TORQUES, spaces.Discrete(4)], ids=["continuous", "discrete"])
 def test_the_sample_efficient_preset_spends_more_updates_on_each_step(actions):
-    dear = load_config("sample-efficient", env="Any").fitted_to(spec_of(VECTOR, actions), 1000)
+    dear = load_config("sample-efficient", env="Any").fitted_to(spec_of(VECTOR, actions))
     usual = fitted(actions=actions)
     assert dear.pacing.samples_per_insert[0] >= 4 * usual.pacing.samples_per_insert[0]
 
@@ -109,7 +110,7 @@ def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
     (tmp_path / "config.yaml").write_text(to_yaml(begun))
     RunDirectory(tmp_path).record(id="a run")
     resumed = load_config(run={"dir": tmp_path, "resume": True})
-    resumed = resumed.fitted_to(spec_of(VECTOR, TORQUES), 1000, then)
+    resumed = resumed.fitted_to(Task(spec_of(VECTOR, TORQUES), 1000), then)
     assert resumed.replace(run={"resume": False}).model_dump() == begun.model_dump()
 
 

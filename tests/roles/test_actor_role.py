@@ -52,7 +52,7 @@ def test_rows_that_reach_no_shard_are_reported_with_the_error_and_sent_later(ser
     assert "Connection refused" in eventually(lambda: flush(closed).unreachable)[closed]
     link = serve(1000, None)
     eventually(lambda: not flush(link.address).unstored_rows)
-    assert (link.stats().result().size, flush(link.address).unreachable, role.leave()) == (
+    assert (link.stats().result().size, flush(link.address).unreachable, role.leave().lost) == (
         20,
         {},
         0,

@@ -11,7 +11,7 @@ from actors.envs.episodes import Episode
 from actors.evaluator import Evaluation
 from protos.data import blank_rows
 from protos.spec import BoxActions, EnvSpec, Leaf, Task
-from repertory.roles.messages import LearningReport, RolloutReport
+from repertory.roles.messages import LastRows, LearningReport, RolloutReport
 
 SPEC = EnvSpec(
     leaves=(Leaf(path=(), kind="real", shape=(1,)),),
@@ -78,7 +78,7 @@ class ActorRole(Role):
 
     def leave(self):
         self._send()
-        return len(self._held)
+        return LastRows(0, len(self._held))
 
     def _send(self):
         cut_off = self._unreachable(self._shards)
@@ -93,7 +93,7 @@ class ActorRole(Role):
 
 class LearnerRole(Role):
     def __init__(
-        self, plan, use_gpu, snapshot, initial_networks, life=0, rows_to_come=0, links=None
+        self, plan, use_gpu, snapshot, initial_networks, life=0, rows_to_come=0, demos=None
     ):
         self._warmup_rows = plan.config.replay.warmup_rows
         self._updates = int(snapshot["updates"]) if snapshot else 0

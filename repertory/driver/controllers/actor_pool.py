@@ -66,8 +66,9 @@ class ActorPool:
     def dismiss(self, slot: "Slot[ActorRole]") -> None:
         """It first gives replay its last rows."""
         del self._slots[slot]
-        count_lost = self._run.statistics.note_lost_rows
-        self._supervisor.dismiss(slot, lambda actor: actor.leave(), LEAVING, count_lost)
+        self._supervisor.dismiss(
+            slot, lambda actor: actor.leave(), LEAVING, self._run.hear_last_rows
+        )
 
     def dismiss_all(self) -> None:
         for slot in list(self._slots):

@@ -88,11 +88,9 @@ class LearnerController:
         assert slot.identity
         on_gpu = self._placement.learner_on_gpu
         rows_to_come = self._shards.rows_to_come(slot.identity.node)
+        state, demos = (weights.snapshot, weights.initial_networks), self._run.demos
         self._supervisor.start(
-            slot,
-            lambda Role: Role(
-                plan, on_gpu, weights.snapshot, weights.initial_networks, slot.life, rows_to_come
-            ),
+            slot, lambda Role: Role(plan, on_gpu, *state, slot.life, rows_to_come, demos=demos)
         )
         self._order(LearningOrder(0, snapshot=True), self._supervisor.startup)
 

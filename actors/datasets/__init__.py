@@ -1,0 +1,1 @@
+"""Minari data sets: reading them as rows for replay, and recording them."""

@@ -1,0 +1,118 @@
+"""Turns a Minari data set into rows, by the same encoding and adder as an actor's steps."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from actors.adders.adder import Adder
+from actors.envs.action_codec import ActionCodec
+from actors.envs.dm_adapter import DISCOUNT
+from actors.envs.encoding import FrameStack
+from actors.envs.environments import Step
+from actors.envs.observer import Observer, item_of
+from actors.envs.simulator import EXECUTED_ACTION
+from actors.envs.spaces import describe
+from actors.settings import EnvSettings
+from protos.data import Rows
+from protos.spec import EnvSpec, MaskSource
+from protos.support.errors import InputError
+from protos.support.extras import missing_extra, require
+from protos.wording import differences
+
+# Where a data set keeps a mask that its environment gives by a method.
+RECORDED_MASK = "action_mask"
+# What Minari, h5py and Arrow raise for files that they cannot read.
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AssertionError)
+
+
+class Dataset:
+    """`name` is a data set's folder, or else its id in Minari's local store."""
+
+    def __init__(self, name: str, settings: EnvSettings, spec: EnvSpec) -> None:
+        self._source = _open(name)
+        self.steps = int(self._source.total_steps)
+        if not self.steps:
+            raise InputError("it holds no steps")
+        space = self._source.observation_space
+        found = describe(space, self._source.action_space, settings)
+        # An episode of a data set is one agent's.
+        if changes := list(differences(found, spec.model_copy(update={"is_multi_agent": False}))):
+            raise InputError(f"its spaces differ from the environment's: {'; '.join(changes[:6])}")
+        if spec.mask and spec.mask.place == "method":
+            spec = spec.model_copy(update={"mask": MaskSource(place="info", path=(RECORDED_MASK,))})
+        elif not spec.mask:
+            settings = settings.model_copy(update={"action_masks": False})
+        self._observer = Observer(spec, space, settings, is_looking=False)
+        self._codec = ActionCodec(spec.actions)
+        self._frame_stack = spec.frame_stack
+
+    def rows(self, adder: Adder) -> Iterator[Rows]:
+        """Those of each episode. `adder` is for one stream."""
+        for index in range(len(self._source)):
+            try:
+                for step in self._steps(self._source[index]):
+                    adder.add(step)
+            except (InputError, *_UNREADABLE) as error:
+                raise InputError(f"in episode {index}, {error}") from None
+            if rows := adder.take(drain=True):
+                yield rows
+
+    def _steps(self, episode: Any) -> Iterator[Step]:
+        count = len(episode)
+        # An episode has one more observation than steps. Some leave out the first `info`.
+        by_key = (episode.infos or {}).items()
+        infos = {
+            key: [None, *own] if len(own) == count and not isinstance(own, dict) else own
+            for key, own in by_key
+        }
+        each_info = [item_of(infos, time, count + 1) for time in range(count + 1)]
+        observed = [
+            self._observer.read(
+                item_of(episode.observations, time, count + 1), info, None, time == count
+            )
+            for time, info in enumerate(each_info)
+        ]
+        frames, rewards = self._observer.encode(observed), np.asarray(episode.rewards, np.float64)
+        if not all(np.isfinite(values).all() for values in (rewards, *frames.values())):
+            raise InputError("an observation or a reward is NaN or infinite")
+        yes, no = np.array([[True], [False]])
+        stack = FrameStack(self._frame_stack)
+        obs = stack.push({name: part[:1] for name, part in frames.items()}, yes)
+        for time, info in enumerate(each_info[1:]):
+            next_obs = stack.push({name: part[[time + 1]] for name, part in frames.items()}, no)
+            executed = info.get(EXECUTED_ACTION)
+            action = item_of(episode.actions, time, count) if executed is None else executed
+            continuation = 0.0 if episode.terminations[time] else info.get(DISCOUNT, 1.0)
+            yield Step(
+                obs,
+                self._codec.encode(action),
+                rewards[time].reshape(1),
+                np.array([continuation], np.float64),
+                next_obs,
+                valid=yes,
+                last=yes if time == count - 1 else no,
+                dropped=no,
+            )
+            obs = next_obs
+
+
+def _open(name: str) -> Any:
+    require("minari")
+    import minari
+    from minari.storage import get_dataset_path
+
+    folder = Path(name).expanduser()
+    folder = folder if folder.is_dir() else get_dataset_path(name)
+    if not folder.is_dir():
+        raise InputError(
+            f"it is no folder, nor in Minari's store at {get_dataset_path()}. `minari download` "
+            "fetches a public data set"
+        )
+    try:
+        return minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
+    except ImportError as error:
+        raise missing_extra(error) from None
+    except _UNREADABLE as error:
+        raise InputError(f"Minari cannot read it: {error}") from None

@@ -1,0 +1,58 @@
+"""Demonstrations: the rows of `replay.demos`, and the copy of them that a run keeps."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from actors.datasets.reading import Dataset
+from learner.sizes import row_schema
+from protos.data import Rows, concatenate, count_rows
+from protos.spec import EnvSpec
+from protos.support.errors import InputError
+from repertory.adders import plain_adder
+from repertory.config.schema import Config
+from repertory.memory import Need, require_room
+from repertory.store.archive import DamagedFileError, read_archive, write_archive
+from replay_server.memory import available_bytes
+
+logger = logging.getLogger(__name__)
+
+# The driver's, the two that writing a file takes, and the learner's.
+_COPIES = 4
+
+
+def load_demos(config: Config, spec: EnvSpec, kept: Path) -> Rows:
+    """From the copy at `kept` if it is of the same data sets, so that a resume needs no other."""
+    if not (names := config.replay.demos):
+        return {}
+    rows = _kept_rows(kept, names) or concatenate([*_read(config, spec)])
+    share = config.replay.demo_share
+    logger.info(f"Demonstrations: {count_rows(rows):,} rows, for {share:.0%} of each batch")
+    return rows
+
+
+def keep_demos(config: Config, rows: Rows, kept: Path) -> None:
+    if rows and not _kept_rows(kept, config.replay.demos):
+        write_archive(kept, "demos", {"names": config.replay.demos}, rows)
+
+
+def _kept_rows(path: Path, names: tuple[str, ...]) -> Rows:
+    try:
+        header, rows = read_archive(path, "demos") if path.exists() else ({}, {})
+    except DamagedFileError as error:
+        logger.warning("%s. The data sets will replace it", error)
+        return {}
+    return rows if header.get("names") == list(names) else {}
+
+
+def _read(config: Config, spec: EnvSpec) -> Iterator[Rows]:
+    adder, row_bytes = plain_adder(config, spec, 1), row_schema(spec, config.algorithm).row_bytes
+    for name in config.replay.demos:
+        try:
+            dataset = Dataset(name, config.env, spec)
+            size_bytes = int(_COPIES * row_bytes * dataset.steps * min(1, config.rows_per_env_step))
+            need = Need(size_bytes, f"{dataset.steps:,} steps", "the number of its episodes")
+            require_room([need], available_bytes(), "it", "this machine")
+            yield from dataset.rows(adder)
+        except InputError as error:
+            raise InputError(f"replay.demos: {name}: {error}") from None
