@@ -52,9 +52,13 @@ def _has_stepped(run_dir: Path) -> bool:
 
 
 def fresh_return(run_dir: Path, episodes: int) -> float:
+    return fresh_scores(run_dir, episodes)["mean_return"]
+
+
+def fresh_scores(run_dir: Path, episodes: int) -> dict[str, Any]:
     options = ["--episodes", str(episodes), "--seed", str(FRESH_SEED), "--json"]
     output = subprocess.check_output([*COMMAND, "eval", str(run_dir), *options], timeout=1800)
-    return json.loads(output)["mean_return"]
+    return json.loads(output.splitlines()[-1])
 
 
 def summary(run_dir: Path) -> dict[str, Any]:
