@@ -38,12 +38,17 @@ generate: $(VENV)/.dev
 	$(BIN)/python deploy/grafana/build_dashboard.py > deploy/grafana/dashboards/repertory.json
 	$(BIN)/python scripts/generate_reference.py
 
-# One at a time, and hours in all. For some of them: make bench AGAINST_PEERS=replay ALONE=
+# One at a time, and hours in all. For some of them: make bench AGAINST_PEERS=replay ALONE= WITH_ROBOTS=
 AGAINST_PEERS ?= learner_updates replay whole_run time_to_return
 ALONE ?= start_and_exit cpu_time actor profiles graphs resident fan_in driver_scale scaling atari_memory chaos driver_kills replay_saves soak learning small_tasks
-bench: $(VENV)/.dev .venv-peers/.ready
+WITH_ROBOTS ?= sparse
+bench: $(VENV)/.dev .venv-peers/.ready build/robots
 	for name in $(AGAINST_PEERS); do scripts/sealed .venv-peers/bin/python -m benchmarks.$$name || exit; done
 	for name in $(ALONE); do scripts/sealed $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(WITH_ROBOTS); do PYTHONPATH=$(CURDIR)/build/robots scripts/sealed $(BIN)/python -m benchmarks.$$name || exit; done
+
+build/robots: benchmarks/robots.txt | $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ -r $<
 
 .venv-peers/.ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

@@ -20,13 +20,15 @@ EPISODES = 200
 _SUCCEEDS = "--stop-success 0.98 --set eval.episodes=50"
 _BITS = f"--env examples.bit_flipping:BitFlipping --time-limit 240 {_SUCCEEDS}"
 _MAZE = f"--env benchmarks.maze:make --set replay.hindsight=0 --time-limit 300 {_SUCCEEDS}"
+_PARKING = "--env highway_env:parking-v0 --time-limit 900"
 _PENDULUM = "--env examples.recall:pendulum --time-limit 300 --stop-return -180"
 _CUE = f"--env examples.recall:Cue --set algo.memory=gru --time-limit 180 {_SUCCEEDS}"
 CASES = {
     "bits": _BITS,
     "bits-without": f"{_BITS} --set replay.hindsight=0",
     "reach": f"--env gymnasium_robotics:FetchReach-v4 --time-limit 120 {_SUCCEEDS}",
-    "parking": f"--env highway_env:parking-v0 --time-limit 900 {_SUCCEEDS}",
+    # Its steps take 10 ms, so its evaluations are shorter.
+    "parking": f"{_PARKING} --stop-success 1 --set eval.episodes=20",
     "push": f"--env gymnasium_robotics:FetchPush-v4 --time-limit 1800 {_SUCCEEDS}",
     "maze": f"{_MAZE} --demos {maze.DATASET}",
     "maze-without": _MAZE,

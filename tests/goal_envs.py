@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
+from examples.bit_flipping import BitFlipping
+
 _episodes = itertools.count()
 
 
@@ -66,6 +68,23 @@ class BatchTrack(Track):
 
 class SilentTrack(Track):
     compute_reward = None
+
+
+class QuietBits(BitFlipping):
+    """Has no `compute_terminated`, like Panda's tasks. With `ends`, a success terminates."""
+
+    compute_terminated = None
+
+    def __init__(self, ends):
+        super().__init__(bits=3)
+        self.ends = ends
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(np.any(achieved != desired))
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated and self.ends, truncated, info
 
 
 def tracks(mode, **kwargs):

@@ -8,6 +8,7 @@ import numpy as np
 from actors.adders.adder import Adder
 from actors.envs.encoding import ObservationEncoder
 from actors.envs.environments import Environments, Step
+from actors.envs.episodes import read_success
 from actors.envs.goals import GoalStep, find_goal_function
 from protos.data import Arrays, Rows, concatenate, count_bytes, to_rows
 from protos.spec import DESIRED_GOAL, EnvSpec
@@ -34,7 +35,8 @@ class HindsightAdder:
         self, real: Adder, envs: Environments, goals: int, gamma: float, rng: np.random.Generator
     ) -> None:
         self._real, self._goals, self._gamma, self._rng = real, goals, gamma, rng
-        self._judges = [_Judge(env) for env in envs.of_each_stream()]
+        successes = _Successes()
+        self._judges = [_Judge(env, successes) for env in envs.of_each_stream()]
         self._writer = _GoalWriter(envs.spec)
         self._waiting: list[list[_Waiting]] = [[] for _ in range(envs.size)]
         self._relabelled: list[Rows] = []
@@ -98,16 +100,32 @@ class HindsightAdder:
         )
 
 
+class _Successes:
+    """Learns from real steps whether success ends an episode, and which rewards mean success."""
+
+    def __init__(self) -> None:
+        self._lowest_ending, self._highest_going_on = math.inf, -math.inf
+
+    def observe(self, step: GoalStep, reward: float, continuation: float) -> None:
+        if continuation:
+            self._highest_going_on = max(self._highest_going_on, reward)
+        elif read_success([step.info]):
+            self._lowest_ending = min(self._lowest_ending, reward)
+
+    def would_end(self, reward: float) -> bool:
+        return reward >= self._lowest_ending > self._highest_going_on
+
+
 class _Judge:
     """Says what a step would have earned for other goals, and whether it would have been the last.
 
     What the real goal does not explain, such as a crash and its penalty, holds for any goal.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, successes: _Successes) -> None:
         if (reward := find_goal_function(env, "compute_reward")) is None:
             raise InputError("replay.hindsight: this copy of the environment has no compute_reward")
-        self._reward = reward
+        self._reward, self._successes = reward, successes
         self._terminated = find_goal_function(env, "compute_terminated")
 
     def __call__(
@@ -124,19 +142,22 @@ class _Judge:
                 topic="goal reward",
             )
         rest = 0.0 if is_explained else reward - explained
-        if not continuation and self._ends(step, step.desired):
+        self._successes.observe(step, explained, continuation)
+        if not continuation and self._ends(step, step.desired, explained):
             continuation = 1.0
+        rewards = [self._reward(step, goal) for goal in goals]
         return [
-            (self._reward(step, goal) + rest, 0.0 if self._ends(step, goal) else continuation)
-            for goal in goals
+            (own + rest, 0.0 if self._ends(step, goal, own) else continuation)
+            for goal, own in zip(goals, rewards, strict=True)
         ]
 
-    def _ends(self, step: GoalStep, goal: Any) -> bool:
-        try:
-            return bool(self._terminated and self._terminated(step, goal))
-        except NotImplementedError:  # Gymnasium-Robotics' base class has one that only raises.
-            self._terminated = None
-            return False
+    def _ends(self, step: GoalStep, goal: Any, reward: float) -> bool:
+        if self._terminated:
+            try:
+                return bool(self._terminated(step, goal))
+            except NotImplementedError:  # Gymnasium-Robotics' base class has one that only raises.
+                self._terminated = None
+        return self._successes.would_end(reward)
 
 
 class _GoalWriter:

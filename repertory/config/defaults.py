@@ -49,6 +49,7 @@ MIN_CAMERA_SIDE = 48
 FINAL_LR_SHARE = 0.1
 # An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
 HORIZONS = 5
+MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
 FEW_AMOUNTS, LONG_EPISODE = 2, 500
 HINDSIGHT_GOALS = 4
 
@@ -103,7 +104,7 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
         return
     yield {"algo.final_lr": algo.lr * FINAL_LR_SHARE, "algo.sparse_obs": True}
     if task.episode_steps:
-        yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, 0.95), 0.995)}
+        yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, MIN_GAMMA), MAX_GAMMA)}
     yield _BY_ALGORITHM.get(algo.name, {})
     if isinstance(algo, SACSettings):
         yield {"algo.target_entropy": -task.spec.actions.size / 2}
@@ -111,7 +112,7 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
             yield _SMALL_STEPS
     yield _for_images(config, task)
     if config.replay.hindsight:
-        yield {"algo.n_step": 1, "pacing.samples_per_insert": (4, 64)}
+        yield _for_goals(algo, task)
     if config.replay.demos:  # Without it, values run away on actions that they never show.
         owner = "critic_" if isinstance(algo, CriticSettings) else ""
         yield {f"algo.{owner}layer_norm": True}
@@ -136,6 +137,18 @@ def _for_sequences(config: "Config") -> Choices:
         "replay.warmup_rows": warmup_rows,
         "replay.capacity": max(math.ceil(replay.capacity * share), warmup_rows),
     }
+
+
+def _for_goals(algo: AlgorithmSettings, task: Task) -> Choices:
+    choices: Choices = {"algo.n_step": 1, "pacing.samples_per_insert": (4, 64)}
+    if not task.episode_steps:  # Where each step costs, a long horizon makes a crash pay.
+        choices["algo.gamma"] = MIN_GAMMA
+    if isinstance(algo, CriticSettings):
+        # Values turn on fine differences between a state and a goal.
+        choices |= {"algo.hidden": (128, 128, 128), "algo.layer_norm": True}
+    if algo.name in ("sac", "td3"):
+        choices["algo.atoms"] = 0
+    return choices
 
 
 def _for_dear_steps(algo: AlgorithmSettings) -> Choices:

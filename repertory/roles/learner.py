@@ -44,8 +44,8 @@ class LearnerRole:
         initial_networks: Arrays | None,
         life: int = 0,
         rows_to_come: int = 0,
-        links: dict[int, Link] | None = None,
         demos: Rows | None = None,
+        links: dict[int, Link] | None = None,
     ) -> None:
         config, algo, rng = plan.config, plan.config.algorithm, plan.rng("learner", life=life)
         use_gpu = use_gpu and has_usable_gpu(required=config.learner.device == "cuda")

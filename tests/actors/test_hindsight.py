@@ -106,6 +106,14 @@ def test_without_compute_terminated_only_the_reward_changes(name):
     assert (rows["discount"] == GAMMA).all()
 
 
+@pytest.mark.parametrize("ends", [True, False])
+def test_real_successes_tell_whether_a_relabelled_one_is_terminal(ends):
+    rows, *_ = collect(goal_env("QuietBits", kwargs={"ends": ends}), 200)
+    later = {name: column[len(column) // 4 :] for name, column in rows.items()}
+    assert set(later["discount"][later["reward"] == 0]) == {0 if ends else GAMMA}
+    assert set(rows["discount"][rows["reward"] == -1]) == {GAMMA}
+
+
 def test_a_crash_and_its_penalty_hold_for_any_goal(caplog):
     rows, _, spec = collect(goal_env("EndingTrack", kwargs={"crash_at": 3}))
     rows = relabelled(rows, spec)

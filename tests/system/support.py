@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 from ctypes.util import find_library
 from pathlib import Path
@@ -83,3 +84,21 @@ def require(*programs, root=False, library=None):
     missing += [f"lib{library}"] if library and not find_library(library) else []
     if missing:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
+
+
+def survive_kills_and_resume(run_dir, arguments):
+    """Kills an actor, a shard and the learner of a run on Ray. Returns both invocations' output."""
+    arguments += " --actors 1 --time-limit 200 --set checkpoint.replay_every_s=1"
+    with start(run_dir, arguments) as run:
+        for role in "actor", "shard", "learner":
+            run.until_learning()
+            os.kill(run.pids(role)[0], signal.SIGKILL)
+            run.until(lambda status, role=role: status["restarts"][role])
+        rows = run.until_learning()["rows"]
+        run.until(lambda status: status["rows"] > rows)
+        stopped, output = run.stop(), run.output
+    assert sum(stopped["restarts"].values()) == 3
+    with start(run_dir, "--resume") as run:
+        assert run.until_learning()["updates"] > stopped["updates"]
+        assert run.stop()["replay_size"] >= stopped["replay_size"] > 0
+        return output, run.output

@@ -19,7 +19,7 @@ from repertory import Config, InputError
 from repertory.cli import main
 from repertory.demos import load_demos
 from tests.sparse_envs import Lock
-from tests.system.support import train_inline
+from tests.system.support import SMALL, saved_rows, survive_kills_and_resume, train_inline
 
 pytestmark = pytest.mark.slow
 
@@ -196,3 +196,15 @@ def test_what_record_writes_is_a_minari_data_set_to_train_on(tmp_path, env, algo
         repertory.record_dataset(policy, "own/play-v1")
     with pytest.raises(InputError, match="is no Minari id"):
         repertory.record_dataset(policy, "../play")
+
+
+@pytest.mark.ray
+def test_demonstrations_and_memory_survive_kills_and_a_resume_on_ray(tmp_path):
+    arguments = f"--env {LOCK['id']} --demos {save_openings()} {SMALL} --set algo.memory=gru"
+    outputs = survive_kills_and_resume(
+        tmp_path / "run", f"{arguments} --set algo.sequence_length=4"
+    )
+    assert all("Demonstrations: 9 rows" in output for output in outputs)
+    rows = saved_rows(tmp_path / "run")
+    # An episode's places never fall, so a sequence of two episodes would show.
+    assert (np.diff(rows["obs.vector"].argmax(2), axis=1) >= 0).all()

@@ -8,7 +8,7 @@ import repertory
 from benchmarks.runs import summary
 from examples.recall import Cue
 from repertory import InputError
-from tests.system.support import saved_rows, train_inline
+from tests.system.support import SMALL, saved_rows, survive_kills_and_resume, train_inline
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +42,17 @@ def test_pacing_and_counters_tell_rows_from_env_steps(tmp_path):
     result = train_inline(tmp_path, env=BITS, run={"env_steps": 2048, "resume": True})
     assert len(saved_rows(tmp_path)["reward"]) == 5 * result.env_steps
     assert summary(tmp_path)["rows"] == pytest.approx(5 * result.env_steps, rel=0.01)
+
+
+@pytest.mark.ray
+def test_hindsight_survives_kills_and_a_resume_on_ray(tmp_path):
+    survive_kills_and_resume(tmp_path, f"--env {BITS['id']} {SMALL}")
+    rows = saved_rows(tmp_path)
+    achieved, desired = np.hsplit(rows["next_obs.vector"], 2)
+    is_reached = (achieved == desired).all(axis=1)
+    assert is_reached.mean() > 0.1
+    np.testing.assert_array_equal(rows["reward"], is_reached - 1.0)
+    np.testing.assert_array_equal(rows["discount"] == 0, is_reached)
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["discrete", "continuous"])

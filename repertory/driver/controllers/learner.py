@@ -90,7 +90,7 @@ class LearnerController:
         rows_to_come = self._shards.rows_to_come(slot.identity.node)
         state, demos = (weights.snapshot, weights.initial_networks), self._run.demos
         self._supervisor.start(
-            slot, lambda Role: Role(plan, on_gpu, *state, slot.life, rows_to_come, demos=demos)
+            slot, lambda Role: Role(plan, on_gpu, *state, slot.life, rows_to_come, demos)
         )
         self._order(LearningOrder(0, snapshot=True), self._supervisor.startup)
 
