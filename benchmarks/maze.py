@@ -1,4 +1,4 @@
-"""A point maze whose one reward lies too far off to be found by chance, and demonstrations of it."""
+"""A point maze whose one reward is too far off to find by chance, and demonstrations of it."""
 
 import shutil
 from typing import Any

@@ -52,6 +52,8 @@ class Policy:
     for a checkpoint.
     """
 
+    _batch_past: _Past | None
+
     def __init__(self, stored: StoredPolicy, run_dir: Path | None = None) -> None:
         self.stored = stored
         self.acting = ActingPolicy(stored.spec, stored.algo)
@@ -121,7 +123,7 @@ class Policy:
     def reset(self) -> None:
         """Call it when an episode begins, if the policy has `env.frame_stack` or `algo.memory`."""
         self._pasts: dict[Hashable, _Past] = {}
-        self._batch_past: _Past | None = None
+        self._batch_past = None
 
     @cached_property
     def _critic(self) -> tuple[StoredCritic, PolicyInputs]:

@@ -31,7 +31,8 @@ def play_episode(env: gym.Env, spec: EnvSpec, policy: RawPolicy, seed: int, max_
 
     policy.reset()
     obs, info = calls.reset(env, seed=seed)
-    observations, actions, rewards, notes = [], [], [], []
+    observations, rewards, notes = [], [], []
+    actions: list[Any] = []
     terminated = truncated = False
     while True:
         mask = masks.fetch_mask(spec.mask, obs, info, env) if spec.mask else None
@@ -103,4 +104,5 @@ def _noted(spec: EnvSpec, info: Any, mask: Any) -> dict[str, Any]:
 
 
 def _stacked(space: gym.Space, items: list[Any]) -> Any:
-    return concatenate(space, items, create_empty_array(space, len(items)))
+    empty: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, empty)

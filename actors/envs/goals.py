@@ -105,9 +105,9 @@ def _outside(env: Any, owner: Any) -> list[Any]:
 
 def _has_goals(env: Any) -> bool:
     if is_multi_agent(env):
-        space = env.observation_space(next(iter(getattr(env, "possible_agents", 0) or env.agents)))
+        space = env.observation_space(next(iter(getattr(env, "possible_agents", ()) or env.agents)))
     else:
-        space = env.observation_space
+        space = getattr(env, "single_" * isinstance(env, VectorEnv) + "observation_space")
     return isinstance(space, gym.spaces.Dict) and {ACHIEVED_GOAL, DESIRED_GOAL} <= set(space)
 
 

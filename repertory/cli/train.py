@@ -80,7 +80,7 @@ def train_or_show(
         train(load_config(source, **changes))
         return
     config = load_config(source, **changes)
-    if config.algo.name == "auto" or config.run.defaults != "plain":
+    if config.algo.name == "auto" or config.run.defaults != "plain" or config.algorithm.has_memory:
         from actors.envs.environments import read_task
         from repertory.machine import this_machine
 

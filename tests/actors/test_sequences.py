@@ -57,7 +57,7 @@ def play(env, seed=0, steps=40, **algo):
     actor.flush(drain=True)
     rows = concatenate(writer)
     assert Schema.of(rows).matches(row_schema(envs.spec, algo))
-    return rows, adder, parts, sequence_layout(envs.spec, algo)
+    return rows, adder, parts
 
 
 def table(*columns):
@@ -75,7 +75,7 @@ def table(*columns):
     st.integers(1, 4),
 )
 def test_sequences_hold_each_transition_and_never_two_episodes(env, seed, length, burn_in, n_step):
-    rows, adder, parts, _ = play(env, seed, sequence_length=length, burn_in=burn_in, n_step=n_step)
+    rows, adder, parts = play(env, seed, sequence_length=length, burn_in=burn_in, n_step=n_step)
     episodes = rows["obs.vector"][:, :, 0]
     assert (episodes == episodes[:, :1]).all()
 
@@ -95,7 +95,7 @@ def test_sequences_hold_each_transition_and_never_two_episodes(env, seed, length
 @pytest.mark.parametrize("env", ENVS)
 @pytest.mark.parametrize("burn_in", [0, 1, 2])
 def test_the_learner_arrives_at_the_states_that_the_actor_had(env, burn_in):
-    rows, adder, parts, _ = play(env, sequence_length=4, burn_in=burn_in, normalize_obs=False)
+    rows, adder, parts = play(env, sequence_length=4, burn_in=burn_in, normalize_obs=False)
     # The state after an observation is the one that the stream's next step begins in.
     acted = {
         tuple(step.obs["vector"][stream]): following.state[stream, :4]
@@ -118,7 +118,7 @@ def test_each_streams_state_is_reset_at_its_own_episodes_end():
 
 
 def test_a_gradient_reaches_back_to_the_burn_in_and_no_further():
-    rows, _, parts, layout = play(ENVS[0], sequence_length=4, burn_in=2, n_step=1)
+    rows, _, parts = play(ENVS[0], sequence_length=4, burn_in=2, n_step=1)
     row = np.flatnonzero((rows["has_past"] == 1) & (rows["steps"] == 4))[:1]
     fields = by_role({name: torch.tensor(column[row]) for name, column in rows.items()})
     obs = fields["obs"]["vector"].requires_grad_()

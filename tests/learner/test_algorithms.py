@@ -206,6 +206,13 @@ def test_the_log_temperature_is_clamped(target_entropy, limit):
     assert learner.state()["log_temperature.value"] == limit
 
 
+def test_a_learned_temperature_stays_above_its_minimum():
+    learner = trained_eagerly(
+        "sac", 10, temperature_lr=5, target_entropy=-100, min_temperature=0.02
+    )
+    assert np.exp(learner.state()["log_temperature.value"]) == pytest.approx(0.02)
+
+
 def test_noisy_layers_are_redrawn_for_acting_and_silent_for_evaluation():
     learner = trained_eagerly("rainbow", noisy_sigma=5)
     policy = ActingPolicy(spec_for("rainbow"), learner.settings)
