@@ -137,9 +137,9 @@ class Config(Section):
         """A copy with some settings changed: `config.replace(run={"seed": 1})`."""
         return Config(**merge(self.given(), as_layer(changes)))
 
-    def fitted_to(self, task: Task | EnvSpec, machine: Machine | None = None) -> "Config":
+    def fitted_to(self, spec: Task | EnvSpec, machine: Machine | None = None) -> "Config":
         """With the algorithm, if none is named, and the defaults that suit a task and a machine."""
-        config, task = self, task if isinstance(task, Task) else Task(task)
+        config, task = self, spec if isinstance(spec, Task) else Task(spec)
         if isinstance(self.algo, UnchosenAlgorithm):
             config = self.replace(algo={"name": default_algorithm(task.spec)})
         config._require_fit(task.spec)

@@ -101,6 +101,7 @@ OTHER_VALUES = {
     "learn_temperature": False,
     "temperature_lr": 0.1,
     "target_entropy": 5.0,
+    "min_temperature": 0.5,
     "target_policy": True,
     "policy_through_target": True,
     "atoms": 7,
@@ -121,6 +122,7 @@ OTHER_VALUES = {
     "munchausen": 0.9,
     "munchausen_temperature": 1,
 }
+MEMORY_SETTINGS = ("memory", "memory_size", "sequence_length", "burn_in")
 NEEDS = {
     "critic_layer_norm": {"critic_layer_norm": False},
     "v_min": {"atoms": 5},
@@ -149,7 +151,8 @@ def weights_after_10_updates(name, /, **settings):
         for name in ("td3", "sac", "ddpg", "dqn")
         for key in ALGORITHMS[name].algorithm.Settings.model_fields
         # Actors apply the return settings: tests/system/test_inline.py follows them there.
-        if key != "name" and key not in ReturnSettings.model_fields
+        # Those of memory need actors too, and test_changed_settings.py has them.
+        if key not in ("name", *ReturnSettings.model_fields, *MEMORY_SETTINGS)
     ],
 )
 def test_every_setting_changes_the_published_policy(name, key):

@@ -24,6 +24,7 @@ BASES = {
     # Small batches make more updates, and `beta` only moves after a few dozen.
     "rainbow": {"name": "rainbow", "batch_size": 6, "atoms": 5, "v_min": -5, "v_max": 5},
     "munchausen": {"name": "rainbow", "atoms": 5, "munchausen": 0.9},
+    "memory": {"name": "td3", "memory": "gru", "sequence_length": 4, "batch_size": 4},
     "pixels": {"name": "ddpg"},
     "momentum": {"name": "td3", "optimizer": "sgd", "optimizer_kwargs": {"momentum": 0.9}},
 }
@@ -77,6 +78,11 @@ CHANGES = [
     ("fixed sac", "learn_temperature", True, BOTH),
     ("sac", "temperature_lr", 0.1, BOTH),
     ("sac", "target_entropy", 5, BOTH),
+    ("sac", "min_temperature", 0.5, BOTH),
+    ("td3", "memory", "gru", NEITHER),
+    ("memory", "memory_size", 5, NEITHER),
+    ("memory", "sequence_length", 6, WARM_START),
+    ("memory", "burn_in", 0, WARM_START),
     ("sac", "target_policy", True, NEITHER),
     ("sac", "policy_through_target", True, BOTH),
     ("hybrid", "choice_entropy", 0.9, BOTH),
@@ -95,6 +101,8 @@ CHANGES = [
 def train(run, algo, **sections):
     """Returns the learner's last state."""
     env = {"id": FOLLOW, "kwargs": {"discrete": algo["name"] in ("rainbow", "hybrid-sac")}}
+    if "sequence_length" in algo:  # Its episodes outlast a sequence.
+        env = {"id": "examples.recall:Cue", "kwargs": {"continuous": True}}
     repertory.train(
         run={"inline": True} | run,
         env=PIXELS if algo["name"] == "ddpg" else env,

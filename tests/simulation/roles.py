@@ -93,7 +93,15 @@ class ActorRole(Role):
 
 class LearnerRole(Role):
     def __init__(
-        self, plan, use_gpu, snapshot, initial_networks, life=0, rows_to_come=0, demos=None
+        self,
+        plan,
+        use_gpu,
+        snapshot,
+        initial_networks,
+        life=0,
+        rows_to_come=0,
+        demos=None,
+        links=None,
     ):
         self._warmup_rows = plan.config.replay.warmup_rows
         self._updates = int(snapshot["updates"]) if snapshot else 0

@@ -92,7 +92,9 @@ def test_roles_are_placed_scaled_down_by_node_and_moved_when_a_node_is_lost(
         assert (roles_on(big, status), roles_on(small, status)) == ({"actor": 2}, {})
 
         cluster.remove_node(big, allow_graceful=False)
-        run.until(lambda status: status["restarts"]["actor"] == 2 and status["actors"] == 1, 120)
+        status = run.until(lambda s: s["restarts"]["actor"] >= 2 and s["actors"] == 1, 120)
+        # Until Ray has noticed the loss, it may put each replacement on that node once more.
+        assert status["restarts"]["actor"] <= 4
         updates = run.status()["updates"]
         status = run.until(lambda status: status["updates"] > updates + 500)
         assert roles_on(small, status) == {"actor": 1}
