@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from protos.support.settings import (
     AsKeyword,
@@ -10,6 +10,7 @@ from protos.support.settings import (
     Count,
     Kwargs,
     NonNegative,
+    NullIsNone,
     Positive,
     Rate,
     Real,
@@ -76,7 +77,9 @@ class EnvSettings(Section):
 
 
 class ExplorationSettings(Section):
-    kind: Annotated[Literal["gaussian", "ou", "pink", "epsilon", "none"], AsKeyword] = "gaussian"
+    kind: Annotated[Literal["gaussian", "ou", "pink", "epsilon", "none"], AsKeyword, NullIsNone] = (
+        "gaussian"
+    )
     """Noise on the policy's actions. `epsilon` swaps them for random ones."""
     scale: NonNegative = 0.3
     """σ, in half-ranges of each action element, or ε."""
@@ -95,11 +98,6 @@ class ExplorationSettings(Section):
     """Act by `p·policy + (1−p)·noise`, with p rising from 0 to 1 over this many env steps."""
     random_warmup: bool = True
     """Act uniformly at random until the first update."""
-
-    @field_validator("kind", mode="before")
-    @classmethod
-    def _null_is_none(cls, value: Any) -> Any:
-        return "none" if value is None else value
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

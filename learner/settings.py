@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from protos.support.settings import (
     AsKeyword,
@@ -12,6 +12,7 @@ from protos.support.settings import (
     Kwargs,
     Natural,
     NonNegative,
+    NullIsNone,
     Positive,
     Rate,
     Real,
@@ -29,8 +30,6 @@ Widths = Annotated[
 Activation = Literal["relu", "elu", "gelu", "silu", "tanh", "leaky_relu"]
 Initializer = Literal["fan_in", "xavier", "he", "orthogonal"]
 Optimizer = Literal["adam", "adamw", "adamax", "radam", "rmsprop", "adadelta", "sgd"]
-
-NullIsNone = BeforeValidator(lambda value: "none" if value is None else value)
 
 NamesFactory = Fixed(ShapesNetworks.reason, "set in both")
 StartsWeights = Fixed(

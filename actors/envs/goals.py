@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from actors.envs import calls
-from actors.envs.multi_agent import is_multi_agent
+from actors.envs.multi_agent import is_multi_agent, known_agents
 from actors.envs.wrappers import layers
 from protos.spec import ACHIEVED_GOAL, DESIRED_GOAL, EnvSpec, Goals
 
@@ -105,7 +105,7 @@ def _outside(env: Any, owner: Any) -> list[Any]:
 
 def _has_goals(env: Any) -> bool:
     if is_multi_agent(env):
-        space = env.observation_space(next(iter(getattr(env, "possible_agents", ()) or env.agents)))
+        space = env.observation_space(known_agents(env)[0])
     else:
         space = getattr(env, "single_" * isinstance(env, VectorEnv) + "observation_space")
     return isinstance(space, gym.spaces.Dict) and {ACHIEVED_GOAL, DESIRED_GOAL} <= set(space)
@@ -124,11 +124,11 @@ def _first_change(env: Any, owner: Any) -> str | None:
     for _ in range(TRIAL_STEPS):
         returned.clear()
         *_, terminated, truncated, _ = calls.step(env, env.action_space.sample())
-        inner = returned.get(id(owner))
+        inner = returned.get(id(owner), {})
         for layer in wrappers[::-1] if inner else ():
             for name, values in returned[id(layer)].items():
                 # Of a batch, the first copy's come first.
-                if inner and not _begins_with(values, inner.get(name, values)):
+                if not _begins_with(values, inner.get(name, values)):
                     return f"{type(layer).__name__} changes the {name}"
         if np.any(terminated) or np.any(truncated):
             calls.reset(env)

@@ -45,9 +45,9 @@ class Memory(nn.Module):
     def drive(self, features: Tensor, last_action: Tensor) -> Tensor:
         """The inputs' share of the gates, which needs no loop over time. → [B, 3 × size]."""
         has_acted, action = last_action[:, :1], last_action[:, 1:]
-        parts = [features, has_acted] + [action[:, : self._amounts] * has_acted] * bool(
-            self._amounts
-        )
+        parts = [features, has_acted]
+        if self._amounts:
+            parts.append(action[:, : self._amounts] * has_acted)
         if self.choices:
             parts.append(self.choices.one_hot(action[:, self._amounts :].long()) * has_acted)
         return self.from_input(normalized(self.embed(torch.cat(parts, dim=1))).relu())
@@ -70,9 +70,7 @@ class RecurrentPolicy(EncodedPolicy):
     ) -> tuple[Tensor, Tensor]:
         """`obs` has the state. Returns the actions and the next state."""
         obs = self.encoder(obs)
-        action, hidden = (
-            self.head.act(obs, noise_scale, generator),
-            obs[VECTOR][:, -self.encoder.size :],
-        )
+        action = self.head.act(obs, noise_scale, generator)
+        hidden = obs[VECTOR][:, -self.encoder.size :]
         taken = action.reshape(hidden.shape[0], -1).float()
         return action, torch.cat([hidden, torch.ones_like(hidden[:, :1]), taken], dim=1)

@@ -88,9 +88,8 @@ _Recipe = tuple[str, Callable[[], nn.Module], Callable[[nn.Module], Tensor]]
 
 
 def _recipes(spec: EnvSpec, settings: AlgorithmSettings) -> Iterator[_Recipe]:
-    spec = encoded(spec, settings)
-
     """For each of the user's networks: its key, how to build it, and how to run it."""
+    spec = encoded(spec, settings)
 
     def recipe(key: str, shapes: Shapes, outputs: int, *sizes: int) -> _Recipe:
         def run(module: nn.Module) -> Tensor:

@@ -63,6 +63,7 @@ def _nested(kwargs: dict[str, Any]) -> dict[str, Any]:
 AsNumber = BeforeValidator(_number)
 AsList = BeforeValidator(_items)
 AsKeyword = BeforeValidator(_keyword)
+NullIsNone = BeforeValidator(lambda value: "none" if value is None else value)
 
 Real = Annotated[float, AsNumber]
 Positive = Annotated[float, Field(gt=0), AsNumber]

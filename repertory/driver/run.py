@@ -95,7 +95,7 @@ class Run:
         self._restored.check_spaces(spec)
         for line in idle_settings(config):
             logger.warning("%s", line)
-        self.demos = self.checkpointer.load_demos(config, spec) if config.replay.demos else {}
+        self.demos = self.checkpointer.load_demos(config, spec)
         algo, band = config.algorithm, config.pacing.samples_per_insert
         sizes = algo.batch_size, config.replay.warmup_rows, config.rows_per_env_step
         self.limiter = RateLimiter(band, *sizes)
