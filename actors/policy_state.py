@@ -16,7 +16,7 @@ class Policy(Protocol):
         ...
 
 
-class RecurrentPolicy(Policy, Protocol):
+class StatefulPolicy(Policy, Protocol):
     """Its state [N, state_size] is all 0 at an episode's start, and ends with the last action."""
 
     state_size: int
@@ -38,7 +38,7 @@ class PolicyState:
     def act(self, policy: Policy, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
         if not getattr(policy, "state_size", 0):
             return policy.act(obs, noise_scale)
-        recurrent = cast(RecurrentPolicy, policy)
+        recurrent = cast(StatefulPolicy, policy)
         if self._state is None:
             self._state = np.zeros((self._streams, recurrent.state_size), np.float32)
         actions, self._next = recurrent.act_with_state(obs, self._state, noise_scale)

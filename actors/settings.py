@@ -35,13 +35,17 @@ Keys = Annotated[tuple[Annotated[str, Field(min_length=1), BeforeValidator(str)]
 Reading = Annotated[Literal["vector", "channels_first", "channels_last"], AsKeyword]
 Bound = Real | tuple[Real, ...]
 
+# The `env.id` of a run that leaves its environments to outside actors.
+REMOTE = "remote"
+
 # What a config or a policy of format 1 means, since it has none of these keys.
 FORMAT_1_ENV = {"action_masks": False, "legacy_reading": True}
 
 
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1), ShapesRows]
-    """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`."""
+    """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`. With
+    `remote`, only outside actors have environments."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to the environment or factory."""
     wrappers: Annotated[tuple[Wrapper, ...], AsList] = ()

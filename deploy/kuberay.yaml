@@ -1,4 +1,4 @@
-# One training job on a Ray cluster of its own. It needs KubeRay 1.5.1 or newer, the image from
+# One training job on a Ray cluster of its own. It needs KubeRay 1.6 or newer, the image from
 # deploy/Dockerfile in your registry, and a PersistentVolumeClaim named repertory-runs.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -13,7 +13,10 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # This Ray asks every caller for a token, which the operator then makes and hands out.
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2}
     headGroupSpec:
       labels: {role: stable}
       rayStartParams: {}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithms import ALGORITHMS
+from learner.algorithms import find_entry
 from learner.networks.memory import Memory, RecurrentPolicy
 from learner.networks.pixels import EncodedPolicy, SharedEncoder
 from learner.networks.users import import_networks
@@ -46,7 +46,7 @@ class ActingPolicy:
         import_networks(settings)
         with torch_defaults(), seeded_initializers(seed):
             inner = encoded(spec, settings)
-            self.network = ALGORITHMS[settings.name].algorithm.Policy(inner, settings)
+            self.network = find_entry(settings.name).algorithm.Policy(inner, settings)
             if settings.has_memory:
                 self.network = RecurrentPolicy(Memory(spec, settings), self.network)
             elif inner is not spec:

@@ -60,7 +60,8 @@ class Context:
 
 
 class Algorithm(ABC):
-    """Every attribute that has a `tensors()` method is saved in checkpoints, under its name."""
+    """Attributes that are tensors or modules, or have a `tensors()` method, are saved in
+    checkpoints under their names."""
 
     Settings: ClassVar[type[AlgorithmSettings]]
     Policy: ClassVar[type[PolicyNetwork]]  # built from the spec and the settings

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from learner.algorithm import Due, Metrics, Outcome
 from learner.errors import DivergedError
-from learner.parts import Parts
+from learner.parts import LOOSE, Parts
 from learner.precision import Bfloat16Products
 from learner.recording.python_values import ValueWatch, global_random_state, is_users, users_modules
 from learner.recording.update import Launch, RecordedUpdates
@@ -229,6 +229,6 @@ class Learner:
     def _download(self, tensors: dict[str, Tensor]) -> Arrays:
         arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
         for name, array in arrays.items():
-            if not np.isfinite(array).all():
+            if not (np.isfinite(array).all() or name.endswith(f".{LOOSE}")):
                 raise DivergedError(f"{name} after update {self.updates}")
         return arrays

@@ -1,14 +1,15 @@
 """An algorithm with its scalers and its published average: all that a checkpoint holds."""
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from learner.acting import load_tensors, prefixed
 from learner.algorithm import Batch, Context
-from learner.algorithms import ALGORITHMS
+from learner.algorithms import ALGORITHMS, find_entry
 from learner.networks.layers import Observation
 from learner.networks.memory import Memory
 from learner.networks.pixels import SharedEncoder, randomly_shifted
@@ -20,6 +21,10 @@ from learner.torch_state import seeded_initializers
 from learner.trainable import Follower, Trainable
 from protos.data import Arrays
 from protos.spec import EnvSpec
+from protos.support.errors import InputError
+
+# Ends the stored name of a bare tensor, which may be infinite on purpose.
+LOOSE = "loose"
 
 
 class Parts:
@@ -55,11 +60,15 @@ class Parts:
                 self.encoder = Trainable(SharedEncoder(spec, settings), settings, lr, device)
             inner = encoded(spec, settings)
             context = Context(inner, device, generator, self.rewards.scale, self.encoder)
-            self.algorithm = ALGORITHMS[settings.name].algorithm(settings, context)
+            self.algorithm = find_entry(settings.name).algorithm(settings, context)
+        if not isinstance(getattr(self.algorithm, "policy", None), Trainable):
+            raise InputError(f"{settings.name} must keep its policy in self.policy, as a Trainable")
         self.average = Follower(self.algorithm.policy, settings.average_rate)
         # What is published of each network, by its place in an `ActingPolicy`.
         self.averages = {"policy": self.average}
-        own = {name: p for name, p in vars(self.algorithm).items() if hasattr(p, "tensors")}
+        own = dict(_stored_parts(vars(self.algorithm)))
+        if settings.name in ALGORITHMS:  # They keep only constants and aliases loose.
+            own = {name: part for name, part in own.items() if not isinstance(part, _Loose)}
         shared = {"average": self.average, **self.scalers, "rewards": self.rewards}
         self._parts: dict[str, Any] = {**own, **shared}
         if self.encoder:
@@ -124,6 +133,29 @@ class Parts:
                 arrays[name] = self._parts[owner].without_frozen(arrays[name])
         load_tensors({name: t for name, t in self.tensors.items() if is_wanted(name)}, arrays)
         self.algorithm.reapply_settings()
+
+
+class _Loose(NamedTuple):
+    """A tensor or a plain module that an algorithm holds, as a part."""
+
+    held: Tensor | torch.nn.Module
+
+    def tensors(self) -> dict[str, Tensor]:
+        held = self.held
+        return {LOOSE: held.detach()} if isinstance(held, Tensor) else held.state_dict()
+
+
+def _stored_parts(held: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Of an algorithm's attributes, also inside their lists and dicts."""
+    for name, part in held.items():
+        if hasattr(part, "tensors"):
+            yield f"{prefix}{name}", part
+        elif isinstance(part, Tensor | torch.nn.Module):
+            yield f"{prefix}{name}", _Loose(part)
+        elif isinstance(part, dict):
+            yield from _stored_parts(part, f"{prefix}{name}.")
+        elif isinstance(part, list | tuple):
+            yield from _stored_parts({str(i): p for i, p in enumerate(part)}, f"{prefix}{name}.")
 
 
 _COUNTERS = ("rng.", "updates")

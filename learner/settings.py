@@ -46,7 +46,7 @@ StartsTemperature = Fixed(
 
 class AlgorithmSettings(ReturnSettings):
     name: Annotated[str, Fixed(ShapesNetworks.reason)] = "auto"
-    """The algorithm. Unset: the one that suits the action space."""
+    """The algorithm, or the `module:Class` of your own. Unset: the one that suits the actions."""
     batch_size: Annotated[Count, Field(le=65_536)] = 256
     """Rows in one update."""
     hidden: Annotated[Widths, ShapesNetworks] = (128, 128)

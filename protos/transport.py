@@ -4,7 +4,7 @@ import errno
 import hmac
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain
@@ -74,14 +74,14 @@ def reachable_address(address: str, own_host: str) -> str:
 
 def open_server(
     host: str,
-    port: int | range,
+    port: int | Sequence[int],
     access: Access,
     max_message_bytes: int = MAX_MESSAGE_BYTES,
     threads: int = SERVER_THREADS,
 ) -> tuple[grpc.Server, str]:
     """Returns a bound server that has not started, and its address.
 
-    It takes the first free port of a range, or any free port for 0.
+    It takes the first free one of several ports, or any free port for 0.
     """
     keep_freed_memory()
     server = grpc.server(
@@ -99,7 +99,7 @@ def open_server(
             ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_EVERY_MS // 2),
         ],
     )
-    ports = port if isinstance(port, range) else range(port, port + 1)
+    ports = [port] if isinstance(port, int) else port
     # Twice, because two processes that try a port in the same instant can both be refused it.
     for candidate in chain(ports, ports):
         if bound := _bind(server, host, candidate, access):
@@ -107,7 +107,7 @@ def open_server(
     if len(ports) == 1:
         raise InputError(f"cannot listen on port {ports[0]} of {host}: it is already in use")
     raise InputError(
-        f"cannot listen on {host}: every port from {ports[0]} to {ports[-1]} is already in use. "
+        f"cannot listen on {host}: every port from {min(ports)} to {max(ports)} is already in use. "
         "Widen cluster.ports"
     )
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         load_curves,
         load_task_curves,
     )
+    from repertory.studies.comparison import Group, compare
     from repertory.training import train
 
 __all__ = [
@@ -28,10 +29,12 @@ __all__ = [
     "Curves",
     "Evaluation",
     "EvaluationReport",
+    "Group",
     "InputError",
     "Policy",
     "Result",
     "RunFailedError",
+    "compare",
     "evaluate",
     "export_onnx",
     "load_config",
@@ -51,10 +54,12 @@ _HOMES = {
     "Curves": "repertory.result",
     "Evaluation": "actors.evaluator",
     "EvaluationReport": "repertory.result",
+    "Group": "repertory.studies.comparison",
     "InputError": "protos.support.errors",
     "Policy": "repertory.policy",
     "Result": "repertory.result",
     "RunFailedError": "repertory.errors",
+    "compare": "repertory.studies.comparison",
     "evaluate": "repertory.policy",
     "export_onnx": "repertory.export",
     "load_config": "repertory.config.loading",

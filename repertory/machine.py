@@ -1,9 +1,13 @@
 """What the defaults may know of the machines that a run will use."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 from replay_server.memory import available_bytes
+
+# A sweep gives each of its runs the same number of bytes by this, so that their defaults agree.
+MEMORY_SHARE_VARIABLE = "REPERTORY_MEMORY_SHARE"
 
 
 class Machine(NamedTuple):
@@ -13,7 +17,7 @@ class Machine(NamedTuple):
 
 
 def this_machine() -> Machine:
-    return Machine(_has_gpu(), available_bytes())
+    return Machine(_has_gpu(), int(os.environ.get(MEMORY_SHARE_VARIABLE) or available_bytes()))
 
 
 def _has_gpu() -> bool:

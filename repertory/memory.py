@@ -67,7 +67,7 @@ def other_needs(config: Config, spec: EnvSpec, sizes: Footprint) -> list[Need]:
     envs = min(config.eval.envs, config.eval.episodes)
     return [
         Need(copies_bytes, "checkpoints and published weights", _network_settings(config)),
-        *actor_needs(config, spec, sizes, config.actors.first_count),
+        *actor_needs(config, spec, sizes, config.first_actors),
         Need(_acting_bytes(config, sizes), "the evaluator's policy", "algo.hidden"),
         Need(envs * sizes.acting_row_bytes, "the evaluator's steps", "eval.envs"),
     ]

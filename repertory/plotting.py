@@ -11,15 +11,25 @@ import numpy as np
 
 from protos.support.errors import InputError
 from protos.support.extras import require
-from repertory.config import yaml_text
 from repertory.result import RETURN, Curve, load_task_curves
 from repertory.store.directory import RunDirectory, write_output
+from repertory.studies.groups import (
+    ALWAYS_NAMED,
+    CHANGED,
+    SWEEP_LOCK,
+    Paths,
+    StoredRun,
+    differing,
+    find_runs,
+    group_seeds,
+    kin_of,
+    read_run,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Paths = Sequence[str | os.PathLike[str]]
 Axis = Literal["steps", "time"]
 
 SIZE_INCHES = (11, 4.2)
@@ -30,10 +40,7 @@ _BAND_NOTE = "Thick line: mean of the seeds. Band: from the lowest seed to the h
 # A long curve is cut into about this many, which is more than a panel has pixels.
 _STRETCHES = 2000
 _MAX_LABEL_SETTINGS = 3
-_ALWAYS_NAMED = ("env.id", "algo.name")
-_NOTES = {"run.init_from": "warm start from {}", "changed": "changed on resume"}
-# These mostly say where and for how long a run goes on, and not how it learns.
-_INCIDENTAL = {"format", "run", "cluster", "metrics", "checkpoint", "eval"}
+_NOTES = {"run.init_from": "warm start from {}", CHANGED: "changed on resume"}
 
 
 def plot(
@@ -119,9 +126,10 @@ def show(run_dirs: Paths, x: Axis, window: int | None, out: Path | None, follow:
     from matplotlib import pyplot
 
     figure = None if out else pyplot.figure("Repertory", SIZE_INCHES)
-    directories = [RunDirectory(Path(each).expanduser()) for each in run_dirs]
     while True:
-        goes_on = follow and any(each.is_live() for each in directories)
+        directories = [RunDirectory(path) for path in find_runs(run_dirs)]
+        sweeps = [RunDirectory(Path(each).expanduser() / SWEEP_LOCK) for each in run_dirs]
+        goes_on = follow and any(each.is_live() for each in (*directories, *sweeps))
         # A run that is starting has no config yet.
         ready = [each.path for each in directories if not goes_on or each.holds_a_run()]
         if ready:
@@ -140,27 +148,12 @@ def show(run_dirs: Paths, x: Axis, window: int | None, out: Path | None, follow:
         pyplot.show()
 
 
-class _Run(NamedTuple):
-    """A run directory, and what decides which line it belongs to."""
-
-    path: Path
-    seed: int
-    # Whatever shapes its curves, apart from the seed.
-    settings: dict[str, Any]
-
-
 def _group(run_dirs: Paths) -> list[tuple[str, list[Path]]]:
     """The seeds of each config, under a label that tells them from the others."""
-    paths = (Path(each).expanduser() for each in run_dirs)
-    groups: list[list[_Run]] = []
-    for run in map(_read_run, {os.path.realpath(path): path for path in paths}.values()):
-        for group in groups:
-            # A seed that comes again is a repeat, and would count twice in the mean.
-            if group[0].settings == run.settings and all(run.seed != each.seed for each in group):
-                group.append(run)
-                break
-        else:
-            groups.append([run])
+    paths = find_runs(run_dirs)
+    # A run that is starting has no config yet.
+    begun = [path for path in paths if RunDirectory(path).holds_a_run()]
+    groups = group_seeds(map(read_run, begun or paths))
     names = [_name(group[0], [other[0].settings for other in groups]) for group in groups]
     labelled = []
     for name, group in zip(names, groups, strict=True):
@@ -170,46 +163,16 @@ def _group(run_dirs: Paths) -> list[tuple[str, list[Path]]]:
     return labelled
 
 
-def _name(run: _Run, everyone: list[dict[str, Any]]) -> list[str]:
+def _name(run: StoredRun, everyone: list[dict[str, Any]]) -> list[str]:
     """Its task and algorithm, and how it differs from the others that share them."""
     settings = run.settings
-    kin = [each for each in everyone if all(each[k] == settings[k] for k in _ALWAYS_NAMED)]
-    own = [
-        f"{key}={value}"
-        for key, value in settings.items()
-        if key not in _NOTES and any(each.get(key, value) != value for each in kin)
-    ]
+    different = differing(settings, kin_of(settings, everyone))
+    own = [f"{key}={value}" for key, value in different.items() if key not in _NOTES]
     return [
-        *(settings[key] for key in _ALWAYS_NAMED),
+        *(settings[key] for key in ALWAYS_NAMED),
         *(note.format(settings[key]) for key, note in _NOTES.items() if settings[key]),
         *(own if len(own) <= _MAX_LABEL_SETTINGS else [str(run.path)]),
     ]
-
-
-def _read_run(path: Path) -> _Run:
-    directory = RunDirectory(path)
-    if not directory.holds_a_run():
-        raise InputError(f"{path} holds no run")
-    try:
-        sections = yaml_text.read_file(directory.config)
-        run = sections["run"]
-        settings = {
-            "env.id": sections["env"]["id"],
-            "algo.name": sections["algo"]["name"],
-            "run.inline": run.get("inline", False),
-            "run.init_from": run.get("init_from") and os.path.normpath(run["init_from"]),
-            # config.yaml has only the settings that the run ended with.
-            "changed": directory.changes.exists(),
-            "eval.max_episode_steps": sections.get("eval", {}).get("max_episode_steps"),
-        } | {
-            f"{name}.{key}": value
-            for name, values in sections.items()
-            if name not in _INCIDENTAL
-            for key, value in values.items()
-        }
-        return _Run(path, run.get("seed", 0), settings)
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{directory.config} is not the config of a run") from None
 
 
 class _Trace(NamedTuple):

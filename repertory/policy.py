@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Hashable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ from protos.data import Arrays
 from protos.spec import STATE
 from protos.support.errors import InputError
 from protos.wording import differences
+from repertory.config.other_env import other_env
 from repertory.policy_inputs import PolicyInputs
 from repertory.scoring import evaluate, record_dataset, record_video
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory
 from repertory.store.policy_file import StoredPolicy, read_policy
+from repertory.store.policy_series import PolicySeries
 
 __all__ = ["Policy", "evaluate", "load_policy", "record_dataset", "record_video"]
 
@@ -49,13 +52,15 @@ class Policy:
     """Takes raw observations, and gives deterministic actions in the environment's own space.
 
     An observation needs no key of `env.critic_only` or `env.ignore`. `run_dir` is where `q` looks
-    for a checkpoint.
+    for a checkpoint. `env_steps` is known for one of a run's earlier policies.
     """
 
     _batch_past: _Past | None
 
-    def __init__(self, stored: StoredPolicy, run_dir: Path | None = None) -> None:
-        self.stored = stored
+    def __init__(
+        self, stored: StoredPolicy, run_dir: Path | None = None, env_steps: int | None = None
+    ) -> None:
+        self.stored, self.env_steps = stored, env_steps
         self.acting = ActingPolicy(stored.spec, stored.algo)
         self.acting.load(stored.weights.arrays)
         self._run_dir = run_dir
@@ -141,14 +146,28 @@ class Policy:
         return StoredCritic(spec, algo, checkpoint.learner), inputs
 
 
-def load_policy(path: str | os.PathLike[str], best: bool = False) -> Policy:
-    """`path` is a run directory or a policy file. `best` takes the best-scoring, not the last."""
-    file = Path(path).expanduser()
-    if file.is_dir():
+def load_policy(
+    path: str | os.PathLike[str], best: bool = False, *, at: float | None = None, env: Any = None
+) -> Policy:
+    """`path` is a run directory or a policy file. `best` takes the best-scoring, not the last,
+    and `at` the last that was kept from no later than this many env steps.
+
+    `env` changes where it is scored and filmed: an id, a class or function, or `env` settings.
+    """
+    file, env_steps = Path(path).expanduser(), None
+    if at is not None:
+        if best or not file.is_dir():
+            raise InputError("--at needs a run directory, and cannot go with --best")
+        env_steps, file = PolicySeries(RunDirectory(file).checkpoints).at(at)
+    elif file.is_dir():
         file = RunDirectory(file).best if best else RunDirectory(file).policy
     if not file.is_file():
         raise InputError(f"there is no policy at {file}")
-    return Policy(read_policy(file), file.absolute().parent)
+    stored = read_policy(file)
+    if env:
+        stored = replace(stored, env=other_env(stored.env, env))
+    # An earlier policy's critic is gone.
+    return Policy(stored, file.absolute().parent if at is None else None, env_steps)
 
 
 def _are_equal(one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def evaluate(
     policy: "Policy", episodes: int = 10, seed: int = 0, max_episode_steps: int | None = None
 ) -> Evaluation:
-    """Scores the policy on the environment that it was trained on, in this process."""
+    """Scores the policy in this process, on the environment that it was trained or loaded with."""
     if episodes < 1 or seed < 0:
         raise InputError("an evaluation needs at least one episode, and a seed of 0 or more")
     forget_warnings()

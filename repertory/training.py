@@ -121,7 +121,8 @@ def _check_environment(config: Config) -> None:
         require("av")
     if config.eval.video_every_s or config.env.pixels:
         prepare_offscreen()
-    locate(config.env.id)
+    if not config.is_remote:
+        locate(config.env.id)
 
 
 def _play(assembly: "Assembly", signals: SignalWatch, stack: ExitStack) -> None:
@@ -142,6 +143,14 @@ def _play(assembly: "Assembly", signals: SignalWatch, stack: ExitStack) -> None:
                 if not backend.is_local:
                     assembly.advertise(backend.driver_ip)
                 logger.info("Metrics: %s", assembly.metrics_url)
+                if run.config.is_remote:
+                    _invite(assembly.control_address)
                 run_distributed(run, backend)
     finally:
         signals.bound_the_exit()
+
+
+def _invite(address: str) -> None:
+    logger.info("Outside actors join with: repertory actor %s --env ENV", address)
+    if address.startswith("127."):
+        logger.info("For those on other machines, set cluster.host to 0.0.0.0")

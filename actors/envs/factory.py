@@ -1,13 +1,14 @@
 """Builds what `env.id` names."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
@@ -17,7 +18,8 @@ from actors.envs.pixels import Pixels
 from actors.envs.repeat import ActionRepeat
 from actors.envs.suites import find_parallel_env, prepare_suite, quieten_mujoco
 from actors.envs.wrappers import extend_time_limits
-from actors.settings import EnvSettings
+from actors.settings import REMOTE, EnvSettings
+from protos.support import definitions
 from protos.support.errors import InputError
 from protos.support.extras import missing_extra
 from protos.support.hints import nearest
@@ -30,12 +32,20 @@ _NEAR_ID = 0.8
 def locate(env_id: str) -> str | Callable[..., Any]:
     """A registered Gymnasium id, or a factory. Nothing is built."""
     module, _, name = env_id.rpartition(":")
+    if env_id == REMOTE:
+        raise InputError("this run's environments were those of outside actors: give --env")
+    if module == "__main__" and callable(defined := definitions.find(env_id)):
+        return defined
     if module:
         imported = import_module(module, "env.id")
         if name not in gym.registry and hasattr(imported, name.partition(".")[0]):
             return find_callable(env_id, "env.id")
     elif factory := prepare_suite(name):
         return factory
+    if name not in gym.registry and isinstance(spec := definitions.find(env_id), EnvSpec):
+        gym.registry[spec.id] = spec  # The driver's script has registered it.
+    if module == "__main__" and name not in gym.registry and not re.search(r"-v\d+$", name):
+        raise definitions.missing(env_id, "env.id")
     if name not in gym.registry and (factory := find_parallel_env(name)):
         return factory
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]

@@ -1,5 +1,7 @@
 # A stable head for the driver and replay, a GPU node for the learner, and spot nodes for actors.
-# Run `ray up` on this file from Repertory's checkout, and train with deploy/placement.yaml.
+# Fill in `ImageId`, install the `aws` extra, and run `ray up` on this file from Repertory's
+# checkout. Train with deploy/placement.yaml, and with checkpoint.mirror on S3: `ray down` deletes
+# the head's disk.
 cluster_name: repertory
 max_workers: 21
 idle_timeout_minutes: 2
@@ -9,10 +11,6 @@ provider:
   cache_stopped_nodes: false
 auth:
   ssh_user: ubuntu
-docker:
-  image: rayproject/ray:2.61.0-py311-gpu
-  container_name: ray
-  run_options: ["--ulimit nofile=65536:65536"]
 
 head_node_type: stable
 available_node_types:
@@ -21,6 +19,11 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: r6i.2xlarge
+      # PyPI's torch needs NVIDIA's driver 580, which Ray's default image lacks. This prints an id:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --name \
+      #   /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # All nodes use it, so that they have the same Python.
+      ImageId: &image ami-FILL-IN
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   gpu:
@@ -30,6 +33,7 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: g5.xlarge
+      ImageId: *image
       BlockDeviceMappings: *disk
   spot:
     labels: {role: actor}
@@ -39,20 +43,35 @@ available_node_types:
     node_config:
       InstanceType: c6i.4xlarge
       InstanceMarketOptions: {MarketType: spot}
+      ImageId: *image
       BlockDeviceMappings: *disk
 
+# One by one, since `ray up` reads all of a mounted folder, a .venv too, whatever rsync leaves out.
 file_mounts:
-  ~/repertory-source: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+  ~/repertory-source/pyproject.toml: pyproject.toml
+  ~/repertory-source/constraints.txt: constraints.txt
+  ~/repertory-source/README.md: README.md
+  ~/repertory-source/repertory: repertory
+  ~/repertory-source/learner: learner
+  ~/repertory-source/actors: actors
+  ~/repertory-source/replay_server: replay_server
+  ~/repertory-source/protos: protos
+  ~/repertory-source/deploy: deploy
+rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
-  - cd ~/repertory-source && pip install -c constraints.txt ".[mujoco]" nvidia-ml-py
-head_setup_commands:
-  - pip install boto3 s3fs
+  - sudo apt-get update -q && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
+  - /usr/bin/python3 -m venv ~/repertory-venv
+  - >-
+    cd ~/repertory-source &&
+    ~/repertory-venv/bin/pip install -c constraints.txt ".[mujoco,aws]" nvidia-ml-py
+  # `ray submit` runs `python` from a login shell.
+  - grep -q repertory-venv ~/.bashrc || echo 'export PATH=~/repertory-venv/bin:$PATH' >> ~/.bashrc
+# Ray's own would install another boto3.
+head_setup_commands: []
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

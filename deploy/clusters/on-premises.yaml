@@ -1,4 +1,5 @@
-# Machines that you can reach by ssh, each with Python 3.11 or newer, venv and rsync.
+# Machines that you can reach by ssh, each with venv, rsync and the same Python, 3.11 or newer. Ray
+# refuses a node whose version differs even in its last number.
 # Fill in `provider` and `auth`, and run `ray up` on this file from Repertory's checkout.
 cluster_name: repertory
 provider:
@@ -7,12 +8,21 @@ provider:
   worker_ips: [192.0.2.11, 192.0.2.12]
 auth:
   ssh_user: ubuntu
-  ssh_private_key: ~/.ssh/id_ed25519
+  # Ray copies this key to the head, so make one for the cluster alone.
+  ssh_private_key: ~/.ssh/repertory-cluster
 
+# One by one, since `ray up` reads all of a mounted folder, a .venv too, whatever rsync leaves out.
 file_mounts:
-  ~/repertory-source: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+  ~/repertory-source/pyproject.toml: pyproject.toml
+  ~/repertory-source/constraints.txt: constraints.txt
+  ~/repertory-source/README.md: README.md
+  ~/repertory-source/repertory: repertory
+  ~/repertory-source/learner: learner
+  ~/repertory-source/actors: actors
+  ~/repertory-source/replay_server: replay_server
+  ~/repertory-source/protos: protos
+  ~/repertory-source/deploy: deploy
+rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
   - python3 -m venv ~/repertory-venv

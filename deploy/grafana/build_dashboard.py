@@ -16,7 +16,7 @@ from grafana_foundation_sdk.models.dashboard import (
     VariableRefresh,
 )
 
-SOURCE = DataSourceRef(type_val="prometheus", uid="repertory-prometheus")
+SOURCE = DataSourceRef(type_val="prometheus", uid="${source}")
 
 
 def gauge(name: str) -> str:
@@ -114,6 +114,11 @@ ROWS = {
         graph("Workers", "short", "Pending actors are starting, or waiting for a node.",
               {"actors": gauge("actors"), "pending actors": gauge("pending_actors"),
                "shards up": f"sum({gauge('shard_up')})"}),
+        graph("Outside Ray", "short", "Those that `repertory actor` has started.",
+              {"{{role}}s": gauge("outside_actors"), "refusals": gauge("outside_refusals_total")}),
+        graph("Outside lag", "short", "Of the outside actor that is furthest behind.",
+              {"weights, in updates": gauge("outside_lag_updates"),
+               "rows, in seconds": gauge("outside_lag_seconds")}),
         graph("Restarts", "short", "Since the run began.", {"{{role}}": gauge("restarts_total")}),
         graph("Data lost", "short", "Episodes with NaN, and rows on their way to a lost shard.",
               {"episodes": gauge("dropped_episodes_total"), "rows": gauge("lost_rows_total")}),
@@ -134,7 +139,9 @@ def build() -> str:
     run.query("label_values(repertory_run_info, run)").refresh(
         VariableRefresh.ON_TIME_RANGE_CHANGED
     )
-    board = dashboard.Dashboard("Repertory").uid("repertory").with_variable(run)
+    board = dashboard.Dashboard("Repertory").uid("repertory")
+    board.with_variable(dashboard.DatasourceVariable("source").label("Source").type("prometheus"))
+    board.with_variable(run)
     board.refresh("5s").time("now-15m", "now").tooltip(DashboardCursorSync.CROSSHAIR)
     identity = 0
     for title, panels in ROWS.items():

@@ -4,6 +4,32 @@ evaluation_interval: 30s
 tests:
   - interval: 30s
     input_series:
+      - {series: 'repertory_start_time_seconds{run="sick"}', values: 100x4 stale}
+      - {series: 'repertory_end_time_seconds{run="sick"}', values: 0x4 stale}
+      - {series: 'repertory_start_time_seconds{run="well"}', values: 100x20}
+      - {series: 'repertory_end_time_seconds{run="well"}', values: 0x20}
+      - {series: 'repertory_start_time_seconds{run="ended"}', values: 100x4 stale}
+      - {series: 'repertory_end_time_seconds{run="ended"}', values: 0x3 220 stale}
+      - {series: 'repertory_start_time_seconds{run="resumed", instance="a"}', values: 100x2 stale}
+      - {series: 'repertory_end_time_seconds{run="resumed", instance="a"}', values: 0x2 stale}
+      - {series: 'repertory_start_time_seconds{run="resumed", instance="b"}', values: _x5 250x2 stale}
+      - {series: 'repertory_end_time_seconds{run="resumed", instance="b"}', values: _x5 0 0 310 stale}
+      - {series: 'repertory_run_info{run="sick", status="failed"}', values: _x4 1 stale}
+      - {series: 'repertory_run_info{run="well", status="failed"}', values: 1 stale}
+      - {series: 'repertory_run_info{run="well", status="running"}', values: _ 1x19}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: RepertoryDriverDied
+        exp_alerts:
+          - exp_labels: {severity: critical, run: sick}
+            exp_annotations: {summary: "The driver of run sick has died, or is out of reach"}
+      - eval_time: 10m
+        alertname: RepertoryRunFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, run: sick}
+            exp_annotations: {summary: Run sick has failed}
+  - interval: 30s
+    input_series:
       - {series: 'repertory_updates_total{run="sick"}', values: 0+100x4 400x16}
       - {series: 'repertory_updates_total{run="well"}', values: 0+100x20}
       - {series: 'repertory_updates_total{run="warming"}', values: 0x20}

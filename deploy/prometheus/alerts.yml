@@ -1,6 +1,21 @@
 groups:
   - name: repertory
     rules:
+      - alert: RepertoryDriverDied
+        # Its last start has no end after it, and it no longer answers. A resume clears this.
+        expr: >-
+          max by (run) (max_over_time(repertory_start_time_seconds[6h]))
+          > max by (run) (max_over_time(repertory_end_time_seconds[6h]))
+          unless on (run) repertory_start_time_seconds
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "The driver of run {{ $labels.run }} has died, or is out of reach"}
+      - alert: RepertoryRunFailed
+        expr: >-
+          max by (run) (max_over_time(repertory_run_info{status="failed"}[15m]))
+          unless on (run) repertory_run_info{status!="failed"}
+        labels: {severity: critical}
+        annotations: {summary: "Run {{ $labels.run }} has failed"}
       - alert: RepertoryLearnerStalled
         # A run that is still filling replay has made no update yet, and is not stalled.
         expr: increase(repertory_updates_total[2m]) == 0 and repertory_updates_total > 0

@@ -7,3 +7,6 @@ scrape_configs:
     # Prometheus notices when this file changes.
     file_sd_configs:
       - files: [targets.yml]
+    # Another program may have one of those ports.
+    metric_relabel_configs:
+      - {source_labels: [__name__], regex: "repertory_.*", action: keep}

@@ -29,11 +29,19 @@ class Lazy(NamedTuple):
 
 
 class Entry:
-    """An algorithm and its defaults, by section. It unpacks into those two."""
+    """An algorithm and its defaults, by section. It unpacks into those two.
+
+    A user's may extend the built-in one named `family`, and has `declared` some settings itself.
+    """
 
     def __init__(
-        self, algorithm: "type[Algorithm] | Lazy", defaults: dict[str, dict[str, Any]]
+        self,
+        algorithm: "type[Algorithm] | Lazy",
+        defaults: dict[str, dict[str, Any]],
+        family: str = "",
+        declared: frozenset[str] = frozenset(),
     ) -> None:
+        self.family, self.declared = family, declared
         self._source = algorithm
         self.Settings, self.actions = algorithm.Settings, algorithm.actions
         self.defaults = defaults
@@ -92,6 +100,15 @@ ALGORITHMS = {
 DEFAULTS = ("sac", "rainbow", "decqn", "hybrid-sac")
 # Rainbow has 51 noisy outputs for each option. Beyond this many, they are nearly all of its work.
 MAX_RAINBOW_OPTIONS = 64
+
+
+def find_entry(name: str) -> Entry:
+    """By a name in the registry, or by the `module:Class` of a user's own."""
+    if name in ALGORITHMS:
+        return ALGORITHMS[name]
+    from learner.algorithms.users import users_entry  # It imports torch, as the user's class does.
+
+    return users_entry(name)
 
 
 def default_algorithm(spec: EnvSpec) -> str:

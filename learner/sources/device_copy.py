@@ -41,7 +41,7 @@ class CopyPlan(NamedTuple):
     capacities: Sequence[int]  # of each shard
     alpha: float  # the exponent on priorities, or 0 to draw uniformly
     # How many rows show a frame in one column.
-    frame_stack: int = 1
+    frame_sharing: int = 1
     # New images that a row brings, on average. Short episodes bring more than one.
     images_per_row: float = 1.0
 
@@ -54,7 +54,7 @@ class CopyPlan(NamedTuple):
     def frames(self, image: Column) -> int:
         """How many frames of this part to make room for."""
         images = sum(self.capacities) * self.images_per_row * SPARE_FRAMES
-        return math.ceil(images * image.shape[0] / self.frame_stack)
+        return math.ceil(images * image.shape[0] / self.frame_sharing)
 
     @property
     def size_bytes(self) -> int:
@@ -196,7 +196,7 @@ class DeviceCopy:
         if frames <= pool.room:
             return
         image, rows = pool.columns[0], sum(self.plan.capacities)
-        images_per_row = frames / len(self) * self.plan.frame_stack / image.shape[0]
+        images_per_row = frames / len(self) * self.plan.frame_sharing / image.shape[0]
         plan = self.plan._replace(images_per_row=max(images_per_row, self.plan.images_per_row))
         if not self._can_hold(plan, pool.size_bytes(pool.columns, rows, pool.room)):
             raise OutgrownError(plan.images_per_row)

@@ -18,12 +18,14 @@ _EXTRA_OF_PACKAGE = {
     "matplotlib": "plot",
     "minari": "minari",
     "minatar": "minatar",
+    "mlflow": "mlflow",
     "mujoco": "mujoco",
     "onnx": "onnx",
     "onnxscript": "onnx",
     "opencv": "atari",
     "pettingzoo": "pettingzoo",
     "pygame": "video",
+    "wandb": "wandb",
 }
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from protos.support import definitions
 from protos.support.errors import InputError
 from protos.support.tracebacks import users_frames
 
@@ -41,6 +42,10 @@ def import_module(name: str, setting: str) -> ModuleType:
 
 
 def find_callable(reference: str, setting: str) -> Callable[..., Any]:
+    if reference.startswith(definitions.PREFIX):
+        if not callable(defined := definitions.find(reference)):
+            raise definitions.missing(reference, setting)
+        return defined
     module, _, name = reference.partition(":")
     found: Any = import_module(module, setting)
     for part in name.split("."):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from repertory.backends.ray.launch import cancel_launch, launch_early
+from repertory.backends.ray.launch import SHARED_RAY_VARIABLE, cancel_launch, launch_early
 from repertory.errors import RunFailedError
 from repertory.shadowing import find_shadow
 
@@ -46,8 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _may_embed_ray(arguments: Sequence[str]) -> bool:
     """A guess, since parsing takes imports that the workers' own should overlap."""
     flags = {argument.partition("=")[0] for argument in arguments}
-    elsewhere = flags & {"--inline", "--address", "-h", "--help"} or os.environ.get("RAY_ADDRESS")
-    return list(arguments[:1]) == ["train"] and not elsewhere
+    elsewhere = flags & {"--inline", "--address", "-h", "--help"}
+    is_given_one = os.environ.get("RAY_ADDRESS") or os.environ.get(SHARED_RAY_VARIABLE)
+    return list(arguments[:1]) == ["train"] and not (elsewhere or is_given_one)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from repertory.cli import control, plot, policies, replay, train
+from repertory.cli import actor, control, plot, policies, replay, studies, train
 
 app = typer.Typer(
     help="Distributed actor-learner training for off-policy reinforcement learning.",
@@ -40,6 +40,10 @@ _NUMBERS = {"ignore_unknown_options": True}
 app.command("train", help="Train a policy.")(train.train_or_show)
 app.command("config", help="Print the config that train would use.")(train.train_or_show)
 app.command()(train.presets)
+app.command(context_settings=studies.PASSES_ON)(studies.sweep)
+app.command()(studies.runs)
+app.command()(studies.compare)
+app.command()(actor.actor)
 app.command()(control.status)
 app.command(context_settings=_NUMBERS)(control.scale)
 app.command(context_settings=_NUMBERS)(control.noise)

@@ -66,17 +66,27 @@ def _describe(summary: dict[str, Any]) -> dict[str, str]:
     lines |= {f"eval {key}": f"{value:,.6g}" for key, value in s.get("eval_info", {}).items()}
     restarts = ", ".join(f"{role} {count}" for role, count in s["restarts"].items())
     if not is_running:
-        return lines | {"restarts": restarts}
+        address = {"control": s["control_address"]} if s.get("control_address") else {}
+        return lines | {"restarts": restarts} | address
     hosts = Counter(worker["host"] for worker in s["workers"])
     return lines | {
         "bottleneck": s["bottleneck"],
         "actors": f"{s['actors']} ({s['pending_actors']} pending)",
         "replay": f"{s['replay_size']:,} rows",
         "workers": ", ".join(f"{count} on {host}" for host, count in hosts.items()) or "-",
+        **{f"outside {n}": _outside(each) for n, each in enumerate(s.get("outside_actors", ()))},
         "restarts": restarts,
         "metrics": s["metrics_url"] or "-",
         "control": s["control_address"] or "-",
     }
+
+
+def _outside(each: dict[str, Any]) -> str:
+    place = f"{each['role']} on {each['host']}"
+    if each["role"] == "evaluator":
+        return place
+    updates = "" if each["lag_updates"] is None else f"{each['lag_updates']:,} updates and "
+    return f"{place}: {each['env_steps']:,} env steps, lag {updates}{each['lag_s']:.1f} s"
 
 
 def scale(

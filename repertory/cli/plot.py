@@ -13,7 +13,7 @@ class Axis(StrEnum):
 
 
 def plot(
-    run_dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Run directories.")],
+    run_dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs.")],
     out: Annotated[
         Path | None,
         Option(metavar="FILE", help="Unset: a window, or returns.png where there is no display."),

@@ -3,9 +3,12 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from repertory.policy import Policy
 
 Source = Annotated[Path, Argument(metavar="DIR", help="A run directory, or a policy file.")]
 Best = Annotated[bool, Option("--best", help="The best-scoring policy, not the last.")]
@@ -14,6 +17,31 @@ Seed = Annotated[int, Option(metavar="N", min=0)]
 StepCap = Annotated[
     int | None, Option(metavar="N", min=1, help="Cut episodes here. [default: 10000]")
 ]
+At = Annotated[
+    float | None, Option(metavar="ENV_STEPS", min=0, help="The last policy kept by then.")
+]
+OtherEnv = Annotated[
+    str | None, Option("--env", metavar="ID", help="Another environment, with the same spaces.")
+]
+EnvAssignments = Annotated[
+    list[str] | None, Option("--set", metavar="env.KEY=VALUE", help="Other env settings.")
+]
+
+
+def _load(
+    source: Path,
+    best: bool,
+    at: float | None,
+    env: str | None = None,
+    assignments: list[str] | None = None,
+) -> "Policy":
+    from repertory.config.other_env import env_changes
+    from repertory.policy import load_policy
+
+    policy = load_policy(source, best, at=at, env=env_changes(env, assignments or ()))
+    if policy.env_steps is not None:
+        print(f"The policy is from {policy.env_steps:,} env steps", file=sys.stderr)
+    return policy
 
 
 def evaluate(
@@ -26,6 +54,9 @@ def evaluate(
     video: Annotated[
         Path | None, Option(metavar="FILE", help="Also film an episode: .mp4, .webm or .gif.")
     ] = None,
+    at: At = None,
+    env: OtherEnv = None,
+    assignments: EnvAssignments = None,
 ) -> None:
     """Score a run's policy on fresh episodes, without noise."""
     import torch
@@ -33,7 +64,7 @@ def evaluate(
     from repertory import policy
 
     torch.set_num_threads(1)
-    loaded = policy.load_policy(source, best)
+    loaded = _load(source, best, at, env, assignments)
     if video:
         policy.record_video(loaded, video, seed, max_episode_steps)
     result = policy.evaluate(loaded, episodes, seed, max_episode_steps)
@@ -45,6 +76,7 @@ def evaluate(
     if as_json:
         scores = {"mean_return": mean, "std_return": std, "episodes": episodes}
         reported = {} if rate is None else {"success_rate": rate}
+        scores |= {} if loaded.env_steps is None else {"env_steps": loaded.env_steps}
         print(json.dumps(scores | reported | ({"info": result.info} if result.info else {})))
         return
     per_agent = " for each agent" * loaded.stored.spec.is_multi_agent
@@ -59,12 +91,12 @@ def export(
     source: Source,
     onnx: Annotated[Path, Option(metavar="FILE", help="Where to write the model.")],
     best: Best = False,
+    at: At = None,
 ) -> None:
     """Write a run's policy as an ONNX model, with all its pre- and post-processing."""
     from repertory.export import export_onnx, output_names
-    from repertory.policy import load_policy
 
-    policy = load_policy(source, best)
+    policy = _load(source, best, at)
     inputs, outputs = export_onnx(policy, onnx), output_names(policy)
     names, are = ", ".join(f"`{name}`" for name in outputs), "s are" if outputs[1:] else " is"
     print(f"Wrote {onnx}. Its output{are} {names}, and its inputs are:")
@@ -79,9 +111,13 @@ def record(
     seed: Seed = 0,
     max_episode_steps: StepCap = None,
     best: Best = False,
+    at: At = None,
+    env: OtherEnv = None,
+    assignments: EnvAssignments = None,
 ) -> None:
     """Write episodes of a run's policy as a Minari data set, for --demos."""
-    from repertory.policy import load_policy, record_dataset
+    from repertory.policy import record_dataset
 
-    folder = record_dataset(load_policy(source, best), dataset, episodes, seed, max_episode_steps)
+    policy = _load(source, best, at, env, assignments)
+    folder = record_dataset(policy, dataset, episodes, seed, max_episode_steps)
     print(f"Wrote {episodes:,} episodes to {folder}")

@@ -1,6 +1,7 @@
 """`train`, `config` and `presets`."""
 
 import gc
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -16,13 +17,29 @@ def _value(metavar: str, help: str) -> Any:
 
 
 Text = str | None
-_ALGORITHMS = "td3, sac, d3pg, d4pg, ddpg, dqn, rainbow, decqn or hybrid-sac."
+_ALGORITHMS = "td3, sac, d3pg, d4pg, ddpg, dqn, rainbow, decqn, hybrid-sac, or module:Class."
+_SETTING_OF_FLAG = {
+    "env": "env.id",
+    "algo": "algo.name",
+    "actors": "actors.count",
+    "shards": "replay.shards",
+    "demos": "replay.demos",
+    "device": "learner.device",
+    "address": "cluster.address",
+    "metrics_port": "metrics.port",
+    "time_limit": "run.time_limit_s",
+    "run_dir": "run.dir",
+    **{name: f"run.{name}" for name in ("seed", "env_steps", "stop_return", "stop_success")},
+    **{name: f"run.{name}" for name in ("resume", "init_from", "inline")},
+}
 
 
 def train_or_show(
     context: typer.Context,
     source: Annotated[Text, Argument(metavar="[PRESET|FILE.yaml]", show_default=False)] = None,
-    env: Annotated[Text, _value("ID", "A Gymnasium id, module:Id or module:factory.")] = None,
+    env: Annotated[
+        Text, _value("ID", "A Gymnasium id, module:Id, module:factory, or remote.")
+    ] = None,
     algo: Annotated[Text, _value("NAME", _ALGORITHMS)] = None,
     actors: Annotated[Text, _value("N", "Rollout workers, or auto.")] = None,
     shards: Annotated[Text, _value("N", "Replay shards.")] = None,
@@ -46,33 +63,11 @@ def train_or_show(
     ] = None,
 ) -> None:
     with collector_paused():
-        from repertory.config.loading import load_config, parse_assignments, to_yaml
-        from repertory.config.schema import merge
+        from repertory.config.loading import load_config, to_yaml
 
         gc.freeze()
 
-    flags: dict[str, dict[str, Any]] = {
-        "env": {"id": env},
-        "algo": {"name": algo},
-        "actors": {"count": actors},
-        "replay": {"shards": shards, "demos": demos or None},
-        "learner": {"device": device},
-        "cluster": {"address": address},
-        "metrics": {"port": metrics_port},
-        "run": {
-            "seed": seed,
-            "env_steps": env_steps,
-            "time_limit_s": time_limit,
-            "stop_return": stop_return,
-            "stop_success": stop_success,
-            "dir": run_dir,
-            "resume": resume or None,
-            "init_from": init_from,
-            "inline": inline or None,
-        },
-    }
-    given = {name: {k: v for k, v in each.items() if v is not None} for name, each in flags.items()}
-    changes = merge(given, parse_assignments(assignments or ()))
+    changes = given_by(context.params)
     if context.command.name == "train":
         with collector_paused():
             from repertory.training import train
@@ -80,12 +75,26 @@ def train_or_show(
         train(load_config(source, **changes))
         return
     config = load_config(source, **changes)
-    if config.algo.name == "auto" or config.run.defaults != "plain" or config.algorithm.has_memory:
+    is_open = config.algo.name == "auto" or config.run.defaults != "plain"
+    if (is_open or config.algorithm.has_memory) and not config.is_remote:
         from actors.envs.environments import read_task
         from repertory.machine import this_machine
 
         config = config.fitted_to(read_task(config.env), this_machine())
     print(to_yaml(config), end="")
+
+
+def given_by(parameters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The settings that the flags and `--set` of `train` stand for, by section."""
+    from repertory.config.loading import parse_assignments
+    from repertory.config.schema import merge
+
+    given: dict[str, dict[str, Any]] = {}
+    for flag, setting in _SETTING_OF_FLAG.items():
+        if (value := parameters[flag]) not in (None, False, (), []):
+            section, _, key = setting.partition(".")
+            given.setdefault(section, {})[key] = value
+    return merge(given, parse_assignments(parameters["assignments"] or ()))
 
 
 def presets() -> None:

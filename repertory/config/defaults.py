@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from learner.algorithms import find_entry
 from learner.settings import AlgorithmSettings, CriticSettings, SACSettings
 from protos.spec import Goals, Leaf, Task
 from protos.support.errors import InputError
@@ -73,6 +74,7 @@ _BY_ALGORITHM: dict[str, Choices] = {
 def fitted_defaults(config: "Config", task: Task, machine: Machine) -> dict[str, dict[str, Any]]:
     """By section. `config` has its algorithm chosen."""
     given = {f"{name}.{key}" for name, section in config.given().items() for key in section}
+    given |= {f"algo.{key}" for key in find_entry(config.algo.name).declared}
     layer: dict[str, dict[str, Any]] = {}
     for choices in _choose(config, task, machine):
         for key, value in choices.items():
@@ -105,7 +107,7 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
     yield {"algo.final_lr": algo.lr * FINAL_LR_SHARE, "algo.sparse_obs": True}
     if task.episode_steps:
         yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, MIN_GAMMA), MAX_GAMMA)}
-    yield _BY_ALGORITHM.get(algo.name, {})
+    yield _BY_ALGORITHM.get(_family(algo), {})
     if isinstance(algo, SACSettings):
         yield {"algo.target_entropy": -task.spec.actions.size / 2}
         if task.spec.actions.size <= FEW_AMOUNTS and (task.episode_steps or 0) >= LONG_EPISODE:
@@ -123,6 +125,10 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
     yield (for_sequences := _for_sequences(config))
     capacity = for_sequences.get("replay.capacity", config.replay.capacity)
     yield _capacity_that_fits(config, task, machine, capacity)
+
+
+def _family(algo: AlgorithmSettings) -> str:
+    return find_entry(algo.name).family or algo.name
 
 
 def _for_sequences(config: "Config") -> Choices:
@@ -146,7 +152,7 @@ def _for_goals(algo: AlgorithmSettings, task: Task) -> Choices:
     if isinstance(algo, CriticSettings):
         # Values turn on fine differences between a state and a goal.
         choices |= {"algo.hidden": (128, 128, 128), "algo.layer_norm": True}
-    if algo.name in ("sac", "td3"):
+    if _family(algo) in ("sac", "td3"):
         choices["algo.atoms"] = 0
     return choices
 

@@ -21,6 +21,7 @@ def idle_settings(config: Config) -> Iterator[str]:
             not algo.normalize_obs,
             ["algo.sparse_obs", "algo.center_images"],
         ),
+        "env.id is remote": (config.is_remote, ["actors.count"]),
         "replay.demos is empty": (not config.replay.demos, ["replay.demo_share"]),
         "algo.memory is none": (
             not algo.has_memory,
@@ -64,7 +65,8 @@ def idle_settings(config: Config) -> Iterator[str]:
         ),
         "eval.video_every_s is unset": (not config.eval.video_every_s, ["eval.video_steps"]),
     }
-    defaults = Config(env=config.env.id, algo=algo.name)
+    required = {key for key, field in type(algo).model_fields.items() if field.is_required()}
+    defaults = Config(env=config.env.id, algo=algo.model_dump(include={"name", *required}))
     for condition, (holds, keys) in conditions.items():
         for key in keys if holds else ():
             section, name = key.split(".")

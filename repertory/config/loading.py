@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.settings import FORMAT_1_ENV
+from protos.support.definitions import PREFIX
 from protos.support.errors import InputError
 from protos.support.hints import nearest
 from protos.support.settings import ShapesNetworks
@@ -24,7 +25,7 @@ _FORMAT_1: Layer = {"env": FORMAT_1_ENV, "run": {"defaults": "plain"}, "replay":
 
 # These belong to one invocation.
 _NOT_INHERITED = {
-    "run": ("time_limit_s", "resume", "dir"),
+    "run": ("time_limit_s", "time_limit_spans_resumes", "resume", "dir"),
     "cluster": ("address",),
     "metrics": ("port",),
 }
@@ -42,7 +43,7 @@ def load_config(source: Source | None = None, **changes: Any) -> Config:
     saved = _saved_layer(layer) if run.get("resume") is True and run.get("dir") else None
     if saved is None:
         return Config(**layer)
-    before = Config(**saved)
+    before = Config(**_given_again(saved, layer))
     if isinstance(source, str) and source.lower() in preset_files():
         layer = merge(_without_fixed_tuning(_read_source(source), before), as_layer(changes))
     if str(layer.get("algo", {}).get("name")).lower() == "auto":
@@ -70,12 +71,17 @@ def parse_assignments(assignments: Iterable[str]) -> Layer:
     return layer
 
 
-def to_yaml(config: Config) -> str:
+def to_sections(config: Config) -> Layer:
+    """Every setting, as plain data from which the same config can be built."""
     sections = config.model_dump(mode="json")
     sections["algo"] = {"name": config.algo.name} | sections["algo"]
     if config.exploration.kind == "none":
         del sections["exploration"]["scale"]  # It would be refused when it is read back.
-    return yaml_text.dump({"format": FORMAT} | sections)
+    return sections
+
+
+def to_yaml(config: Config) -> str:
+    return yaml_text.dump({"format": FORMAT} | to_sections(config))
 
 
 def _read_source(source: Source | None) -> Layer:
@@ -127,6 +133,15 @@ def _saved_layer(layer: Layer) -> Layer | None:
         name: {key: v for key, v in values.items() if key not in _NOT_INHERITED.get(name, ())}
         for name, values in saved.items()
     }
+
+
+def _given_again(saved: Layer, layer: Layer) -> Layer:
+    """Code from a script or notebook is not stored, so whatever is given in its place counts."""
+    again: Layer = {}
+    for name, key in ("env", "id"), ("algo", "name"), ("algo", "policy"), ("algo", "critic"):
+        if str(saved.get(name, {}).get(key)).startswith(PREFIX) and key in layer.get(name, {}):
+            again = merge(again, {name: {key: layer[name][key]}})
+    return merge(saved, again)
 
 
 def _without_fixed_tuning(preset: Layer, saved: Config) -> Layer:

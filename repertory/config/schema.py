@@ -13,12 +13,13 @@ from pydantic import (
     model_validator,
 )
 
-from actors.settings import EnvSettings, ExplorationSettings, Wrapper
-from learner.algorithms import ALGORITHMS, DEFAULTS, default_algorithm
+from actors.settings import REMOTE, EnvSettings, ExplorationSettings, Wrapper
+from learner.algorithms import ALGORITHMS, DEFAULTS, default_algorithm, find_entry
 from learner.settings import AlgorithmSettings
 from learner.sizes import frame_sharing, row_schema
 from protos.rows import stride_of
 from protos.spec import EnvSpec, Task
+from protos.support.definitions import reference_to
 from protos.support.errors import InputError
 from protos.support.hints import nearest
 from protos.support.settings import Section
@@ -29,6 +30,7 @@ from replay_server.storage import stored_row_bytes
 
 Layer = dict[str, dict[str, Any]]
 
+_NAME_CODE = ("env.id", "env.wrappers", "algo.name", "algo.policy", "algo.critic")
 _NOISES_FOR_ACTIONS = {
     "continuous": ("gaussian", "ou", "pink", "epsilon", "none"),
     "mixed": ("gaussian", "ou", "pink", "epsilon", "none"),
@@ -89,6 +91,11 @@ class Config(Section):
             )
         if self.run.inline and (self.cluster.address or self.replay.addresses):
             raise ValueError("an inline run cannot use cluster.address or replay.addresses")
+        if self.is_remote and (self.run.inline or self.eval.video_every_s):
+            cause = "--inline" if self.run.inline else "eval.video_every_s"
+            raise ValueError(
+                f"--env remote cannot go with {cause}, which needs an environment here"
+            )
         if self.replay.demos and getattr(self.algo, "batch_size", None) == 1:
             raise ValueError("replay.demos needs an algo.batch_size of at least 2")
         if self.run.resume and self.run.dir is None:
@@ -109,6 +116,22 @@ class Config(Section):
     def algorithm(self) -> AlgorithmSettings:
         assert isinstance(self.algo, AlgorithmSettings), "the environment has not been seen yet"
         return self.algo
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether only outside actors have environments."""
+        return self.env.id == REMOTE
+
+    @property
+    def first_actors(self) -> int:
+        """How many of its own the run starts with."""
+        return 0 if self.is_remote else self.actors.first_count
+
+    @property
+    def references(self) -> list[str]:
+        """Whatever may name the user's own code."""
+        networks = (getattr(self.algo, key, None) for key in ("name", "policy", "critic"))
+        return [self.env.id, *(each.id for each in self.env.wrappers), *filter(None, networks)]
 
     @property
     def rows_per_env_step(self) -> float:
@@ -148,8 +171,9 @@ class Config(Section):
 
     def _require_fit(self, spec: EnvSpec) -> None:
         kind = spec.actions.kind
-        fitting = [name for name, entry in ALGORITHMS.items() if entry.fits(spec)]
-        if self.algo.name not in fitting and ALGORITHMS[self.algo.name].fits(spec.for_policy()):
+        entries = ALGORITHMS | {self.algo.name: find_entry(self.algo.name)}
+        fitting = [name for name, entry in entries.items() if entry.fits(spec)]
+        if self.algo.name not in fitting and entries[self.algo.name].fits(spec.for_policy()):
             raise InputError(
                 f"env.critic_only needs a critic apart from the policy, and {self.algo.name} has "
                 f"none. These do: {', '.join(fitting)}"
@@ -181,8 +205,13 @@ def as_layer(given: Mapping[Any, Any]) -> Layer:
             # The class of typed settings says which algorithm is meant.
             named = [n for n, e in ALGORITHMS.items() if e.Settings is type(values)]
             values = ({"name": named[0]} if named else {}) | values.model_dump(exclude_unset=True)
-        elif isinstance(values, str) and name in ("algo", "env"):
+        elif name in ("algo", "env") and (isinstance(values, str) or callable(values)):
             values = {"name" if name == "algo" else "id": values}
+        elif name == "env" and hasattr(values, "reset"):
+            raise InputError(
+                "env takes the environment's class, or a function that makes one, and not an "
+                "instance: each worker builds its own copies"
+            )
         elif not isinstance(values, Mapping | None):
             example = next(key for key in _all_keys() if key.startswith(f"{name}."))
             raise InputError(f"{name} is a section, so it holds settings such as {example}")
@@ -190,8 +219,18 @@ def as_layer(given: Mapping[Any, Any]) -> Layer:
         for key, value in (values or {}).items():
             if _key(key) in section:
                 raise InputError(f"{name}.{_key(key)} is given twice")
-            section[_key(key)] = value
+            is_code = f"{name}.{_key(key)}" in _NAME_CODE
+            section[_key(key)] = _by_name(value) if is_code else value
     return layer
+
+
+def _by_name(value: Any) -> Any:
+    """With a reference in place of each class or function."""
+    if isinstance(value, list | tuple):
+        return [_by_name(item) for item in value]
+    if isinstance(value, Mapping) and "id" in value:
+        return {**value, "id": _by_name(value["id"])}
+    return reference_to(value) if callable(value) else value
 
 
 def merge(*layers: Layer) -> Layer:
@@ -207,17 +246,20 @@ def merge(*layers: Layer) -> Layer:
 
 
 def algorithm_name(written: Any) -> str:
+    if ":" in str(written):
+        return str(written).strip()
     name = str(written).strip().lower()
     return name if name in ALGORITHMS else name.replace("_", "-")
 
 
 def read_algorithm(given: Mapping[str, Any]) -> AlgorithmSettings:
     name = algorithm_name(given.get("name"))
-    if name not in ALGORITHMS:
+    if name not in ALGORITHMS and ":" not in name:
         raise InputError(
-            f"unknown algorithm {given.get('name')!r}. Choose from: {', '.join(ALGORITHMS)}"
+            f"unknown algorithm {given.get('name')!r}. Choose from: {', '.join(ALGORITHMS)}, or "
+            "give your own as module:Class"
         )
-    entry = ALGORITHMS[name]
+    entry = find_entry(name)
     try:
         return entry.Settings(**{**entry.defaults.get("algo", {}), **given, "name": name})
     except ValidationError as error:
@@ -237,7 +279,7 @@ def _with_algorithm_defaults(layer: Layer) -> dict[str, Any]:
             raise problems[0]
         return layer | {"algo": UnchosenAlgorithm(**given | {"name": "auto"})}
     algo = read_algorithm(given)
-    defaults = merge(ALGORITHMS[algo.name].defaults, algo.companion_defaults())
+    defaults = merge(find_entry(algo.name).defaults, algo.companion_defaults())
     kind = layer.get("exploration", {}).get("kind", "")
     if str(kind).strip().lower() == "none":  # The default noise's sizes go with the noise.
         defaults.pop("exploration", None)
@@ -256,7 +298,7 @@ def section_types() -> dict[str, Any]:
 def _all_keys(algorithm: str | None = None) -> list[str]:
     types = section_types()
     if algorithm:
-        types["algo"] = ALGORITHMS[algorithm].Settings
+        types["algo"] = find_entry(algorithm).Settings
     return [f"{name}.{key}" for name, kind in types.items() for key in kind.model_fields]
 
 

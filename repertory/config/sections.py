@@ -45,6 +45,8 @@ class RunSection(Section):
     finishes at 1,000,000."""
     time_limit_s: Positive | None = None
     """Finish this long after this invocation's first env step."""
+    time_limit_spans_resumes: bool = False
+    """Count the time of earlier invocations towards `time_limit_s`."""
     stop_return: Real | None = None
     """Finish when a policy's mean return reaches this in two evaluations."""
     stop_success: Rate | None = None
@@ -101,6 +103,8 @@ class ActorsSection(Reservation):
     step_timeout_s: Positive = 60
     """The limit for one step or reset of one environment, or one update. A worker that passes it
     is replaced."""
+    absence_timeout_s: Positive = 86_400
+    """How long a run with only outside actors waits for an env step before it fails."""
     cpus: NonNegative = 1
     """CPUs that each actor reserves on a cluster."""
 
@@ -228,9 +232,11 @@ class ClusterSection(Section):
 
 class MetricsSection(Section):
     port: Annotated[Natural, Field(le=65_535)] | None = None
-    """The Prometheus endpoint's port. Unset: 9464, or a free one if that is taken."""
+    """The Prometheus endpoint's port. Unset: the first free one from 9464 to 9495, or else any."""
     host: Text | None = None
     """Its interface. Unset: loopback for an embedded or inline run, and all on a cluster."""
+    trackers: Annotated[tuple[Annotated[Literal["wandb", "mlflow"], AsKeyword], ...], AsList] = ()
+    """Also send the journal to any of `wandb` and `mlflow`, which their own variables set up."""
 
 
 class CheckpointSection(Section):
@@ -240,5 +246,7 @@ class CheckpointSection(Section):
     """Time between saves of replay."""
     keep: Annotated[Count, Field(ge=2)] = 3
     """Checkpoints kept."""
+    policies: Annotated[Count, Field(ge=2, le=200)] = 24
+    """Earlier policies kept for `eval --at`, spread over the whole run."""
     mirror: Text | None = None
     """An fsspec URI or a path that receives a copy of the run directory."""

@@ -109,7 +109,12 @@ class RunClient:
             )
         return json.loads(reply.json)
 
-    def _locate(self, start_wait_s: float) -> tuple[str, Access]:
+    def has_ended(self) -> bool:
+        """Whether its directory, if that is known, says that it came to an end of its own."""
+        status = self._directory.read_summary()["status"] if self._directory else None
+        return status in ENDED_STATUSES and status != "lost"
+
+    def locate(self, start_wait_s: float) -> tuple[str, Access]:
         directory, certificate = self._directory, self._certificate
         if directory is None:
             address, token = self._run, required_token("reaching a run by its address")
@@ -138,7 +143,7 @@ class RunClient:
         timeout_s: float = TIMEOUT_S,
         start_wait_s: float = math.inf,
     ) -> pb.StatusReply:
-        address, access = self._locate(start_wait_s)
+        address, access = self.locate(start_wait_s)
         with open_channel(address, access) as channel:
             rpc = getattr(control_pb2_grpc.ControlStub(channel), method)
             try:

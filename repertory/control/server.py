@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,10 +12,11 @@ from protos import control_pb2 as pb
 from protos import control_pb2_grpc
 from protos.support.errors import InputError
 from protos.transport import SERVER_THREADS, Access, open_server
+from repertory.backends.remote.gateway import Gateway
+from repertory.backends.remote.wire import MAX_REQUEST_BYTES
 from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
 
 MAX_WAITERS = 16
-_MAX_MESSAGE_BYTES = 4096
 
 
 @dataclass
@@ -31,7 +32,8 @@ class ControlServer(control_pb2_grpc.ControlServicer):
     """A gRPC server that listens from construction until `close`.
 
     `check_scale` raises InputError for a number of actors that the run cannot have. Like `summary`,
-    it is called on the server's threads.
+    it is called on the server's threads. `ports` are tried in order, and `gateway` shares the one
+    that is free.
     """
 
     def __init__(
@@ -40,8 +42,9 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         summary: Callable[[], dict[str, Any]],
         access: Access,
         host: str,
-        port: int | range,
+        ports: int | Sequence[int],
         check_scale: Callable[[int | Literal["auto"]], None],
+        gateway: Gateway | None = None,
     ) -> None:
         self._commands = commands
         self._summary = summary
@@ -51,9 +54,11 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         # Each caller that waits holds a thread.
         self._waiters = threading.Semaphore(MAX_WAITERS)
         threads = SERVER_THREADS + MAX_WAITERS
-        self._server, address = open_server(host, port, access, _MAX_MESSAGE_BYTES, threads)
+        self._server, address = open_server(host, ports, access, MAX_REQUEST_BYTES, threads)
         self.port = int(address.rpartition(":")[2])
         control_pb2_grpc.add_ControlServicer_to_server(self, self._server)
+        if gateway:
+            gateway.add_to(self._server)
         self._server.start()
 
     def Status(self, request: Any, context: grpc.ServicerContext) -> pb.StatusReply:

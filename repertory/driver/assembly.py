@@ -1,5 +1,6 @@
 """Builds a `Run` from real parts: the system's clock, the servers, and the sinks."""
 
+import logging
 import socket
 from contextlib import ExitStack, closing
 
@@ -7,6 +8,8 @@ import psutil
 
 from protos.transport import join_address, reachable_address
 from repertory.backends.clock import SystemClock
+from repertory.backends.remote.gateway import Gateway
+from repertory.backends.remote.roster import Roster
 from repertory.config.schema import Config
 from repertory.control.access import given_token, required_token, server_access
 from repertory.control.server import Commands, ControlServer
@@ -19,8 +22,11 @@ from repertory.monitor.files import JournalSink, SummarySink
 from repertory.monitor.monitor import Monitor, Sink
 from repertory.monitor.prometheus import PrometheusSink
 from repertory.monitor.status import Endpoints
+from repertory.monitor.trackers.sink import TrackerSink
 from repertory.store.directory import RunDirectory
 from repertory.store.mirror import Mirror
+
+logger = logging.getLogger(__name__)
 
 LOOPBACK, EVERY_INTERFACE = "127.0.0.1", "0.0.0.0"
 
@@ -40,11 +46,14 @@ class Assembly:
         stack: ExitStack,
     ) -> None:
         limits = ScaleLimits(config, is_local=not on_cluster)
-        if not config.run.inline:
+        if not (config.run.inline or config.is_remote):
             limits.check(config.actors.first_count)
         restored = restore(config, directory)
         config = restored.adapt(config)
         token = required_token("replay.addresses") if config.replay.addresses else given_token()
+        # Outside actors find a resumed run where it was.
+        earlier_token, earlier_port = directory.last_access() if config.run.resume else (None, None)
+        token = token or earlier_token
         access = server_access(token, config.cluster.tls_certificate, config.cluster.tls_key)
         default_host = EVERY_INTERFACE if on_cluster else LOOPBACK
 
@@ -52,24 +61,37 @@ class Assembly:
         prometheus = PrometheusSink(directory.path.name, metrics_host, config.metrics.port)
         stack.enter_context(closing(prometheus))
         self._metrics_address = join_address(metrics_host, prometheus.port)
+        trackers = [
+            stack.enter_context(closing(TrackerSink(name, directory)))
+            for name in dict.fromkeys(config.metrics.trackers)
+        ]
         journal = stack.enter_context(closing(JournalSink(directory)))
         # Those that can fail come last.
         sinks = [prometheus, *([terminal] if terminal else []), SummarySink(directory), journal]
-        self._monitor = monitor = Monitor(config.algo.name, sinks)
+        self._monitor = monitor = Monitor(config.algo.name, [*sinks, *trackers])
 
         commands, host = Commands(), config.cluster.host or default_host
-        ports = config.cluster.port_range or 0
+        clock = SystemClock()
+        roster, ports = Roster(config, clock), _control_ports(config, earlier_port)
         control = ControlServer(
-            commands, lambda: monitor.latest.summary(), access, host, ports, limits.check
+            commands,
+            lambda: monitor.latest.summary(),
+            access,
+            host,
+            ports,
+            limits.check,
+            Gateway(roster),
         )
         stack.enter_context(closing(control))
+        stack.enter_context(closing(roster))
+        if earlier_port not in (None, control.port) and config.is_remote:
+            logger.warning("Port %d is taken, so outside actors need a new address", earlier_port)
         self._control_address = join_address(host, control.port)
         directory.write_credentials(access.token, access.certificate)
 
-        clock = SystemClock()
         checkpointer = Checkpointer(config, directory, mirror, clock)
         parts = commands, signals, limits, checkpointer, monitor
-        self.run = Run(config, restored, access, *parts, clock, on_evaluation)
+        self.run = Run(config, restored, access, *parts, clock, on_evaluation, roster)
         signals.last_resort = self.run.abandon
         self.advertise(LOOPBACK if on_cluster else _own_address())
 
@@ -77,9 +99,15 @@ class Assembly:
         """`own_address` stands for this machine where a server listens on all its interfaces."""
         metrics = reachable_address(self._metrics_address, own_address)
         control = reachable_address(self._control_address, own_address)
-        self.metrics_url = f"http://{metrics}/metrics"
+        self.metrics_url, self.control_address = f"http://{metrics}/metrics", control
         self._monitor.advertise(Endpoints(self.metrics_url, control))
         self.run.show(waiting_for=None if self.run.config.run.inline else "Ray to start")
+
+
+def _control_ports(config: Config, earlier: int | None) -> list[int]:
+    allowed = config.cluster.port_range
+    is_allowed = earlier and (not allowed or earlier in allowed)
+    return [*([earlier] if earlier and is_allowed else []), *(allowed or [0])]
 
 
 def _own_address() -> str:

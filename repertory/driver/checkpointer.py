@@ -18,6 +18,7 @@ from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.env_changes import Changes, record_changes
 from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
+from repertory.store.policy_series import PolicySeries
 from repertory.store.saved_replay import SavedReplay
 from replay_server.client.links import Link
 
@@ -43,6 +44,7 @@ class Checkpointer:
         self._mirror = mirror
         self._clock = clock
         self._replay = SavedReplay(directory.checkpoints, config.replay.shards, self._settings.keep)
+        self._series = PolicySeries(directory.checkpoints)
         self._files, self._replay_saves, self._uploads = clock.jobs(), clock.jobs(), clock.jobs()
         now = clock.now()
         self._checkpoint_asked_at = self._checkpointed_at = now
@@ -79,6 +81,7 @@ class Checkpointer:
     def begin(self, config: Config, demos: Rows, changes: Changes, env_steps: int) -> None:
         """Writes the config, with which the directory holds a run."""
         keep_demos(config, demos, self._directory.demos)
+        self._series.drop_after(env_steps)
         if changes:
             record_changes(self._directory, changes, env_steps)
         write_atomically(self._directory.config, to_yaml(config).encode())
@@ -96,6 +99,10 @@ class Checkpointer:
 
     def save_best(self, policy: StoredPolicy) -> None:
         self._files.submit("best", partial(write_policy, self._directory.best, policy))
+
+    def add_to_series(self, env_steps: int, policy: StoredPolicy) -> None:
+        keep = self._settings.policies
+        self._files.submit("series", partial(self._series.add, env_steps, policy, keep))
 
     def save_video(self, env_steps: int, video: bytes) -> None:
         def job() -> None:

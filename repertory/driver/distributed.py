@@ -13,6 +13,7 @@ from repertory.backends.base import Backend
 from repertory.driver.controllers.actors import ActorController
 from repertory.driver.controllers.evaluator import EvaluatorController
 from repertory.driver.controllers.learner import LearnerController
+from repertory.driver.controllers.outside import OutsideController, absence
 from repertory.driver.controllers.shards import ShardController
 from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
@@ -22,7 +23,7 @@ from repertory.driver.supervisor import POLL_S, Slot, State
 from repertory.driver.wind_up import WindUp
 from repertory.errors import RunFailedError
 from repertory.machine import Machine, this_machine
-from repertory.memory import require_room_for_embedded_run
+from repertory.monitor.status import FleetStatus
 
 if TYPE_CHECKING:
     from repertory.roles.actor import ActorRole
@@ -38,7 +39,7 @@ def run_distributed(run: Run, backend: Backend) -> None:
 
 class _Start:
     """Until there is a plan. Environments are built on workers only, so an actor is asked for
-    the spaces."""
+    the spaces, or an outside one declares them."""
 
     def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch, is_local: bool) -> None:
         self._run = run
@@ -53,7 +54,11 @@ class _Start:
         run, fleet, supervisor = self._run, self._fleet, self._fleet.supervisor
         while not run.has_plan and run.tick():
             fleet.fill()
-            if not self._prober and (empty := supervisor.having("actor", State.EMPTY)):
+            if run.config.is_remote and (task := run.stored_task):
+                self._settle(task)
+            elif run.config.is_remote:
+                run.roster.settle(self._settle)
+            elif not self._prober and (empty := supervisor.having("actor", State.EMPTY)):
                 self._probe(next(iter(empty)))
             if run.is_status_due:
                 run.show(fleet.status(), self._stalls.observe(supervisor.now, 0, self._waits()))
@@ -68,9 +73,7 @@ class _Start:
         machine = (
             this_machine() if self._is_local else Machine(self._fleet.placement.learner_on_gpu)
         )
-        self._run.settle_plan(task, machine)
-        if self._is_local:
-            require_room_for_embedded_run(self._run.config, task.spec)
+        self._run.settle_plan(task, machine, shares_machine=self._is_local)
 
     def _forget(self, slot: "Slot[ActorRole]") -> None:
         if slot is self._prober:
@@ -78,7 +81,9 @@ class _Start:
 
     def _waits(self) -> Iterator[Wait]:
         yield from self._fleet.placement.waits("learner", "shard", "actor")
-        if self._prober:
+        if self._run.config.is_remote:
+            yield absence(self._run, "an outside actor to join", 0, self._fleet.supervisor.now)
+        elif self._prober:
             yield Wait("the first environment to be built", self._prober.since)
         elif not self._fleet.pool.wanted:
             yield Wait("actors", 0, "the run is scaled to 0")
@@ -94,7 +99,8 @@ class _Training:
         self._stalls = stalls
         self._shards = ShardController(run, fleet)
         self._learner = LearnerController(run, fleet, self._shards)
-        self._actors = ActorController(run, fleet, self._shards)
+        self._outside = OutsideController(run, fleet, self._shards)
+        self._actors = ActorController(run, fleet, self._shards, self._outside)
         self._evaluator = EvaluatorController(run, fleet)
         # How long each side has been paused by the rate limiter. For actors, on average.
         self._paused_s = {"learner": 0.0, "actor": 0.0}
@@ -105,12 +111,12 @@ class _Training:
             with run.noting_failure():
                 while run.tick():
                     self._advance()
-                run.show(self._fleet.status(self._shards.in_service.values()))
+                run.show(self._fleet_status())
                 self._require_an_update()
         finally:
             if run.state.phase is Phase.RUNNING:
                 controllers = self._learner, self._actors, self._evaluator, self._shards
-                WindUp(run, self._fleet, *controllers).play()
+                WindUp(run, self._fleet, *controllers, self._outside).play()
 
     def close(self) -> None:
         self._shards.close()
@@ -118,7 +124,8 @@ class _Training:
     def _advance(self) -> None:
         run, fleet = self._run, self._fleet
         fleet.fill()
-        self._shards.advance(self._actors.unstored_rows)
+        self._outside.receive()
+        self._shards.advance(self._actors.unstored_rows + self._outside.unstored_rows)
         self._learner.advance()
         self._evaluator.advance()
         self._actors.advance(resting := self._evaluator.cores_to_borrow())
@@ -126,10 +133,13 @@ class _Training:
         if run.is_status_due:
             progress = run.limiter.env_steps + run.limiter.updates
             waiting_for = self._stalls.observe(fleet.supervisor.now, progress, self._waits())
-            run.show(fleet.status(self._shards.in_service.values()), waiting_for)
+            run.show(self._fleet_status(), waiting_for)
         self._poll(resting)
         is_learning = self._learner.is_working and run.limiter.is_warm
         fleet.pool.autoscale(is_learning, self._paused_s["learner"], self._paused_s["actor"])
+
+    def _fleet_status(self) -> FleetStatus:
+        return self._fleet.status(self._shards.in_service.values(), self._outside.status())
 
     def _poll(self, resting: int) -> None:
         """Hears the workers, and accounts for the time that they have waited meanwhile."""

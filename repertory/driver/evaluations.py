@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
-from actors.envs.episodes import Episode
+from actors.envs.episodes import Episode, TaskReport
 from actors.evaluator import Evaluation
 from protos.support.errors import InputError
 from repertory.config.schema import Config
@@ -40,6 +41,8 @@ class EvaluationSchedule:
         self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.
         self._expects_a_pass = False
         self._has_warned = False
+        self._training: list[Episode] = []
+        self._has_scored_training = self._has_training_passed = False
         self.best_return = -math.inf if best_return is None else best_return
         self.winner: Version | None = None
         self.reason = ""  # The mark that it reached.
@@ -71,7 +74,7 @@ class EvaluationSchedule:
                 "Evaluation episodes were cut at the cap of %d steps (eval.max_episode_steps)",
                 self._settings.max_episode_steps,
             )
-        self._check_success_is_reported(evaluation)
+        self._check_success_is_reported(evaluation.success_rate)
         score, rate = evaluation.mean_return, evaluation.success_rate or 0
         followed = rate if self._run.stop_return is None else score
         scores = [*(self._scores | {self._started_at: followed}).items()]
@@ -79,8 +82,10 @@ class EvaluationSchedule:
         to_mark = self._env_steps_to_mark()
         gap = self._settings.every_env_steps or self._gap(evaluation.env_steps, to_mark)
         self._due_at, self._expects_a_pass = self._started_at + gap, to_mark <= gap
+        if self.last is None and self._has_scored_training:  # The two kinds do not compare.
+            self.best_return = -math.inf
         self.last = version
-        passed = self._mark_reached(score, rate)
+        passed = self._mark_reached("evaluation", score, rate)
         if passed and version is self._candidate:
             self.winner, self.reason = version, passed
         self._candidate = version if passed and self.winner is None else None
@@ -89,18 +94,49 @@ class EvaluationSchedule:
         self.best_return = max(score, self.best_return)
         return is_best
 
-    def _mark_reached(self, mean_return: float, success_rate: float) -> str | None:
+    def record_training(self, version: Version, episodes: Sequence[Episode]) -> float | None:
+        """As `record`, for a run without an evaluator: every `eval.episodes` of its training
+        episodes make one score. Returns it, if it makes these the best weights so far."""
+        self._training += episodes
+        if len(self._training) < self._settings.episodes:
+            return None
+        if not self._has_scored_training:
+            self._has_scored_training = True
+            logger.info(
+                "No evaluator has joined, so --stop-return and the best policy go by training "
+                "returns, which include exploration"
+            )
+        scored, self._training = self._training, []
+        score, rate = (
+            fmean(each.total_reward for each in scored),
+            TaskReport.of(scored).success_rate,
+        )
+        self._check_success_is_reported(rate)
+        passed = self._mark_reached("training", score, rate or 0)
+        if passed and self._has_training_passed:
+            self.winner, self.reason = version, passed
+        self._has_training_passed = bool(passed)
+        if self.last is not None or score < self.best_return:
+            return None
+        self.best_return = score
+        return score
+
+    def _mark_reached(self, kind: str, mean_return: float, success_rate: float) -> str | None:
         for name, score, mark in (
-            ("evaluation return", mean_return, self._run.stop_return),
-            ("success rate", success_rate, self._run.stop_success),
+            (f"{kind} return", mean_return, self._run.stop_return),
+            (
+                "training " * (kind == "training") + "success rate",
+                success_rate,
+                self._run.stop_success,
+            ),
         ):
             if mark is not None and score >= mark:
                 return f"the {name} reached {mark:g}"
         return None
 
-    def _check_success_is_reported(self, evaluation: Evaluation) -> None:
+    def _check_success_is_reported(self, success_rate: float | None) -> None:
         """A task may speak of success only when it has one, so its silence proves nothing."""
-        if self._awaits_success and evaluation.success_rate is None:
+        if self._awaits_success and success_rate is None:
             cause = "no episode so far has had is_success or success in its last step's info"
             if self._run.limits == ["stop_success"]:
                 raise InputError(

@@ -9,7 +9,7 @@ from repertory.driver.placement import Placement
 from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State, Supervisor
-from repertory.monitor.status import FleetStatus, WorkerStatus
+from repertory.monitor.status import FleetStatus, OutsideStatus, WorkerStatus
 
 if TYPE_CHECKING:
     from repertory.roles.evaluator import EvaluatorRole
@@ -29,7 +29,9 @@ class Fleet:
         own_shards = 0 if run.config.replay.addresses else run.config.replay.shards
         self.learner: Slot[LearnerRole] = supervisor.add("learner")
         self.shards: list[Slot[ShardRole]] = [supervisor.add("shard", i) for i in range(own_shards)]
-        self.evaluator: Slot[EvaluatorRole] = supervisor.add("evaluator")
+        self.evaluator: Slot[EvaluatorRole] | None = (
+            None if run.config.is_remote else supervisor.add("evaluator")
+        )
         self.pool = ActorPool(run, supervisor)
         self.placement = Placement(run.config, backend, supervisor, self.pool)
         self._workers: tuple[WorkerStatus, ...] = ()
@@ -46,19 +48,23 @@ class Fleet:
             if slot := next(iter(self.supervisor.having(role, state)), None):
                 yield Wait(f"{slot} to start", slot.since)
 
-    def status(self, shard_addresses: Iterable[str] = ()) -> FleetStatus:
+    def status(
+        self, shard_addresses: Iterable[str] = (), outside: tuple[OutsideStatus, ...] = ()
+    ) -> FleetStatus:
         if self._changes_seen != self.supervisor.changes:
             self._changes_seen = self.supervisor.changes
             placed = ((slot.role, slot.identity) for slot in self.supervisor.slots)
             self._workers = tuple(WorkerStatus(role, i.host, i.pid) for role, i in placed if i)
         pending = self.pool.size - self.pool.working
-        others: list[Slot[Any]] = [self.learner, self.evaluator, *self.shards]
+        others: list[Slot[Any]] = [self.learner, *filter(None, [self.evaluator]), *self.shards]
         return FleetStatus(
-            actors=self.pool.working,
+            actors=self.pool.working + sum(each.role == "actor" for each in outside),
             pending_actors=pending,
             starting_workers=pending + sum(slot.state is not State.WORKING for slot in others),
             workers=self._workers,
             shard_addresses=tuple(shard_addresses),
+            outside=outside,
+            refusals=self._run.roster.refusals,
         )
 
     def close(self) -> None:

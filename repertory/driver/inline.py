@@ -133,7 +133,7 @@ class _InlineSchedule:
         with self._backend.calling(self._is_interrupted):
             report = actor.run(order, run.weights.for_acting)
         if report:
-            run.hear_rollout(index, report, len(self._actors))
+            run.hear_rollout(f"actor {index}", report, len(self._actors))
             if report.error:
                 raise RunFailedError(f"actor {index} failed:\n{report.error}")
 

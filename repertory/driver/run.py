@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from actors.evaluator import Evaluation
 from protos.data import Rows
 from protos.replay_pb2 import ShardStats
-from protos.spec import Task
+from protos.spec import Goals, Task
 from protos.support.errors import InputError
 from protos.transport import Access
 from protos.wording import describe_reading
 from repertory.backends.clock import Clock
+from repertory.backends.remote.roster import Roster
 from repertory.config.idle import idle_settings
 from repertory.config.schema import Config
 from repertory.control.server import Commands
@@ -27,6 +28,7 @@ from repertory.driver.state import Ending, Phase, RunState
 from repertory.driver.stop_rule import StopRule
 from repertory.driver.weights import Version, WeightStore
 from repertory.machine import Machine
+from repertory.memory import require_room_for_embedded_run
 from repertory.monitor.monitor import Monitor
 from repertory.monitor.status import FleetStatus, Status
 from repertory.result import EvaluationReport
@@ -66,7 +68,9 @@ class Run:
         monitor: Monitor,
         clock: Clock,
         on_evaluation: Callback | None = None,
+        roster: Roster | None = None,
     ) -> None:
+        self.roster = roster or Roster(config, clock)
         self.config = config
         self.access = access
         self.commands = commands
@@ -84,18 +88,22 @@ class Run:
         self._on_evaluation = on_evaluation
         self._fleet = FleetStatus()
         self._is_final = False
+        self._series_due_at = 0.0
         self._shown_at = self._fault_logged_at = -math.inf
 
-    def settle_plan(self, task: Task, machine: Machine) -> None:
-        """Decides what had to wait until the environment was known."""
+    def settle_plan(self, task: Task, machine: Machine, shares_machine: bool = False) -> None:
+        """Decides what had to wait until the environment was known. A refusal changes nothing."""
         spec, capacity = task.spec, self.config.replay.capacity
-        self.config = config = self.config.fitted_to(task, machine)
+        config = self.config.fitted_to(task, machine)
+        self._restored.check_spaces(spec)
+        if shares_machine:
+            require_room_for_embedded_run(config, spec)
+        self.demos = self.checkpointer.load_demos(config, spec)
+        self.config = config
         if config.replay.capacity < capacity * min(1, config.rows_per_env_step):
             logger.info(f"replay.capacity is {config.replay.capacity:,}, to fit in memory")
-        self._restored.check_spaces(spec)
         for line in idle_settings(config):
             logger.warning("%s", line)
-        self.demos = self.checkpointer.load_demos(config, spec)
         algo, band = config.algorithm, config.pacing.samples_per_insert
         sizes = algo.batch_size, config.replay.warmup_rows, config.rows_per_env_step
         self.limiter = RateLimiter(band, *sizes)
@@ -103,7 +111,13 @@ class Run:
         self.plan = Plan(config, spec, self.access, invocation, self.checkpointer.run_id)
         self.statistics.note_algorithm(algo.name, algo.batch_size, config.rows_per_env_step)
         self._health = HealthWatch(algo)
-        self.has_plan = True
+        self.roster.plan, self.has_plan = self.plan, True
+
+    @property
+    def stored_task(self) -> Task | None:
+        """That of the run which is being resumed. Its defaults have been fitted already."""
+        spec = self._restored.spec
+        return Task(spec, goals=Goals(True)) if spec and self._restored.snapshot else None
 
     def tick(self) -> bool:
         """Applies the stop rule. Returns whether the run goes on."""
@@ -113,7 +127,7 @@ class Run:
             self.state.end(ending)
         return self.state.ending is None
 
-    def hear_rollout(self, actor: int, report: RolloutReport, actors: int) -> None:
+    def hear_rollout(self, actor: str, report: RolloutReport, actors: int) -> None:
         state = self.state
         state.count_rollout(report.env_steps, report.rows, len(report.episodes))
         self.limiter.count(env_steps=report.env_steps)
@@ -121,7 +135,9 @@ class Run:
         self.statistics.note_rollout(report, actors, state.moment())
         if report.faults and self._clock.now() - self._fault_logged_at >= FAULT_LOG_EVERY_S:
             self._fault_logged_at = self._clock.now()
-            logger.warning("Actor %d dropped an episode: %s", actor, report.faults[0])
+            logger.warning("%s dropped an episode: %s", actor.capitalize(), report.faults[0])
+        if self.config.is_remote and report.episodes and not state.ending:
+            self._score_training(report)
 
     def hear_last_rows(self, rows: LastRows) -> None:
         self.state.count_rollout(0, rows.made, 0)
@@ -137,6 +153,8 @@ class Run:
             self._begin(report)
         if report.source_choice:
             logger.info("%s", report.source_choice)
+        if report.updates and self.state.env_steps >= self._series_due_at:
+            self._add_to_series()
         if report.snapshot is not None and not self.state.ending and self.checkpointer.is_due:
             self._save()
 
@@ -224,6 +242,8 @@ class Run:
         """Writes a checkpoint and the policy from the newest sound snapshot, and waits for it."""
         if self.state.phase is Phase.RUNNING:
             self._save()
+            if self.state.updates:
+                self._add_to_series()
             self.checkpointer.wait_for_files()
             if self.stop_rule.is_signalled:
                 # SIGKILL may follow, and the run would then look as if it had been lost.
@@ -260,6 +280,15 @@ class Run:
                     self._conclude()
             raise
         self._conclude()
+
+    def _score_training(self, report: RolloutReport) -> None:
+        """Without an evaluator, training episodes stand in for evaluations."""
+        newest, evaluations = self.weights.newest, self.evaluations
+        if newest and report.policy_updates and not self.roster.present("evaluator"):
+            if (best := evaluations.record_training(newest, report.episodes)) is not None:
+                self.checkpointer.save_best(self._stored(newest, best))
+            if evaluations.winner:
+                self.state.end(Ending("finished", evaluations.reason))
 
     def _begin(self, report: LearningReport) -> None:
         config = self.config
@@ -307,6 +336,11 @@ class Run:
         assert newest and snapshot is not None
         checkpoint = Checkpoint(self.plan.spec, self.state.totals(), snapshot)
         self.checkpointer.save(checkpoint, self._stored(self.evaluations.winner or newest))
+
+    def _add_to_series(self) -> None:
+        if newest := self.weights.newest:
+            self.checkpointer.add_to_series(newest.env_steps, self._stored(newest))
+            self._series_due_at = self.state.env_steps * (1 + 1 / self.config.checkpoint.policies)
 
     def _stored(self, version: Version, score: float | None = None) -> StoredPolicy:
         config = self.config

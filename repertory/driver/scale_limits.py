@@ -34,6 +34,8 @@ class ScaleLimits:
     def check(self, actors: int | Literal["auto"]) -> None:
         if self._config.run.inline:
             raise InputError("an inline run cannot be scaled")
+        if self._config.is_remote:
+            raise InputError("a run with --env remote starts no actors. Use `repertory actor`")
         if actors == "auto":
             if not self._config.pacing.samples_per_insert:
                 raise InputError("auto needs a pacing.samples_per_insert to follow")

@@ -30,6 +30,9 @@ class StopRule:
         self._commands = commands
         self._clock = clock
         self._earlier_s = state.wall_s
+        self._limit_s = settings.time_limit_s
+        if self._limit_s and settings.time_limit_spans_resumes:
+            self._limit_s = max(self._limit_s - self._earlier_s, 1e-3)
 
     @property
     def requests(self) -> int:
@@ -74,10 +77,10 @@ class StopRule:
         shares = [1.0]
         if budget := self._settings.env_step_budget:
             shares.append(self._state.env_steps_left / budget)
-        if limit_s := self._settings.time_limit_s:
+        if limit_s := self._limit_s:
             shares.append(self._limit_left_s() / (self._earlier_s + (1 - _CLOCK_GRACE) * limit_s))
         return max(0, min(shares))
 
     def _limit_left_s(self) -> float:
-        limit_s, began_at = self._settings.time_limit_s, self._state.first_step_at
+        limit_s, began_at = self._limit_s, self._state.first_step_at
         return inf if not limit_s or began_at is None else began_at + limit_s - self._clock.now()

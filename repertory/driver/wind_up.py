@@ -6,6 +6,7 @@ from collections.abc import Callable
 from repertory.driver.controllers.actors import ActorController
 from repertory.driver.controllers.evaluator import EvaluatorController
 from repertory.driver.controllers.learner import LearnerController
+from repertory.driver.controllers.outside import OutsideController
 from repertory.driver.controllers.shards import ShardController
 from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
@@ -30,7 +31,9 @@ class WindUp:
         actors: ActorController,
         evaluator: EvaluatorController,
         shards: ShardController,
+        outside: OutsideController,
     ) -> None:
+        self._outside = outside
         self._run = run
         self._fleet = fleet
         self._learner = learner
@@ -43,6 +46,7 @@ class WindUp:
         run = self._run
         self._fleet.supervisor.heal_only()
         self._evaluator.close_with(None)
+        self._outside.dismiss()
         if run.stop_rule.is_signalled:
             run.commit()  # The backend may have had the signal too, and take the driver with it.
         try:
@@ -74,11 +78,14 @@ class WindUp:
             return is_late or not self._learner.has_orders
 
         self._wait(has_snapshot, UNHURRIED_SNAPSHOT_WAIT_S, "the learner's last snapshot")
-        if last := run.last_version_to_evaluate():
+        if self._evaluator.can_evaluate and (last := run.last_version_to_evaluate()):
             self._evaluator.close_with(last)
             supervisor.heal_only("evaluator")
         left_s = began_at + LAST_REPORTS_WAIT_S - supervisor.now
-        self._wait(lambda: not self._actors.granted, left_s, "the actors' last reports")
+        self._wait(self._have_actors_reported, left_s, "the actors' last reports")
+
+    def _have_actors_reported(self) -> bool:
+        return not self._actors.granted and self._outside.has_left
 
     def _overlap_last_evaluation(self) -> None:
         deadline = self._fleet.supervisor.now + SHARED_CHECKPOINT_WAIT_S
@@ -103,7 +110,7 @@ class WindUp:
         self._learner.dismiss()
 
     def _have_writers_left(self) -> bool:
-        return self._has_left("actor") and self._has_left("learner")
+        return self._has_left("actor") and self._has_left("learner") and self._outside.has_left
 
     def _has_left(self, role: str) -> bool:
         return not self._fleet.supervisor.having(role, State.LEAVING)
@@ -124,6 +131,7 @@ class WindUp:
         run, supervisor = self._run, self._fleet.supervisor
         deadline = supervisor.now + timeout_s
         while True:
+            self._outside.receive()
             self._advance_evaluation()
             if condition() or supervisor.now >= deadline or run.stop_rule.is_repeated:
                 return

@@ -1,8 +1,12 @@
 """The Prometheus sink: the run's one scrape target, and the list of its metrics."""
 
 import socket
+import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from prometheus_client import CollectorRegistry, Histogram, start_http_server
@@ -12,7 +16,11 @@ from prometheus_client.registry import Collector
 from protos.support.errors import InputError
 from repertory.monitor.status import Status
 
-DEFAULT_PORT = 9464
+# deploy/prometheus/targets.yml lists these, so that Prometheus finds every run by itself.
+PORTS = range(9464, 9496)
+DEFAULT_PORT = PORTS[0]
+# At the end, the wait for one more scrape: if only one has been seen, and at the most.
+FIRST_SCRAPE_GAP_S, MAX_LAST_SCRAPE_WAIT_S = 4.0, 20.0
 RPC_HISTOGRAM = "rpc_duration_seconds"
 RPC_HISTOGRAM_HELP = "Time from a worker's call to a shard until its reply."
 _BOTTLENECKS = ("actors", "learner", "replay", "cpu", "none")
@@ -48,6 +56,10 @@ SERIES = (
     Series("run_info", "gauge", "1, with the algorithm, device and status as labels.",
            lambda s: {(s.measures.algorithm, s.measures.device or "", s.status): 1},
            ("algo", "device", "status")),
+    Series("start_time_seconds", "gauge", "Unix time at which this invocation began.",
+           lambda s: s.started_at),
+    Series("end_time_seconds", "gauge", "Unix time at which it ended, or 0. A death leaves 0.",
+           lambda s: s.ended_at),
     Series("env_steps_total", "counter", "Env steps of training, across resumes.",
            lambda s: s.totals.env_steps),
     Series("rows_total", "counter", "Rows made for replay, across resumes.",
@@ -104,11 +116,20 @@ SERIES = (
     Series("replay_age_seconds", "gauge", "Age of the oldest row.", _by_shard("age_s"), ("shard",)),
     Series("stale_priorities_total", "counter", "Priorities that came after their row had gone.",
            _by_shard("stale_priorities"), ("shard",)),
-    Series("lost_rows_total", "counter", "Rows that were on their way to a shard when it was lost.",
+    Series("lost_rows_total", "counter", "Rows lost with a shard, or by an outside actor.",
            lambda s: s.measures.lost_rows),
     Series("actors", "gauge", "Actors at work.", lambda s: s.fleet.actors),
     Series("pending_actors", "gauge", "Actors that are starting, or waiting for a node.",
            lambda s: s.fleet.pending_actors),
+    Series("outside_actors", "gauge", "Actors and evaluators outside Ray that are present.",
+           lambda s: {role: sum(each.role == role for each in s.fleet.outside)
+                      for role in ("actor", "evaluator")}, ("role",)),
+    Series("outside_lag_updates", "gauge", "Updates by which the oldest weights among them trail.",
+           lambda s: max((each.lag_updates or 0 for each in s.fleet.outside), default=None)),
+    Series("outside_lag_seconds", "gauge", "Age of the oldest row that one of them still holds.",
+           lambda s: max((each.lag_s for each in s.fleet.outside), default=None)),
+    Series("outside_refusals_total", "counter", "Their calls that had the token and were refused.",
+           lambda s: s.fleet.refusals),
     Series("restarts_total", "counter", "Workers replaced, across resumes.",
            lambda s: s.totals.restarts, ("role",)),
     Series("checkpoint_age_seconds", "gauge", "Time since the last checkpoint, or since the start.",
@@ -149,7 +170,7 @@ class _StatusCollector(Collector):
 
 
 class PrometheusSink:
-    """Serves the latest status. With no `port` it takes the default one, or else a free one."""
+    """Serves the latest status. With no `port` it takes the first free one of `PORTS`, or any."""
 
     def __init__(self, run: str, host: str, port: int | None) -> None:
         self._run = run.encode(errors="replace").decode()
@@ -163,7 +184,7 @@ class PrometheusSink:
             buckets=_RPC_BUCKETS,
             registry=registry,
         )
-        for candidate in (DEFAULT_PORT, 0) if port is None else (port,):
+        for candidate in (*PORTS, 0) if port is None else (port,):
             try:
                 self._server, _ = start_http_server(candidate, host, registry)
                 break
@@ -172,13 +193,37 @@ class PrometheusSink:
         else:
             raise InputError(cause)
         self.port = self._server.server_port
+        self._started_at = time.time()
+        self._scraped_at: deque[float] = deque(maxlen=2)
+        self._has_told_end = threading.Event()
+        self._serve: Any = self._server.get_app()
+        self._server.set_app(self._noting_scrapes)
+        self.show(Status())
+
+    def _noting_scrapes(self, request: dict[str, Any], respond: Any) -> Any:
+        has_ended = bool(self._collector.status.ended_at)
+        body = self._serve(request, respond)
+        if "HTTP_X_PROMETHEUS_SCRAPE_TIMEOUT_SECONDS" in request:
+            self._scraped_at.append(time.monotonic())
+            if has_ended:
+                self._has_told_end.set()
+        return body
 
     def show(self, status: Status) -> None:
-        self._collector.status = status
+        ended_at = self._collector.status.ended_at or (time.time() if status.has_ended else 0)
+        self._collector.status = replace(status, started_at=self._started_at, ended_at=ended_at)
         for method, seconds in status.latencies:
             self._latency.labels(self._run, method).observe(seconds)
 
     def close(self) -> None:
+        """Waits for Prometheus's next scrape, without which an end would look like a death."""
+        last = self._collector.status
+        self._collector.status = replace(last, ended_at=last.ended_at or time.time())
+        if times := list(self._scraped_at):
+            gap_s = times[-1] - times[0] or FIRST_SCRAPE_GAP_S
+            due_in_s = times[-1] + gap_s + 1 - time.monotonic()
+            if self._has_told_end.wait(due_in_s if due_in_s <= MAX_LAST_SCRAPE_WAIT_S else 0):
+                time.sleep(0.05)  # The reply is still being written.
         with suppress(OSError):  # This wakes the server's loop, which polls only twice a second.
             self._server.socket.shutdown(socket.SHUT_RDWR)
         self._server.shutdown()

@@ -44,6 +44,20 @@ class WorkerStatus(NamedTuple):
     pid: int
 
 
+class OutsideStatus(NamedTuple):
+    """An actor or evaluator outside Ray."""
+
+    role: str
+    host: str
+    pid: int
+    env_steps: int
+    # By which the weights of its latest rows trail the learner. None while it acts at random.
+    lag_updates: int | None
+    # The age of the oldest row that it still holds, and how many it holds.
+    lag_s: float
+    queued_rows: int
+
+
 class FleetStatus(NamedTuple):
     """The run's workers."""
 
@@ -52,6 +66,8 @@ class FleetStatus(NamedTuple):
     starting_workers: int = 0
     workers: tuple[WorkerStatus, ...] = ()
     shard_addresses: tuple[str, ...] = ()
+    outside: tuple[OutsideStatus, ...] = ()
+    refusals: int = 0
 
 
 class SaveStatus(NamedTuple):
@@ -137,6 +153,9 @@ class Status:
     # These two hold only what is new since the status before.
     records: tuple[Record, ...] = ()
     latencies: tuple[tuple[str, float], ...] = ()
+    # Unix times of this invocation. The second is 0 until it has ended.
+    started_at: float = 0.0
+    ended_at: float = 0.0
 
     @property
     def has_ended(self) -> bool:
@@ -173,6 +192,7 @@ class Status:
             "device": measures.device,
             "restarts": dict(totals.restarts),
             "workers": [worker._asdict() for worker in fleet.workers],
+            "outside_actors": [each._asdict() for each in fleet.outside],
             "starting_workers": fleet.starting_workers,
             "shard_addresses": list(fleet.shard_addresses),
             **self.endpoints._asdict(),

@@ -4,12 +4,14 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
-from actors.actor import Actor
+from actors.actor import Actor, Writer
 from actors.envs.copies import Purpose
 from actors.envs.environments import Environments, Expected, read_task
 from actors.exploration.explorer import Explorer
 from actors.heartbeat import StepAbandoned
+from actors.policy_state import PolicyState
 from learner.acting import RolloutPolicy
 from learner.networks.users import import_networks
 from protos.data import Weights
@@ -25,11 +27,30 @@ from replay_server.client.writer import ReplayWriter
 SEND_WAIT_S = 0.1
 
 
+class QueuedWriter(Writer, Protocol):
+    """As `ReplayWriter` has these."""
+
+    lost_rows: int
+
+    @property
+    def unstored_rows(self) -> int: ...
+
+    def all_sent(self) -> bool: ...
+
+    def all_stored(self) -> bool: ...
+
+
 class ActorRole:
-    """`links` are for shards in this process. Others come with each order."""
+    """`links` are for shards in this process. Others come with each order. An outside actor
+    reaches no shard, and brings a `writer`."""
 
     def __init__(
-        self, plan: Plan, index: int, life: int = 0, links: dict[int, Link] | None = None
+        self,
+        plan: Plan,
+        index: int,
+        life: int = 0,
+        links: dict[int, Link] | None = None,
+        writer: QueuedWriter | None = None,
     ) -> None:
         config, rng = plan.config, plan.rng("actor", index, life)
         require_room_for_actor(config, plan.spec)
@@ -38,7 +59,7 @@ class ActorRole:
         expected = Expected(plan.spec, "the first actor")
         envs = Environments(config.env, config.actors.envs, rng, purpose, expected)
         self._connections = Connections(plan.access, links)
-        self._writer = ReplayWriter(
+        self._writer: QueuedWriter = writer or ReplayWriter(
             self._connections.links, index % config.replay.shards, plan.row_origin
         )
         self._policy = RolloutPolicy(plan.spec, config.algorithm, seed=int(rng.integers(2**62)))
@@ -49,6 +70,11 @@ class ActorRole:
         self._has_ended_episode = False
 
     probe = staticmethod(read_task)
+
+    def warm_up(self) -> None:
+        """Compiles the policy now, so that its first weights cause no pause within an episode."""
+        envs, explorer = self._actor.envs, self._actor.explorer
+        PolicyState(envs.size).act(self._policy, explorer.for_policy(envs.obs), 1.0)
 
     def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
         """Every turn ends with a flush, so no row waits out a pause or grows old."""

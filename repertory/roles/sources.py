@@ -132,7 +132,9 @@ class SourceChooser:
         room = float(self._free_bytes)
         if self._device.type == "cpu":
             # That estimate allows for two new images in a row.
-            row_bytes = stored_row_bytes(self._schema.blank(1), plan.frame_stack, bool(plan.alpha))
+            row_bytes = stored_row_bytes(
+                self._schema.blank(1), plan.frame_sharing, bool(plan.alpha)
+            )
             room -= self._rows_to_come * row_bytes * max(1, plan.images_per_row / 2)
         return max(0, room) * (AUTO_SHARE if self._config.learner.resident == "auto" else 1)
 

@@ -22,6 +22,7 @@ FOLDERS = ("checkpoints", "videos")
 EVENTS = r"events\.out\.tfevents\.[^/]+"
 VIDEO = r"videos/\d{12}\.mp4"
 CHECKPOINT = r"checkpoints/\d{8,}\.safetensors"
+EARLIER_POLICY = r"checkpoints/policies/\d{12,}\.safetensors"
 MANIFEST = r"checkpoints/replay(-\d{8})?/manifest\.json"
 # These names are random, so one name never stands for two contents.
 CHUNK = r"checkpoints/replay/(rows|priorities)-[0-9a-f]{16}\.safetensors"
@@ -30,7 +31,7 @@ REPLAY = f"{MANIFEST}|{CHUNK}|{FORMAT_1_CHUNK}"
 APPENDED = rf"metrics\.jsonl|changes\.jsonl|{EVENTS}"
 MIRRORED = (
     rf"repertory-run\.json|config\.yaml|summary\.json|(policy|demos|best|best-\d{{12}})\.safetensors|"
-    f"{APPENDED}|{VIDEO}|{CHECKPOINT}|{REPLAY}"
+    f"{APPENDED}|{VIDEO}|{CHECKPOINT}|{EARLIER_POLICY}|{REPLAY}"
 )
 OURS = rf"({MIRRORED}|token|certificate\.pem|lock)(\.partial)?"
 
@@ -49,7 +50,7 @@ def local_names(folder: Path) -> list[str]:
         except (FileNotFoundError, NotADirectoryError):
             continue
         names += [name for name in entries if re.fullmatch(OURS, name)]
-        inner = r"videos|checkpoints(/replay(-\d{8})?)?"
+        inner = r"videos|checkpoints(/policies|/replay(-\d{8})?)?"
         folders += [f"{name}/" for name in entries if re.fullmatch(inner, name)]
     return sorted(names)
 

@@ -125,6 +125,14 @@ class RunDirectory:
             self.claim_certificate(certificate)
             write_atomically(self.certificate, certificate)
 
+    def last_access(self) -> tuple[str | None, int | None]:
+        """The token and the control port of the last invocation, as far as they are known."""
+        address = str(self.contents().read_json(SUMMARY).get("control_address"))
+        token, port = None, re.fullmatch(r".*:(\d{1,5})", address)
+        with suppress(OSError, ValueError):
+            token = re.fullmatch(r"[!-~]+", self.token.read_text().strip())
+        return token and token[0], int(port[1]) if port else None
+
     def claim_certificate(self, certificate: bytes) -> None:
         """Records it as our copy, which tells it from a user's file of the same name."""
         self.record(certificate_sha256=hashlib.sha256(certificate).hexdigest())

@@ -13,6 +13,7 @@ def _at_rest() -> dict[str, Any]:
         "actors": 0,
         "pending_actors": 0,
         "workers": [],
+        "outside_actors": [],
         "starting_workers": 0,
         "shard_addresses": [],
         "metrics_url": None,

@@ -77,7 +77,7 @@ def test_the_copy_equals_plain_lists_through_inserts_deaths_and_priorities(seed,
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
     capacities = rng.integers(1, 40, size=3).tolist()
     links = {shard: local(capacity, alpha) for shard, capacity in enumerate(capacities)}
-    source = resident(links, capacities, alpha, FILMED, batch_size=8, frame_stack=2)
+    source = resident(links, capacities, alpha, FILMED, batch_size=8, frame_sharing=2)
     source.poll()
     lists, priorities, highest, total = {shard: [] for shard in links}, {}, 0.0, 0
     for _ in range(25):
@@ -196,7 +196,7 @@ def test_no_row_is_wrong_or_doubled_while_real_shards_die_and_come_back(serve, m
     rng, total, saves = np.random.default_rng(0), 0, {0: {}, 1: {}}
     links = {shard: serve(150, 0.5) for shard in saves}
     shards = {shard: link.shard for shard, link in links.items()}
-    source, servers = resident(links, [150] * 2, 0.5, FILMED, frame_stack=2), dict(links)
+    source, servers = resident(links, [150] * 2, 0.5, FILMED, frame_sharing=2), dict(links)
     expected = filmed(0, 30_000, 500)
     for turn in range(1, 601):
         shard, count = int(rng.integers(2)), int(rng.integers(1, 50))
@@ -305,7 +305,7 @@ def test_a_frame_crosses_the_wire_once_and_is_held_once(serve, envs, n_step, len
     links = {index: serve(shard=CountingShard(sent)) for index in range(3)}
     film = environments("Film", count=envs, frame_stack=4, length=length)
     actor, batches = make_actor(film, n_step=n_step)
-    source = resident(links, [2000] * 3, schema=Schema.for_env(film.spec), frame_stack=4)
+    source = resident(links, [2000] * 3, schema=Schema.for_env(film.spec), frame_sharing=4)
     writer = ReplayWriter(links)
     for step in range(640 // envs):
         actor.step(0)
@@ -343,7 +343,7 @@ def test_a_page_whose_frames_the_shard_has_let_go_is_asked_for_again():
 
     links = {0: Shared(local(50).shard)}
     links[0].insert("a", 1, filmed(0, 20, 99))
-    source = resident(links, [50], schema=FILMED, frame_stack=2)
+    source = resident(links, [50], schema=FILMED, frame_sharing=2)
     assert [source.ready(1), source.ready(1), len(source.copy)] == [0, 1, 20]
 
 
@@ -355,7 +355,7 @@ def noise(count, seed=0):
 
 def test_images_that_never_repeat_grow_the_copy_or_say_that_they_cannot():
     links, rows = {0: local(100)}, noise(100)
-    source, cramped = (resident(links, [100], None, Schema.of(rows), frame_stack=4) for _ in "ab")
+    source, cramped = (resident(links, [100], None, Schema.of(rows), frame_sharing=4) for _ in "ab")
     for first in range(0, 100, 10):
         links[0].insert("a", first, {name: part[first : first + 10] for name, part in rows.items()})
         source.poll()

@@ -22,6 +22,7 @@ from benchmarks.runs import eventually
 from protos import control_pb2
 from protos.support.errors import InputError
 from protos.transport import Access, open_channel
+from repertory.backends.remote.wire import MAX_REQUEST_BYTES
 from repertory.control.client import RunClient
 from tests.system.support import SMALL, require, start
 from tests.system.test_monitoring import DASHBOARD, DEPLOY, fetch
@@ -168,7 +169,7 @@ def test_control_is_guarded(run):
     for method, data in ("Scale", too_many), ("Scale", b""), ("Noise", not_a_number):
         assert control(address, method, data, token) == "INVALID_ARGUMENT"
     assert control(address, "Stop", b"\xff", token) == "INTERNAL"
-    assert control(address, "Stop", bytes(10**5), token) == "RESOURCE_EXHAUSTED"
+    assert control(address, "Stop", bytes(MAX_REQUEST_BYTES + 1), token) == "RESOURCE_EXHAUSTED"
     assert not any(token in " ".join(process.cmdline()) for process in run.processes())
     assert token not in run.output
 

@@ -3,9 +3,12 @@
 import json
 import runpy
 import subprocess
+import sys
+import tomllib
 import typing
+from contextlib import ExitStack, suppress
 from enum import Enum
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -15,8 +18,9 @@ from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.runs import eventually
 from repertory import load_config
-from repertory.monitor.prometheus import PrometheusSink
+from repertory.monitor.prometheus import PORTS, PrometheusSink
 from repertory.monitor.status import Status
 from repertory.store.checkpoints import Totals
 from tests.system.support import ROOT, require
@@ -51,6 +55,55 @@ def test_a_runs_name_stays_text_in_its_labels():
         exporter.close()
     (sample,) = families["repertory_env_steps"].samples
     assert (sample.labels, sample.value) == ({"run": name}, 7)
+
+
+SINK = """
+import sys
+from repertory.monitor.prometheus import PrometheusSink
+from repertory.monitor.status import Status
+
+sink = PrometheusSink(sys.argv[1], "127.0.0.1", None)
+sink.show(Status("running"))
+sink.show(Status(input()))
+sink.close()
+"""
+
+
+@pytest.mark.slow
+def test_prometheus_finds_runs_by_itself_sees_their_end_and_alerts_on_a_death(tmp_path):
+    """In a network of its own, so that it scrapes no port of anything else."""
+    require("prometheus")
+    script = f"from {__name__} import watch_three_runs; watch_three_runs({str(tmp_path)!r})"
+    command = [ROOT / "scripts/sealed", sys.executable]
+    subprocess.run([*command, "-c", script], cwd=ROOT, check=True, timeout=200)
+
+
+def watch_three_runs(folder):
+    def query(expression):
+        with suppress(OSError):
+            reply = fetch(f"http://127.0.0.1:9090/api/v1/query?{urlencode({'query': expression})}")
+            return sorted(each["metric"]["run"] for each in json.loads(reply)["data"]["result"])
+
+    with ExitStack() as stack:
+
+        def begin(*command, **options):
+            process = stack.enter_context(subprocess.Popen(command, **options))
+            stack.callback(process.kill)
+            return process
+
+        files = f"--config.file={DEPLOY}/prometheus/prometheus.yml", f"--storage.tsdb.path={folder}"
+        begin("prometheus", *files, "--web.listen-address=127.0.0.1:9090")
+        names = ["dies", "fails", "finishes"]
+        dies, fails, finishes = (
+            begin(sys.executable, "-c", SINK, name, stdin=subprocess.PIPE) for name in names
+        )
+        eventually(lambda: query("repertory_run_info") == names)
+        finishes.communicate(b"finished")
+        fails.communicate(b"failed")
+        dies.kill()
+        eventually(lambda: query('ALERTS{alertname="RepertoryRunFailed"}') == ["fails"])
+        assert eventually(lambda: query('ALERTS{alertname="RepertoryDriverDied"}')) == ["dies"]
+        assert query('max_over_time(repertory_run_info{status="finished"}[5m])') == ["finishes"]
 
 
 def conforms(value, kind):
@@ -89,9 +142,14 @@ def test_the_monitoring_files_refer_to_each_other():
     source = yaml.safe_load(
         (DEPLOY / "grafana/provisioning/datasources/prometheus.yaml").read_text()
     )["datasources"][0]
-    assert {p["datasource"]["uid"] for p in json.loads(DASHBOARD)["panels"] if "targets" in p} == {
-        source["uid"]
-    }
+    board = json.loads(DASHBOARD)
+    chooser = board["templating"]["list"][0]
+    assert (chooser["type"], chooser["query"]) == ("datasource", source["type"])
+    used = {panel["datasource"]["uid"] for panel in board["panels"] if "targets" in panel}
+    assert used == {f"${{{chooser['name']}}}"}
+    for name in "targets.yml", "targets-desktop.yml":
+        (group,) = yaml.safe_load((DEPLOY / "prometheus" / name).read_text())
+        assert [int(target.rpartition(":")[2]) for target in group["targets"]] == list(PORTS)
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
     assert (
         f"--web.listen-address={urlsplit(source['url']).netloc}"
@@ -109,6 +167,9 @@ def test_cluster_files_fit_rays_schema(name):
 
     config = yaml.safe_load((DEPLOY / f"clusters/{name}.yaml").read_text())
     validate_config(prepare_config(config))
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    needed = {*packages["targets"]["wheel"]["packages"], "pyproject.toml", "README.md"}
+    assert needed | {"constraints.txt", "deploy"} == set(config["file_mounts"].values())
     with pytest.raises(Exception, match="max_worker"):
         validate_config(prepare_config(config) | {"max_worker": 1})
 

@@ -1,6 +1,7 @@
 """`ray up`, `ray submit` and `ray down`, over real ssh between test hosts."""
 
 import json
+import shutil
 import subprocess
 import time
 from contextlib import closing
@@ -24,7 +25,8 @@ def cluster_file(network):
     config = yaml.safe_load((ROOT / "deploy/clusters/on-premises.yaml").read_text())
     config["provider"] |= {"head_ip": ADDRESSES["head"], "worker_ips": [ADDRESSES["worker"]]}
     config["auth"] = {"ssh_user": "root", "ssh_private_key": str(network.key)}
-    config |= {"setup_commands": [], "file_mounts": {}}
+    config |= {"setup_commands": []}
+    config["file_mounts"] = {to: str(ROOT / name) for to, name in config["file_mounts"].items()}
     for node in "head", "worker":
         # With no default route, Ray cannot work out a host's address.
         options = (
@@ -35,7 +37,7 @@ def cluster_file(network):
 
 
 @pytest.mark.timeout(600)
-def test_a_submitted_run_learns_on_two_hosts_and_survives_a_partition(tmp_path):
+def test_a_users_algorithm_and_environment_learn_on_two_hosts_and_survive_a_partition(tmp_path):
     require("sshd", "ssh", "rsync", "nsenter", "ip", root=True)
     with closing(Network(tmp_path)) as network, (tmp_path / "submit.log").open("w") as log:
         laptop, head = network.laptop, network.head
@@ -43,9 +45,10 @@ def test_a_submitted_run_learns_on_two_hosts_and_survives_a_partition(tmp_path):
         laptop.path("mine").mkdir()
         laptop.path("mine/my_env.py").write_text(MY_ENV)
         laptop.path("mine/my_names.py").write_text("TASK = 'Pendulum-v1'\n")
+        shutil.copy(ROOT / "examples/tqc.py", laptop.path("mine"))
         laptop.run("ray up -y cluster.yaml && ray rsync-up cluster.yaml mine/ '~/'")
         arguments = (
-            "--env my_env:make --algo td3 --actors 3 --shards 2 --run-dir run --time-limit 400 "
+            "--env my_env:make --algo tqc:TQC --actors 3 --shards 2 --run-dir run --time-limit 400 "
             "--set algo.hidden=64,64"
         )
         command = laptop.command(f"ray submit cluster.yaml {ROOT}/deploy/train.py -- {arguments}")
@@ -82,5 +85,7 @@ def test_a_submitted_run_learns_on_two_hosts_and_survives_a_partition(tmp_path):
         )
         assert not network.worker.path("run").exists()
         assert not network.worker.path("my_env.py").exists()
+        assert not network.worker.path("tqc.py").exists()
+        assert network.worker.path("repertory-source/protos/gateway.proto").is_file()
         laptop.run("ray down -y cluster.yaml")
         assert not head.run("pgrep raylet", check=False)

@@ -57,12 +57,17 @@ class _Process:
 
 
 class RayBackend:
-    """Needs a connected Ray. With `is_local`, that is the run's own, on this machine."""
+    """Needs a connected Ray. With `is_local`, that is the run's own, on this machine.
 
-    def __init__(self, is_local: bool) -> None:
+    Every worker gets the `definitions` that protos/support/definitions.py has packed.
+    """
+
+    def __init__(self, is_local: bool, definitions: Mapping[str, bytes]) -> None:
+        self._definitions = definitions
         self.clock = SystemClock()
         self.is_local = is_local
         self.driver_ip: str = ray.util.get_node_ip_address()
+        self.address: str = ray.get_runtime_context().gcs_address
         self._worker_class: Any = ray.remote(RayWorker)
         # On one machine, workers import from wherever the driver does.
         folders = [*references.first_folders, *sys.path] if is_local else []
@@ -85,7 +90,8 @@ class RayBackend:
         name = next(self._names)
         try:
             options = self._worker_class.options(**_options(request))
-            self._processes[name] = _Process(options.remote(role, self._import_paths, name))
+            actor = options.remote(role, self._import_paths, name, self._definitions)
+            self._processes[name] = _Process(actor)
         except ValueError as error:
             raise InputError(f"Ray refuses the placement of the {role}: {error}") from None
         return name

@@ -8,10 +8,11 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from protos.support import definitions
 from protos.support.errors import InputError
-from repertory.backends.ray.embedded import embedded_ray
-from repertory.backends.ray.launch import joins_a_cluster
-from repertory.backends.ray.shipping import stage_local_code
+from repertory.backends.ray.embedded import embedded_ray, shared_ray
+from repertory.backends.ray.launch import SHARED_RAY_VARIABLE, joins_a_cluster
+from repertory.backends.ray.shipping import defined_here, stage_local_code
 from repertory.config.schema import Config
 
 if TYPE_CHECKING:
@@ -27,8 +28,11 @@ def connect(
     `on_started` follows `ray.init` at once, since that replaces the handler of SIGTERM.
     """
     is_local = not joins_a_cluster(config.cluster.address)
+    packed = definitions.pack(defined_here(config))
     with ExitStack() as stack:
-        if is_local:
+        if is_local and (shared := os.environ.get(SHARED_RAY_VARIABLE)):
+            stack.enter_context(shared_ray(shared, on_started))
+        elif is_local:
             stack.enter_context(embedded_ray(config, on_started))
         else:
             _join(config, stack)
@@ -36,7 +40,7 @@ def connect(
         # No sooner, because an embedded start first sets what Ray reads as it is imported.
         from repertory.backends.ray.backend import RayBackend
 
-        yield stack.enter_context(closing(RayBackend(is_local)))
+        yield stack.enter_context(closing(RayBackend(is_local, packed)))
 
 
 def _join(config: Config, stack: ExitStack) -> None:

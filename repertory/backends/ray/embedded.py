@@ -15,7 +15,7 @@ from repertory.backends.ray.compat import (
     quick_stop,
     without_serializer_addons,
 )
-from repertory.backends.ray.launch import claim_launch, shielded
+from repertory.backends.ray.launch import RAY_ENVIRONMENT, claim_launch, shielded
 from repertory.config.schema import Config
 from repertory.errors import RunFailedError
 
@@ -29,7 +29,7 @@ _MAX_PRESTARTED_WORKERS = 16
 
 @contextmanager
 def embedded_ray(config: Config, on_started: Callable[[], object] = lambda: None) -> Iterator[None]:
-    workers = min(config.actors.first_count + config.replay.shards + 2, _MAX_PRESTARTED_WORKERS)
+    workers = min(config.first_actors + config.replay.shards + 2, _MAX_PRESTARTED_WORKERS)
     with ExitStack() as stack:
         launch = stack.enter_context(closing(claim_launch()))
         with patch.dict(os.environ, launch.environment), collector_paused():
@@ -45,6 +45,21 @@ def embedded_ray(config: Config, on_started: Callable[[], object] = lambda: None
                 _stop()
                 _start(workers, on_started)
         yield
+
+
+@contextmanager
+def shared_ray(address: str, on_started: Callable[[], object]) -> Iterator[None]:
+    """Joins the embedded Ray of a sweep."""
+    with patch.dict(os.environ, RAY_ENVIRONMENT), collector_paused():
+        import ray
+
+        with without_serializer_addons(), on_loopback():
+            ray.init(address, logging_level=logging.ERROR, _node_ip_address="127.0.0.1")
+        on_started()
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _start(workers: int, on_started: Callable[[], object]) -> None:

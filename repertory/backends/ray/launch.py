@@ -12,8 +12,10 @@ from contextlib import contextmanager
 from repertory.backends.ray.fork_server import ForkServer
 from repertory.backends.ray.reaper import Reaper
 
+# A sweep tells its runs by this where its embedded Ray is, which they then treat as their own.
+SHARED_RAY_VARIABLE = "REPERTORY_SHARED_RAY"
 # Ray reads some of these as it is imported, so the fork server needs them too.
-_RAY_ENVIRONMENT = {
+RAY_ENVIRONMENT = {
     # Despite its name, this keeps Ray on loopback on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -60,7 +62,7 @@ class Launch:
     def __init__(self) -> None:
         with shielded():
             self._reaper = Reaper()
-            self.environment = _RAY_ENVIRONMENT | self._reaper.environment
+            self.environment = RAY_ENVIRONMENT | self._reaper.environment
             # Elsewhere, system libraries do not survive a fork.
             self._server = ForkServer(self.environment) if sys.platform == "linux" else None
         self.fork_client = self._server.client_arguments if self._server else []

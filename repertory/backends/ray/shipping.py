@@ -9,21 +9,30 @@ import site
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from inspect import ismodule
 from pathlib import Path
+from typing import Any
 
+from protos.support import definitions
 from protos.support.errors import InputError
 from repertory.config.schema import Config
 from repertory.shadowing import PACKAGES
 
 MAX_BYTES = 100 * 2**20
+# Ray would drop whatever the last two list, without a word.
+_LEFT_OUT = {"__pycache__", ".git", ".gitignore", ".rayignore"}
 
 
 def stage_local_code(config: Config, staging: Path) -> bool:
     """Copies the local modules that the config names, the local ones that those import, and
     `cluster.files`. Returns whether there was anything."""
-    networks = (getattr(config.algo, key, None) for key in ("policy", "critic"))
-    references = [config.env.id, *(wrapper.id for wrapper in config.env.wrappers), *networks]
-    modules = [each.partition(":")[0] for each in references if each and ":" in each]
+    defined = defined_here(config)
+    entry_points = [str(getattr(each, "entry_point", "")) for each in defined.values()]
+    references = [*config.references, *entry_points]
+    modules = [each.partition(":")[0] for each in references if ":" in each]
+    if defined:
+        modules += _modules_of_the_script()
     sources: dict[Path, Path] = {}
     while modules:
         source = _find_local(modules.pop().partition(".")[0])
@@ -49,6 +58,29 @@ def stage_local_code(config: Config, staging: Path) -> bool:
     return bool(sources)
 
 
+def defined_here(config: Config) -> dict[str, Any]:
+    """What the config names that only this script or notebook knows: its classes and functions,
+    and an id that it has registered with Gymnasium."""
+    named = (each for each in config.references if each.startswith(definitions.PREFIX))
+    found = {each: code for each in named if (code := definitions.find(each))}
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    if spec := registry.get(config.env.id.removeprefix(definitions.PREFIX)):
+        entry_point = spec.entry_point
+        if isinstance(entry_point, str):
+            entry_point = definitions.find(entry_point) or entry_point
+        if not str(entry_point).startswith("gymnasium."):
+            found.setdefault(config.env.id, replace(spec, entry_point=entry_point))
+    return found
+
+
+def _modules_of_the_script() -> Iterator[str]:
+    """Those that its own definitions may need."""
+    for value in list(vars(sys.modules["__main__"]).values()):
+        name = value.__name__ if ismodule(value) else getattr(value, "__module__", None)
+        if isinstance(name, str):
+            yield name
+
+
 def _find_local(name: str) -> Path | None:
     """A top-level module or package that is importable here, and not because it is installed."""
     if name in (*PACKAGES, "repertory") or name in sys.stdlib_module_names:
@@ -67,7 +99,7 @@ def _files(source: Path, pattern: str) -> Iterator[Path]:
     if source.is_file():
         yield source
     for path in source.rglob(pattern):
-        if path.is_file() and not {"__pycache__", ".git"} & set(path.relative_to(source).parts):
+        if path.is_file() and _LEFT_OUT.isdisjoint(path.relative_to(source).parts):
             yield path
 
 

@@ -1,7 +1,10 @@
 """The class of the Ray actors that host roles."""
 
+from collections.abc import Mapping
+
 import ray
 
+from protos.support import definitions
 from repertory.backends.ray import compat
 from repertory.roles.messages import Identity
 from repertory.roles.worker import Worker
@@ -10,8 +13,11 @@ from repertory.roles.worker import Worker
 class RayWorker(Worker):
     """`name` is unique in the cluster, and names its heartbeats."""
 
-    def __init__(self, role: str, import_paths: list[str], name: str) -> None:
+    def __init__(
+        self, role: str, import_paths: list[str], name: str, packed: Mapping[str, bytes]
+    ) -> None:
         super().__init__(role, import_paths)
+        definitions.receive(packed)
         self._name = name
 
     def hello(self) -> Identity:

@@ -24,7 +24,7 @@ class ActorPool:
         self._supervisor = supervisor
         self._slots: dict[Slot[ActorRole], None] = {}
         self._autoscaler: Autoscaler | None = None
-        self.wanted = run.config.actors.first_count
+        self.wanted = run.config.first_actors
 
     @property
     def size(self) -> int:
@@ -36,6 +36,8 @@ class ActorPool:
         return len(self._supervisor.having("actor", State.WORKING))
 
     def resize(self) -> None:
+        if self._run.config.is_remote:
+            return
         settings, commanded = self._run.config.actors, self._run.commands.actors
         if (count := settings.count if commanded is None else commanded) != "auto":
             self._autoscaler, self.wanted = None, count

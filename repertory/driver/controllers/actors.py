@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from protos.data import Weights
 from repertory.driver.calls import ORDERS_IN_FLIGHT, step_deadline
+from repertory.driver.controllers.outside import OutsideController
 from repertory.driver.controllers.shards import ShardController
 from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
@@ -51,7 +52,10 @@ class _Actor:
 class ActorController:
     """Gives the next order to the actor that has waited longest for one."""
 
-    def __init__(self, run: Run, fleet: Fleet, shards: ShardController) -> None:
+    def __init__(
+        self, run: Run, fleet: Fleet, shards: ShardController, outside: OutsideController
+    ) -> None:
+        self._outside = outside
         self._run = run
         self._backend = fleet.backend
         self._supervisor = fleet.supervisor
@@ -65,7 +69,7 @@ class ActorController:
         self._holding: dict[ActorSlot, float] = {}
         self._published: Weights | None = None
         self._published_version = -1
-        self._least_grants = self._orders = 0
+        self._least_grants = self._orders = self._turns = 0
         self._heard_at = 0.0
         self._has_measured_memory = not fleet.backend.is_local
         self.blockages = Blockages(stall_limit(run.config.cluster))
@@ -84,11 +88,15 @@ class ActorController:
 
     def paused_share(self, resting: int) -> float:
         """The share of the actors that the rate limiter leaves without an order."""
-        return max(0, len(self._idle) - resting) / max(1, len(self._actors) - resting)
+        outside = self._outside.actors
+        paused = max(0, len(self._idle) - resting) + sum(each.is_paused for each in outside)
+        return paused / max(1, len(self._actors) - resting + len(outside))
 
     def waits(self) -> Iterator[Wait]:
         yield from self.blockages.oldest()
-        if not self._pool.wanted:
+        if not self._pool.wanted and (self._outside.actors or self._run.config.is_remote):
+            yield from self._outside.waits()
+        elif not self._pool.wanted:
             yield Wait("actors", self._heard_at, "the run is scaled to 0")
         elif self._orders and self._supervisor.now - self._heard_at > 2 * MAX_TURN_S:
             yield Wait("an environment's step", self._heard_at)
@@ -115,9 +123,12 @@ class ActorController:
             self.blockages.clear(slot)
 
     def _give_orders(self, places: int) -> None:
-        run = self._run
-        paced = run.limiter.env_steps_allowed(ORDERS_IN_FLIGHT * self._least_grants)
-        left = run.state.env_steps_left
+        run, outside = self._run, self._outside
+        in_flight = ORDERS_IN_FLIGHT * self._least_grants + outside.in_flight
+        paced, left = run.limiter.env_steps_allowed(in_flight), run.state.env_steps_left
+        waiting = min(len(self._idle), places)
+        outside.top_up(paced - self.granted, left - self.granted, self._turns, waiting)
+        paced, left = paced - (elsewhere := outside.granted), left - elsewhere
         while slot := self._next_in_line(places):
             actor = self._actors[slot]
             # No more than it can use, or a slow actor would sit on the others' allowance.
@@ -126,6 +137,7 @@ class ActorController:
             grant = math.floor(min(fair, left - self.granted))
             if grant < 1 or self.granted + grant > paced:
                 break
+            self._turns += 1
             self._order(slot, grant)
 
     def _next_in_line(self, places: int) -> "ActorSlot | None":
@@ -202,7 +214,7 @@ class ActorController:
         self.unstored_rows += report.unstored_rows - actor.unstored_rows
         actor.unstored_rows = report.unstored_rows
         self._count_order(slot, -1, -grant)
-        self._run.hear_rollout(slot.index, report, len(self._actors))
+        self._run.hear_rollout(str(slot), report, len(self._actors))
         if report.env_steps:
             self._note_speed(slot, report)
         if report.has_passed_a_reset or actor.productive_s > PROVEN_AFTER_S:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from actors.evaluator import Evaluation
 from protos.data import Weights
+from repertory.backends.remote.roster import Job, Member
 from repertory.driver.calls import LEAVING, step_deadline
 from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
@@ -22,7 +23,10 @@ TURN_S = 0.1
 
 
 class EvaluatorController:
-    """An evaluation that is lost with its worker is begun again by the next."""
+    """An evaluation that is lost with its worker is begun again by the next.
+
+    An outside evaluator, while there is one, takes the place of the run's own.
+    """
 
     def __init__(self, run: Run, fleet: Fleet) -> None:
         self._run = run
@@ -32,6 +36,7 @@ class EvaluatorController:
         self._current: Version | None = None
         self._began_at = 0.0
         self._is_closing = False
+        self._jobs = run.plan.invocation << 32  # So that a late score fits no job of a resume.
         self._last: Version | None = None
         fleet.supervisor.watch("evaluator", self._forget)
 
@@ -45,29 +50,41 @@ class EvaluatorController:
         """Of the evaluation under way."""
         return self._supervisor.now - self._began_at if self._current else 0
 
+    @property
+    def can_evaluate(self) -> bool:
+        return bool(self._slot or self._run.roster.present("evaluator"))
+
     def advance(self) -> None:
-        slot, plan = self._slot, self._run.plan
-        if slot.state is State.EMPTY:
+        slot, plan, outside = self._slot, self._run.plan, self._run.roster.present("evaluator")
+        if slot and slot.state is State.EMPTY:
             self._supervisor.start(slot, lambda Role: Role(plan, slot.life))
-        if slot.state is State.WORKING and not self._current and (version := self._next()):
+        self._follow_job(outside)
+        is_ready = outside or (slot and slot.state is State.WORKING)
+        if is_ready and not self._current and (version := self._next()):
             self._current, self._began_at = version, self._supervisor.now
-            self._order(version, version.weights)
+            if outside:
+                self._jobs += 1
+                self._run.roster.job = Job(outside[0], self._jobs, version.weights)
+            else:
+                self._order(version, version.weights)
 
     def close_with(self, last: Version | None) -> None:
         """Makes `last` the only evaluation that remains."""
         self._is_closing, self._last = True, last
         if self._current is not last:
-            self._current = None
+            self._current = self._run.roster.job = None
 
     def dismiss(self) -> None:
         self.close_with(None)
-        self._supervisor.dismiss(self._slot, lambda evaluator: evaluator.leave(), LEAVING)
+        self._run.roster.dismissed.add("evaluator")
+        if self._slot:
+            self._supervisor.dismiss(self._slot, lambda evaluator: evaluator.leave(), LEAVING)
 
     def cores_to_borrow(self) -> int:
         """On a machine that is short of cores, an evaluation that may end the run takes the
         actors'."""
-        identity, actors = self._slot.identity, self._fleet.pool.working
-        is_urgent = self._current and self._run.evaluations.may_end_run
+        identity, actors = self._slot and self._slot.identity, self._fleet.pool.working
+        is_urgent = self._current and not self._run.roster.job and self._run.evaluations.may_end_run
         if is_urgent and identity and self._fleet.backend.is_local:
             return min(actors, max(0, -spare_cores(identity.cores, actors)))
         return 0
@@ -77,7 +94,20 @@ class EvaluatorController:
             yield Wait("an evaluation that may end the run", self._began_at)
 
     def _forget(self, slot: "Slot[EvaluatorRole]") -> None:
-        self._current = None
+        if not self._run.roster.job:
+            self._current = None
+
+    def _follow_job(self, outside: list[Member]) -> None:
+        roster, version = self._run.roster, self._current
+        if (job := roster.job) and version:
+            limit_s = self._run.config.actors.absence_timeout_s
+            if (score := job.member.score) and score[0] == job.number:
+                self._finish(version, score[1])
+            elif job.member not in outside or self.elapsed_s > limit_s:
+                self._current = roster.job = None
+                self._last = None if job.member in outside else self._last
+        if not self.can_evaluate:
+            self._last = None
 
     def _next(self) -> Version | None:
         if self._is_closing:
@@ -87,6 +117,7 @@ class EvaluatorController:
         return self._run.version_to_evaluate() if is_needed else None
 
     def _order(self, version: Version, new_weights: Weights | None) -> None:
+        assert self._slot
         self._supervisor.call(
             self._slot,
             lambda evaluator: evaluator.run(new_weights, TURN_S),
@@ -95,11 +126,14 @@ class EvaluatorController:
         )
 
     def _hear(self, version: Version, evaluation: Evaluation | None) -> None:
-        if version is not self._current:
+        if version is not self._current or self._run.roster.job or not self._slot:
             return
         if evaluation is None:
             self._order(version, None)
         else:
-            self._current = self._last = None
             self._supervisor.forgive(self._slot)
-            self._run.hear_evaluation(version, evaluation)
+            self._finish(version, evaluation)
+
+    def _finish(self, version: Version, evaluation: Evaluation) -> None:
+        self._current = self._last = self._run.roster.job = None
+        self._run.hear_evaluation(version, evaluation)

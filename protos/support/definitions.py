@@ -1,0 +1,93 @@
+"""Classes and functions that a script or notebook defines, and that no other process can import.
+
+A config names one as `__main__:NAME`, and workers are sent it by value. It is never stored.
+"""
+
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial, reduce
+from typing import Any
+
+import cloudpickle
+
+from protos.support.errors import InputError
+
+PREFIX = "__main__:"
+
+_known: dict[str, Any] = {}
+# A worker unpickles these on first use, since that imports whatever they need.
+_received: dict[str, bytes] = {}
+
+
+def reference_to(code: Callable[..., Any]) -> str:
+    """Its `module:name` if that can be imported. Otherwise a name by which `find` gives it."""
+    module, name = getattr(code, "__module__", ""), getattr(code, "__qualname__", "")
+    if module != "__main__" and _attribute(module, name) is code:
+        return f"{module}:{name}"
+    reference = PREFIX + (name if _attribute(module, name) is code else _made_up_name(code))
+    _known[reference] = code
+    return reference
+
+
+def find(reference: str) -> Any:
+    """What this process defines, was given or was sent under this name, if anything."""
+    if reference in _received:
+        _known[reference] = cloudpickle.loads(_received[reference])
+        del _received[reference]
+    if reference not in _known and reference.startswith(PREFIX):
+        return _attribute("__main__", reference.removeprefix(PREFIX))
+    return _known.get(reference)
+
+
+def missing(reference: str, setting: str) -> InputError:
+    return InputError(
+        f"{setting}: {reference.removeprefix(PREFIX)} was defined in a script or notebook, and "
+        "code is never stored. Give it again: in Python as the class or function itself, or else "
+        "as the module:name of a file that defines it"
+    )
+
+
+def pack(found: Mapping[str, Any]) -> dict[str, bytes]:
+    """For another process to `receive`."""
+    packed = {}
+    for reference, code in found.items():
+        try:
+            packed[reference] = cloudpickle.dumps(code)
+        except Exception as error:
+            raise InputError(
+                f"{reference} cannot be sent to workers, with all that it refers to: {error}. "
+                "Put it in a module of its own, or run inline"
+            ) from None
+    return packed
+
+
+def receive(packed: Mapping[str, bytes]) -> None:
+    _received.update(packed)
+
+
+def _attribute(module: str, name: str) -> Any:
+    return reduce(
+        lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
+    )
+
+
+def _made_up_name(code: Callable[..., Any]) -> str:
+    """With a digest, so that two lambdas, or closures over other values, are not taken for one."""
+    name = getattr(code, "__name__", type(code).__name__)
+    text = json.dumps(list(_traits(code)), default=lambda each: type(each).__name__, skipkeys=True)
+    return re.sub(r"\W", "", name) + "_" + hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _traits(code: Any) -> Iterator[Any]:
+    if isinstance(code, partial):
+        yield from (*_traits(code.func), code.args, code.keywords)
+    yield getattr(code, "__qualname__", "")
+    if body := getattr(code, "__code__", None):
+        yield from (body.co_names, body.co_consts, code.__defaults__)
+        for cell in code.__closure__ or ():
+            with suppress(ValueError):  # It is not filled yet.
+                yield cell.cell_contents

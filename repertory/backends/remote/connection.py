@@ -1,0 +1,192 @@
+"""An outside actor's connection: a thread that talks to the run, so that acting never has to."""
+
+import math
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+from actors.evaluator import Evaluation
+from protos import gateway_pb2 as pb
+from protos.data import Rows, Weights
+from protos.spec import Task
+from repertory.backends.remote import wire
+from repertory.backends.remote.dialer import Dialer, RunEndedError, UnknownCallerError
+from repertory.backends.remote.outbox import Outbox
+from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
+
+# Past this, it is the network that holds the next allowance back, and not pacing.
+SILENT_AFTER_S = 0.75
+PACE_WINDOW_S = CATCH_UP_S = 5.0
+COAST_S = 30.0
+# The run takes a batch whole, so this is the most by which one can pass its budget.
+MAX_TURN_ENV_STEPS = 512
+_JOIN_EVERY_S = 0.2
+
+
+class TermsChangedError(Exception):
+    """The run that answers now wants other rows than the one that was joined."""
+
+
+class _Mark(NamedTuple):
+    """How far the actor had got at one reply."""
+
+    at: float
+    env_steps: int
+    is_paused: bool
+
+
+class Connection:
+    """Joins on construction. `outcome` is set once the caller should stop, and says why."""
+
+    def __init__(self, dialer: Dialer, task: Task, evaluates: bool) -> None:
+        self._dialer = dialer
+        self._application = pb.JoinRequest(
+            protocol=wire.PROTOCOL,
+            id=secrets.token_hex(16),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            evaluates=evaluates,
+            task=wire.write_task(task),
+        )
+        self.admission = self._join()
+        self.outcome: Exception | None = None
+        self._news = threading.Condition()
+        self._outbox = Outbox()
+        self._reply = pb.ExchangeReply()
+        self._weights: Weights | None = None
+        self._score: pb.Score | None = None
+        # Env steps since it joined: how many it has made, and how many it may.
+        self._made = self._limit = 0
+        self._tag = self._told_lost_rows = 0
+        self._marks: deque[_Mark] = deque()
+        self._back_at: float | None = None
+        self._is_leaving = False
+        self._thread = threading.Thread(target=self._talk, daemon=True)
+        self._thread.start()
+
+    def next_order(self, turn_s: float) -> RolloutOrder | None:
+        """None, after a short wait, while pacing holds the actor back."""
+        with self._news:
+            if self._env_steps_allowed() < 1:
+                self._news.wait(turn_s / 4)
+            allowed, reply = min(self._env_steps_allowed(), MAX_TURN_ENV_STEPS), self._reply
+            run_env_steps = reply.run_env_steps + self._outbox.env_steps
+        order = RolloutOrder(allowed, run_env_steps, reply.noise_multiplier, duration_s=turn_s)
+        return order if allowed >= 1 else None
+
+    def take_weights(self, wait_s: float = 0) -> Weights | None:
+        """Those that have come since the last call, if any."""
+        with self._news:
+            self._news.wait_for(lambda: self._weights or self.outcome, wait_s)
+            weights, self._weights = self._weights, None
+        return weights
+
+    def send_rows(self, parts: list[Rows], report: RolloutReport) -> None:
+        with self._news:
+            self._outbox.put(parts, report)
+            self._made += report.env_steps
+
+    def send_score(self, weights: Weights, evaluation: Evaluation) -> None:
+        self._score = wire.write_score(weights.version, evaluation)
+
+    def leave(self) -> int:
+        """Sends what the run still takes. Returns how many rows it does not get."""
+        self._is_leaving = True
+        self._thread.join(LEAVE_WAIT_S)
+        return self._outbox.rows
+
+    def _env_steps_allowed(self) -> float:
+        """While the run is silent, an actor that pacing was holding back keeps to the pace that it
+        had, for a time. Any other, such as a robot, goes on freely."""
+        allowed = self._limit - self._made
+        if not self._marks or (silent_s := time.monotonic() - self._marks[-1].at) < SILENT_AFTER_S:
+            return allowed
+        first, last = self._marks[0], self._marks[-1]
+        if not any(mark.is_paused for mark in self._marks):
+            return math.inf
+        pace = (last.env_steps - first.env_steps) / max(last.at - first.at, 1)
+        return max(allowed, last.env_steps + pace * min(silent_s, COAST_S) - self._made)
+
+    def _join(self) -> pb.JoinReply:
+        while not (reply := self._dialer.call("Join", self._application)).HasField("terms"):
+            if reply.ended or self._dialer.cancelled.wait(_JOIN_EVERY_S):
+                raise RunEndedError
+        return reply
+
+    def _talk(self) -> None:
+        try:
+            is_reachable = True
+            while True:
+                request = self._request(is_reachable)
+                try:
+                    reply = self._dialer.try_once("Exchange", request)
+                except UnknownCallerError:
+                    self._join_again()
+                    continue
+                if is_reachable := reply is not None:
+                    self._hear(request, reply)
+                if request.leaves:
+                    return
+                if reply and not self._is_leaving:
+                    time.sleep(reply.pause_s)
+        except Exception as error:
+            self.outcome = self.outcome or error
+
+    def _request(self, is_reachable: bool) -> pb.ExchangeRequest:
+        """Rows go only to a run that has just answered, so that few are ever in doubt."""
+        with self._news:
+            outbox, is_leaving = self._outbox, self._is_leaving
+            batches = outbox.to_send(self._reply.allowance) if is_reachable else []
+            waits_for_more = outbox.rows and not self._reply.ended
+            leaves = is_leaving and not batches and not waits_for_more
+            return pb.ExchangeRequest(
+                id=self._application.id,
+                batches=batches,
+                score=self._score,
+                tag=self._tag,
+                queued_rows=outbox.rows,
+                queued_s=outbox.age_s,
+                lost_rows=outbox.lost_rows + outbox.rows * leaves,
+                is_paused=0 < self._made >= self._limit,
+                leaves=leaves,
+            )
+
+    def _hear(self, request: pb.ExchangeRequest, reply: pb.ExchangeReply) -> None:
+        weights = wire.read_weights(reply.weights) if reply.HasField("weights") else None
+        with self._news:
+            self._reply, now = reply, time.monotonic()
+            self._outbox.confirm(reply.sequence)
+            self._told_lost_rows = request.lost_rows
+            self._limit = self._made - self._outbox.env_steps + reply.allowance
+            if weights:
+                self._weights, self._tag = weights, weights.version
+            if self._score == request.score:
+                self._score = None
+            self._mark(now, request.is_paused)
+            if reply.ended:
+                self.outcome = RunEndedError()
+            self._news.notify_all()
+
+    def _mark(self, now: float, was_paused: bool) -> None:
+        """A silence counts as lasting until its backlog has gone, so that this causes no pause."""
+        if self._marks and now - self._marks[-1].at >= SILENT_AFTER_S:
+            self._back_at, was_paused = self._back_at or now, False
+            if self._made >= self._limit and now - self._back_at < CATCH_UP_S:
+                return
+        self._back_at = None
+        self._marks.append(_Mark(now, self._made, was_paused))
+        while now - self._marks[0].at > PACE_WINDOW_S:
+            self._marks.popleft()
+
+    def _join_again(self) -> None:
+        if self._join().terms != self.admission.terms:
+            raise TermsChangedError
+        with self._news:
+            self._outbox.lost_rows -= self._told_lost_rows
+            self._told_lost_rows = 0
+            self._outbox.drop_those_in_doubt()
+            self._reply.allowance, self._tag, self._score = 0, 0, None

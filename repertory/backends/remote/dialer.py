@@ -1,0 +1,118 @@
+"""The dialer: an outside actor's calls to its run, which it repeats until they are answered."""
+
+import logging
+import re
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from protos import gateway_pb2_grpc
+from protos.support.errors import InputError
+from protos.transport import Access, explain_failure, open_channel
+from repertory.control.client import START_WAIT_S, NoAnswerError, RunClient
+
+logger = logging.getLogger(__name__)
+
+CALL_TIMEOUT_S = 30.0
+RECONNECT_WAIT_S = 3600.0
+_RETRY_AFTER_S = 0.25
+_SILENCES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
+# What one side sees when only the other uses TLS, or trusts another certificate.
+_TLS_MISMATCH = re.compile(r"ssl|tls|handshake|socket closed|reset by peer|http/1", re.IGNORECASE)
+
+
+class RunEndedError(Exception):
+    """The run is over."""
+
+
+class UnknownCallerError(Exception):
+    """The run has been resumed, or has forgotten this caller."""
+
+
+class Dialer:
+    """`patience_s` is how long the run may be silent. Unset: less before its first answer."""
+
+    def __init__(self, client: RunClient, patience_s: float | None) -> None:
+        self._client = client
+        self._patience_s = patience_s
+        self._target: tuple[str, Access] | None = None
+        self._channel: grpc.Channel | None = None
+        self._has_answered = False
+        self._silent_since: float | None = None
+        self.cancelled = threading.Event()
+
+    def call(self, method: str, request: Any) -> Any:
+        while (reply := self.try_once(method, request)) is None:
+            if self.cancelled.is_set():
+                raise RunEndedError
+        return reply
+
+    def try_once(self, method: str, request: Any) -> Any:
+        """The reply, or None after a pause if there is none. A refusal raises InputError."""
+        began_at = time.monotonic()
+        address, access = self._locate()
+        assert self._channel
+        rpc = getattr(gateway_pb2_grpc.GatewayStub(self._channel), method)
+        timeout_s = min(CALL_TIMEOUT_S, self._limit_s)
+        try:
+            reply = rpc(request, timeout=timeout_s, metadata=access.metadata)
+        except grpc.RpcError as error:
+            cause = self._silence(error, address, timeout_s)
+            self._bear(f"no run answers at {address}: {cause}", began_at)
+            return None
+        if self._silent_since is not None:
+            logger.info("The run answers")
+        self._has_answered, self._silent_since = True, None
+        return reply
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+
+    @property
+    def _limit_s(self) -> float:
+        return self._patience_s or (RECONNECT_WAIT_S if self._has_answered else START_WAIT_S)
+
+    def _locate(self) -> tuple[str, Access]:
+        """Again after a silence, since a run that is resumed may have had to move."""
+        if self._target and self._silent_since is None:
+            return self._target
+        if self._has_answered and self._client.has_ended():
+            raise RunEndedError
+        try:
+            target = self._client.locate(0 if self._target else self._limit_s)
+        except (InputError, NoAnswerError):
+            if not self._target:
+                raise
+            target = self._target
+        if target != self._target:
+            self.close()
+            self._target, self._channel = target, open_channel(*target)
+        return target
+
+    def _silence(self, error: grpc.RpcError, address: str, timeout_s: float) -> str:
+        """Why there was no answer. Raises if there was one."""
+        code = error.code().name
+        if code == "NOT_FOUND":
+            raise UnknownCallerError from None
+        if code == "UNIMPLEMENTED":
+            raise InputError(f"{address} is no run, or one too old for outside actors") from None
+        if code not in _SILENCES:
+            raise InputError(f"the run at {address} refused: {error.details()}") from None
+        cause = explain_failure(error, timeout_s)
+        if not self._has_answered and _TLS_MISMATCH.search(cause):
+            raise InputError(
+                f"{address} broke off the connection: {cause}. Give --tls-certificate if the run "
+                "has one, and only then"
+            ) from None
+        return cause
+
+    def _bear(self, problem: str, began_at: float) -> None:
+        if self._silent_since is None:
+            self._silent_since = began_at
+            logger.warning("%s. Trying again for up to %g s", problem, self._limit_s)
+        if time.monotonic() - self._silent_since >= self._limit_s:
+            raise NoAnswerError(f"{problem}. Gave up after {self._limit_s:g} s (--timeout)")
+        self.cancelled.wait(_RETRY_AFTER_S)

@@ -1,0 +1,86 @@
+"""The outbox: an outside actor's batches, until the run has confirmed them."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from protos import gateway_pb2 as pb
+from protos.data import Rows, count_rows
+from repertory.backends.remote import wire
+from repertory.roles.messages import RolloutReport
+
+MAX_BYTES = 64 * 2**20
+BYTES_PER_REQUEST = 2 * 2**20
+# What a batch takes in memory beyond its rows, so that many small ones are bounded too.
+_OVERHEAD_BYTES = 2048
+
+
+class _Entry(NamedTuple):
+    batch: pb.Batch
+    rows: int
+    size_bytes: int
+    made_at: float
+
+
+class Outbox:
+    """Above `MAX_BYTES` it drops the oldest, and counts them in `lost_rows`. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self.env_steps = self.rows = self.lost_rows = 0
+        self._entries: deque[_Entry] = deque()
+        self._size_bytes = self._sequence = 0
+        # The run may have taken the batches up to this one.
+        self._sent_through = 0
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._entries[0].made_at if self._entries else 0.0
+
+    def put(self, parts: list[Rows], report: RolloutReport) -> None:
+        """The rows of one turn, in parts that each fit a request. The report goes with the last."""
+        *earlier, last = parts or [{}]
+        for rows in earlier:
+            self._append(rows, RolloutReport(policy_updates=report.policy_updates))
+        if last or report.env_steps or report.faults:
+            self._append(last, report)
+        while self._size_bytes > MAX_BYTES and len(self._entries) > 1:
+            self.lost_rows += self._pop().rows
+
+    def to_send(self, allowance: int) -> list[pb.Batch]:
+        """The oldest batches that begin within `allowance` env steps, and fill one request."""
+        batches: list[pb.Batch] = []
+        room_bytes = BYTES_PER_REQUEST
+        for entry in self._entries:
+            room_bytes -= entry.size_bytes
+            if (allowance <= 0 and entry.batch.env_steps) or (batches and room_bytes < 0):
+                break
+            batches.append(entry.batch)
+            allowance -= entry.batch.env_steps
+            self._sent_through = max(self._sent_through, entry.batch.sequence)
+        return batches
+
+    def confirm(self, sequence: int) -> None:
+        while self._entries and self._entries[0].batch.sequence <= sequence:
+            self._pop()
+
+    def drop_those_in_doubt(self) -> None:
+        """For a run that no longer knows what it took, and so could not recognise a repeat."""
+        before = self.rows
+        self.confirm(self._sent_through)
+        self.lost_rows += before - self.rows
+
+    def _append(self, rows: Rows, report: RolloutReport) -> None:
+        batch = wire.write_batch(rows, report)
+        batch.sequence = self._sequence = self._sequence + 1
+        size_bytes = sum(column.nbytes for column in rows.values()) + _OVERHEAD_BYTES
+        self._entries.append(_Entry(batch, count_rows(rows), size_bytes, time.monotonic()))
+        self.env_steps += report.env_steps
+        self.rows += count_rows(rows)
+        self._size_bytes += size_bytes
+
+    def _pop(self) -> _Entry:
+        entry = self._entries.popleft()
+        self.env_steps -= entry.batch.env_steps
+        self.rows -= entry.rows
+        self._size_bytes -= entry.size_bytes
+        return entry

@@ -1,0 +1,181 @@
+"""The gateway's messages, to and from their Python forms. What a caller sends is checked here."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from pydantic import TypeAdapter, ValidationError
+
+from actors.envs.episodes import Episode
+from actors.evaluator import Evaluation
+from learner.sizes import row_schema
+from protos import gateway_pb2 as pb
+from protos.codec import MalformedError, read_rows, write_rows
+from protos.data import Rows, Weights, count_rows
+from protos.rows import Schema
+from protos.spec import MASK, Task
+from repertory.config.loading import to_sections
+from repertory.roles.messages import RolloutReport
+from repertory.roles.plan import Plan
+
+PROTOCOL = 1
+MAX_REQUEST_BYTES = 32 * 2**20
+MAX_BATCH_ENV_STEPS = 2**20
+_MAX_FIGURE = 1e100
+_TASK = TypeAdapter(Task)
+
+
+class Delivery(NamedTuple):
+    """One batch, once it has been checked."""
+
+    rows: Rows
+    report: RolloutReport
+
+
+def plain(text: str, length: int = 200) -> str:
+    """A caller's text, fit for one line of a log."""
+    return "".join(each if each.isprintable() else "?" for each in text[:length])
+
+
+def write_task(task: Task) -> str:
+    return _TASK.dump_json(task).decode()
+
+
+def read_task(text: str) -> Task:
+    try:
+        return _TASK.validate_json(text)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = plain(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")
+        raise MalformedError(f"its spaces cannot be read: {cause}") from None
+
+
+def write_terms(plan: Plan) -> pb.Terms:
+    """Without paths, addresses or keys, which are of no use elsewhere."""
+    sections = to_sections(plan.config)
+    shared = {name: sections[name] for name in ("env", "algo", "exploration")}
+    for name, keys in {
+        "run": ("seed",),
+        "actors": ("envs",),
+        "replay": ("hindsight",),
+        "eval": ("episodes", "envs", "max_episode_steps"),
+    }.items():
+        shared[name] = {key: sections[name][key] for key in keys}
+    config = json.dumps(shared, sort_keys=True)
+    return pb.Terms(run_id=plan.run_id, config=config, spec=plan.spec.model_dump_json())
+
+
+def write_weights(tag: int, weights: Weights) -> pb.PublishedWeights:
+    arrays = {name: np.asarray(array, order="C") for name, array in weights.arrays.items()}
+    data = safetensors.numpy.save(arrays)
+    return pb.PublishedWeights(tag=tag, updates=weights.updates, safetensors=data)
+
+
+def read_weights(message: pb.PublishedWeights) -> Weights:
+    return Weights(message.tag, message.updates, safetensors.numpy.load(message.safetensors))
+
+
+def write_batch(rows: Rows, report: RolloutReport) -> pb.Batch:
+    batch = pb.Batch(
+        env_steps=report.env_steps,
+        elapsed_s=report.elapsed_s,
+        faults=report.faults,
+        noise_scale=report.noise_scale,
+        policy_updates=report.policy_updates,
+    )
+    write_rows(batch.columns, rows)
+    for each in report.episodes:
+        batch.episodes.add(
+            total_reward=each.total_reward, length=each.length, success=each.success, info=each.info
+        )
+    return batch
+
+
+def read_batch(batch: pb.Batch, plan: Plan) -> Delivery:
+    if rows := read_rows(batch.columns):
+        _check_rows(rows, plan)
+    keys = plan.config.env.info_keys
+    episodes = [
+        Episode(
+            0,
+            _figure(each.total_reward, "an episode's return"),
+            each.length,
+            False,
+            _figure(each.success, "a success", 0, 1) if each.HasField("success") else None,
+            _reported(each.info, keys),
+        )
+        for each in batch.episodes
+    ]
+    report = RolloutReport(
+        env_steps=int(_figure(batch.env_steps, "env_steps", 0, MAX_BATCH_ENV_STEPS)),
+        rows=count_rows(rows),
+        elapsed_s=_figure(batch.elapsed_s, "elapsed_s", 0),
+        episodes=episodes,
+        faults=[plain(line) for line in batch.faults],
+        noise_scale=_figure(batch.noise_scale, "noise_scale", 0),
+        policy_updates=batch.policy_updates if batch.HasField("policy_updates") else None,
+    )
+    return Delivery(rows if report.rows else {}, report)
+
+
+def write_score(tag: int, evaluation: Evaluation) -> pb.Score:
+    return pb.Score(
+        tag=tag,
+        returns=evaluation.returns,
+        env_steps=evaluation.env_steps,
+        capped_episodes=evaluation.capped_episodes,
+        success_rate=evaluation.success_rate,
+        info=evaluation.info,
+        saturation=evaluation.saturation,
+    )
+
+
+def read_score(score: pb.Score, plan: Plan) -> Evaluation:
+    if len(score.returns) != (wanted := plan.config.eval.episodes):
+        raise MalformedError(f"an evaluation has {wanted} episodes, not {len(score.returns)}")
+    has_rate = score.HasField("success_rate")
+    return Evaluation(
+        tuple(_figure(each, "an episode's return") for each in score.returns),
+        score.env_steps,
+        score.capped_episodes,
+        success_rate=_figure(score.success_rate, "a success rate", 0, 1) if has_rate else None,
+        info=_reported(score.info, plan.config.env.info_keys),
+        saturation=_figure(score.saturation, "saturation", 0, 1),
+    )
+
+
+def read_age_s(request: pb.ExchangeRequest) -> float:
+    return _figure(request.queued_s, "queued_s", 0)
+
+
+def _figure(value: float, name: str, low: float = -_MAX_FIGURE, high: float = _MAX_FIGURE) -> float:
+    if not low <= value <= high:
+        raise MalformedError(f"{name} is {value}, which is not from {low:g} to {high:g}")
+    return value
+
+
+def _reported(info: Mapping[str, float], keys: Collection[str]) -> dict[str, float]:
+    return {key: _figure(info[key], f"info[{key!r}]") for key in keys if key in info}
+
+
+def _check_rows(rows: Rows, plan: Plan) -> None:
+    """The learner indexes by choices and counts, so one out of range must never reach it."""
+    algo, actions = plan.config.algorithm, plan.spec.actions
+    found, wanted = Schema.of(rows), row_schema(plan.spec, algo)
+    if not found.matches(wanted):
+        raise MalformedError(f"its rows have the columns {plain(str(found))}, not {wanted}")
+    for name, column in rows.items():
+        if column.dtype.kind == "f" and not np.isfinite(column).all():
+            raise MalformedError(f"column {name} holds a value that is not finite")
+    limits = {"discount": 1, "has_past": 1, f"obs.{MASK}": 1, f"next_obs.{MASK}": 1}
+    limits["steps"] = algo.sequence_length + algo.n_step
+    for name in limits.keys() & rows.keys():
+        if ((rows[name] < 0) | (rows[name] > limits[name])).any():
+            raise MalformedError(f"column {name} holds a value outside 0 to {limits[name]}")
+    table = rows["action"].reshape(-1, actions.amounts + len(actions.choices))
+    amounts, choices = np.split(table, [actions.amounts], axis=1)
+    is_an_option = (choices >= 0) & (choices < actions.choices) & (choices == np.floor(choices))
+    if not (is_an_option.all() and (np.abs(amounts) <= 1).all()):
+        raise MalformedError("column action holds a value outside the action space")

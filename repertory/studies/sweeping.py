@@ -1,0 +1,183 @@
+"""Runs the trials of a sweep, each as a `repertory train` of its own, on one Ray."""
+
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from protos.support.errors import InputError
+from repertory.backends.base import Cluster, Resources
+from repertory.backends.ray.launch import SHARED_RAY_VARIABLE
+from repertory.backends.ray.reaper import Reaper
+from repertory.config.schema import Config
+from repertory.driver.signals import SignalWatch
+from repertory.machine import MEMORY_SHARE_VARIABLE
+from repertory.roles.cores import usable_cores
+from repertory.store.directory import RunDirectory
+from repertory.studies.groups import SWEEP_LOCK
+from repertory.studies.trials import Trial, claim_folder
+from replay_server.memory import available_bytes
+
+logger = logging.getLogger(__name__)
+
+LOG = "train.log"
+STOP_WAIT_S = 900.0
+# What a small run's processes take, before its replay.
+_LEAST_RUN_BYTES = 10**9
+_POLL_S = 0.1
+
+
+def run_sweep(
+    folder: Path, trials: Sequence[Trial], arguments: Sequence[str], jobs: int | None
+) -> list[Trial]:
+    """Trains those that are not done, with the `arguments` of `train`. Returns those that failed.
+
+    A signal stops every run with a checkpoint, and then raises SystemExit.
+    """
+    signals = SignalWatch()
+    with ExitStack() as stack:
+        if RunDirectory(folder).holds_a_run():
+            raise InputError(f"{folder} holds a run. A sweep needs a folder for its runs")
+        stack.enter_context(RunDirectory(folder / SWEEP_LOCK).locked())
+        claim_folder(folder, trials)
+        waiting = [trial for trial in trials if not trial.is_done()]
+        if not waiting:
+            logger.info("All %d runs have finished already", len(trials))
+            return []
+        stack.enter_context(signals.watching())
+        variables, fitting = _prepare(waiting, signals, stack)
+        jobs = min(jobs or fitting, len(waiting))
+        done = len(trials) - len(waiting)
+        logger.info("%d runs, of which %d have finished. %d at once", len(trials), done, jobs)
+        if jobs > 1 and any(trial.config.metrics.port for trial in waiting):
+            raise InputError("runs side by side cannot share metrics.port. Leave it unset")
+        variables[MEMORY_SHARE_VARIABLE] = str(available_bytes() // jobs)
+        failed = _Pool(arguments, variables, jobs, signals).play(waiting)
+    if signals.received:
+        raise SystemExit(128 + signals.received[0])
+    return failed
+
+
+def _prepare(
+    trials: Sequence[Trial], signals: SignalWatch, stack: ExitStack
+) -> tuple[dict[str, str], int]:
+    """Starts what the runs share. Returns their environment variables, and how many fit."""
+    variables = stack.enter_context(closing(Reaper())).environment
+    configs = [trial.config for trial in trials]
+    on_ray = next((config for config in configs if not config.run.inline), None)
+    if on_ray is None:
+        return variables, min(map(_fitting_here, configs))
+    from repertory.backends.ray.cluster import connect
+
+    backend = stack.enter_context(connect(on_ray, on_started=signals.install))
+    if not backend.is_local:
+        return variables, min(_fitting_on(backend.cluster(), config) for config in configs)
+    return variables | {SHARED_RAY_VARIABLE: backend.address}, min(map(_fitting_here, configs))
+
+
+def _fitting_here(config: Config) -> int:
+    """With a core for the learner and one for each actor."""
+    cores = 1 if config.run.inline else 1 + config.first_actors
+    return max(1, min(usable_cores() // cores, available_bytes() // _LEAST_RUN_BYTES))
+
+
+def _fitting_on(cluster: Cluster, config: Config) -> int:
+    has_gpus = any(node.resources.gpus for node in cluster.nodes.values())
+    on_gpu = config.learner.device == "cuda" or (config.learner.device == "auto" and has_gpus)
+    needs = Resources()
+    for section, count in (
+        (config.learner, 1),
+        (config.replay, config.replay.shards),
+        (config.eval, 1),
+        (config.actors, config.first_actors),
+    ):
+        gpus = section.gpus if section is not config.learner or on_gpu else 0
+        needs = needs.plus(Resources(section.cpus, gpus, section.memory_gb * 1e9), count)
+    shares = (
+        free / needed for free, needed in zip(cluster.available, needs, strict=True) if needed
+    )
+    return max(1, math.floor(min(shares, default=usable_cores())))
+
+
+class _Pool:
+    """Keeps `jobs` runs going. Each has its own session, so signals reach it only from here."""
+
+    def __init__(
+        self, arguments: Sequence[str], variables: dict[str, str], jobs: int, signals: SignalWatch
+    ) -> None:
+        self._command = [sys.executable, "-P", "-m", "repertory", "train", *arguments]
+        self._environment = os.environ | variables
+        self._jobs = jobs
+        self._signals = signals
+        self._live: dict[subprocess.Popen[bytes], Trial] = {}
+        self._failed: list[Trial] = []
+
+    def play(self, trials: Sequence[Trial]) -> list[Trial]:
+        waiting = deque(trials)
+        while (waiting or self._live) and not self._signals.received:
+            while waiting and len(self._live) < self._jobs:
+                self._start(waiting.popleft())
+            self._poll()
+        if self._live:
+            logger.info("Stopping. The same command goes on from here")
+        for process in self._live:
+            process.send_signal(signal.SIGTERM)
+        deadline = time.monotonic() + STOP_WAIT_S
+        while self._live and time.monotonic() < deadline:
+            self._poll()
+        return self._failed
+
+    def _start(self, trial: Trial) -> None:
+        assignments = list(trial.assignments)
+        if self._jobs > 1 and trial.config.learner.threads == "auto":
+            assignments.append("learner.threads=1")
+        command = [*self._command, *(f"--set={each}" for each in assignments)]
+        try:
+            trial.directory.path.mkdir(exist_ok=True)
+            with (trial.directory.path / LOG).open("ab") as log:
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=self._environment,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self._failed.append(trial)
+            logger.warning("%s could not start: %s", trial.name, error)
+        else:
+            self._live[process] = trial
+            logger.info(
+                "%s %s", "Resumed" if trial.directory.holds_a_run() else "Began", trial.name
+            )
+
+    def _poll(self) -> None:
+        time.sleep(_POLL_S)
+        for process in [each for each in self._live if each.poll() is not None]:
+            trial = self._live.pop(process)
+            if process.returncode and not self._signals.received:
+                self._failed.append(trial)
+                log = trial.directory.path / LOG
+                cause = f"it was killed by signal {-process.returncode}"
+                cause = cause if process.returncode < 0 else _last_line(log)
+                logger.warning("%s failed: %s. See %s", trial.name, cause, log)
+            else:
+                with suppress(InputError):  # It was stopped before it had begun.
+                    summary = trial.directory.read_summary()
+                    logger.info(
+                        "%s %s: %s", summary["status"].title(), trial.name, summary["reason"]
+                    )
+
+
+def _last_line(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1000))
+        return file.read().decode(errors="replace").strip().rpartition("\n")[2]

@@ -1,0 +1,161 @@
+"""The trials of a sweep: a run for each seed and each combination of the varied settings."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from protos.support.errors import InputError
+from repertory.config import yaml_text
+from repertory.config.loading import load_config, parse_assignments
+from repertory.config.schema import Config, Layer, merge
+from repertory.store.directory import RunDirectory, write_output
+
+MAX_TRIALS = 1000
+MANIFEST = "sweep.json"
+_MAX_NAME = 120
+# These may differ when a sweep is run again.
+_FREE = re.compile(r"(cluster|metrics|checkpoint)\..*|run\.(env_steps|dir|resume)")
+_OWN_TO_EACH_RUN = ("run.seed", "run.dir", "run.resume")
+
+
+class Trial(NamedTuple):
+    """One run of a sweep. `assignments` are what it adds to the sweep's own arguments."""
+
+    directory: RunDirectory
+    assignments: list[str]
+    config: Config
+
+    @property
+    def name(self) -> str:
+        return self.directory.path.name
+
+    def is_done(self) -> bool:
+        """Whether it has finished, and has not been given more env steps since."""
+        try:
+            has_finished = self.directory.read_summary()["status"] == "finished"
+            earlier = yaml_text.read_file(self.directory.config)["run"]["env_steps"]
+        except InputError:
+            return False
+        return has_finished and (self.config.run.env_steps or math.inf) <= (earlier or math.inf)
+
+
+def plan_trials(
+    source: str | None, given: Layer, seeds: str, variations: Sequence[str], folder: Path
+) -> list[Trial]:
+    """Seed by seed, so that a sweep that is cut short has tried every setting. Each config is
+    checked here, before anything trains."""
+    for key in (key for key in _OWN_TO_EACH_RUN if key != "run.resume" and key in _flat(given)):
+        raise InputError(f"a sweep sets {key} for each run itself: see --seeds and --run-dir")
+    axes = [_read_seeds(seeds), *map(_read_variation, variations)]
+    keys = [next(iter(_flat(parse_assignments(axis[:1])))) for axis in axes[1:]]
+    for key in (key for key in keys if key in _OWN_TO_EACH_RUN or keys.count(key) > 1):
+        raise InputError(f"--vary cannot take {key}" + " twice" * (keys.count(key) > 1))
+    if (count := math.prod(map(len, axes))) > MAX_TRIALS:
+        raise InputError(f"that is {count:,} runs, and a sweep has at most {MAX_TRIALS:,}")
+    trials = (
+        _trial(source, given, [*varied, seed], folder) for seed, *varied in itertools.product(*axes)
+    )
+    return list({trial.name: trial for trial in trials}.values())
+
+
+def claim_folder(folder: Path, trials: Sequence[Trial]) -> None:
+    """Records what each run was asked for, and refuses to go on with one under other settings."""
+    path = folder / MANIFEST
+    try:
+        earlier = dict(json.loads(path.read_bytes())["runs"]) if path.exists() else {}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not the record of a sweep: {error!r}") from None
+    asked = {trial.name: _asked(trial.config) for trial in trials}
+    for trial in (each for each in trials if each.directory.holds_a_run()):
+        now = asked[trial.name]
+        before = earlier.get(trial.name, now)
+        for key in sorted(key for key in now | before if now.get(key) != before.get(key)):
+            raise InputError(
+                f"{trial.directory.path} was run with {key} {before.get(key, 'not given')}, and "
+                f"now it is {now.get(key, 'not given')}. Choose another --run-dir"
+            )
+    write_output(path, json.dumps({"format": 1, "runs": earlier | asked}, indent=1).encode())
+
+
+def _trial(source: str | None, given: Layer, own: list[str], folder: Path) -> Trial:
+    name = _name(own)
+    base = load_config(source, **merge(given, parse_assignments(own), {"run": {"resume": False}}))
+    for cause, holds in {
+        "--env remote": base.is_remote,
+        "replay.addresses": base.replay.addresses,
+    }.items():
+        if holds:
+            raise InputError(f"a sweep cannot go with {cause}, which only one run can use")
+    own = [*own, f"run.dir={json.dumps(str(folder / name), ensure_ascii=False)}", "run.resume=true"]
+    own.append("run.time_limit_spans_resumes=true")
+    if mirror := base.checkpoint.mirror:
+        place = f"{mirror.rstrip('/')}/{name}"
+        own.append(f"checkpoint.mirror={json.dumps(place, ensure_ascii=False)}")
+    return Trial(RunDirectory(folder / name), own, base)
+
+
+def _name(assignments: list[str]) -> str:
+    """From the values as they are read, so that `1e-3` and `0.001` name one run."""
+    values = _flat(parse_assignments(assignments)).items()
+    texts = (
+        f"{key.removeprefix('run.')}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in values
+    )
+    *varied, seed = sorted(texts, key=lambda text: (text.startswith("seed="), text))
+    name = quote(",".join(varied).replace(", ", "_").replace("[", "").replace("]", ""), safe="=,")
+    if len(name) > _MAX_NAME:
+        name = f"{name[:_MAX_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return f"{name},{seed}" if name else seed
+
+
+def _read_seeds(text: str) -> list[str]:
+    seeds: list[int] = []
+    for item in text.strip("[] ").replace(",", " ").split():
+        if not (match := re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", item)):
+            raise InputError(f"--seeds takes numbers and ranges, as in 0,1,2 or 0-9, not {item!r}")
+        seeds += range(int(match[1]), int(match[2] or match[1]) + 1)[: MAX_TRIALS + 1]
+    if not seeds:
+        raise InputError("--seeds names no seed")
+    return [f"run.seed={seed}" for seed in dict.fromkeys(seeds)]
+
+
+def _read_variation(text: str) -> list[str]:
+    key, _, listed = text.partition("=")
+    values = [value.strip() for value in _split(listed) if value.strip()]
+    if not values or "." not in key:
+        raise InputError(f"--vary takes section.key=a,b, not {text!r}")
+    return [f"{key}={value}" for value in values]
+
+
+def _split(text: str) -> Iterator[str]:
+    """At the commas outside brackets and quotes."""
+    depth = start = 0
+    for mark in re.finditer(r"""[][{},]|"[^"]*"|'[^']*'""", text):
+        depth += (mark[0] in "[{") - (mark[0] in "]}")
+        if mark[0] == "," and not depth:
+            yield text[start : mark.start()]
+            start = mark.end()
+    yield text[start:]
+
+
+def _flat(layer: Layer) -> dict[str, Any]:
+    """By whole names. A mapping, such as `env.kwargs`, gives one for each of its items."""
+    flat: dict[str, Any] = {}
+    for name, section in layer.items():
+        for key, value in section.items():
+            items = value.items() if isinstance(value, dict) and value else [("", value)]
+            flat |= {f"{name}.{key}.{item}".rstrip("."): each for item, each in items}
+    return flat
+
+
+def _asked(config: Config) -> dict[str, Any]:
+    """The given settings, as they were understood."""
+    read = config.model_dump(mode="json")
+    given = {name: {key: read[name][key] for key in own} for name, own in config.given().items()}
+    return {key: value for key, value in _flat(given).items() if not _FREE.fullmatch(key)}

@@ -1,0 +1,220 @@
+"""The gateway over real gRPC, with the test in the driver's place and in the caller's."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from actors.envs.environments import read_task
+from benchmarks.runs import eventually
+from learner.sizes import row_schema
+from protos import gateway_pb2 as pb
+from protos.gateway_pb2_grpc import GatewayStub
+from protos.support.errors import InputError
+from protos.transport import Access, open_channel
+from repertory import Config
+from repertory.backends.clock import SystemClock
+from repertory.backends.remote import connection, outbox, roster, wire
+from repertory.backends.remote.dialer import Dialer
+from repertory.backends.remote.gateway import Gateway
+from repertory.control.client import NoAnswerError, RunClient
+from repertory.control.server import Commands, ControlServer
+from repertory.roles.messages import RolloutReport
+from repertory.roles.plan import Plan
+
+ACCESS = Access("secret")
+
+
+class Run:
+    def __init__(self, env="CartPole-v1", port=0, access=ACCESS, **sections):
+        config = Config(env=env, **sections)
+        self.task = read_task(config.env)
+        self.roster = roster.Roster(config, SystemClock())
+        self.roster.plan = self.plan = Plan(config.fitted_to(self.task), self.task.spec, access, 1)
+        parts = Commands(), dict, access, "127.0.0.1", port, print, Gateway(self.roster)
+        self.server = ControlServer(*parts)
+        self.address = f"127.0.0.1:{self.server.port}"
+
+    def call(self, method, request, access=ACCESS):
+        with open_channel(self.address, access) as channel:
+            try:
+                rpc = getattr(GatewayStub(channel), method)
+                return rpc(request, metadata=access.metadata, timeout=20)
+            except grpc.RpcError as error:
+                return f"{error.code().name}: {error.details()}"
+
+    def join(self, **changes):
+        fields = {"protocol": wire.PROTOCOL, "id": "a", "task": wire.write_task(self.task)}
+        return self.call("Join", pb.JoinRequest(**fields | changes))
+
+    def rows(self, count=2, mark=0):
+        rows = row_schema(self.plan.spec, self.plan.config.algorithm).blank(count)
+        return rows | {"reward": rows["reward"] + mark}
+
+    def send(self, rows, sequence=1, **fields):
+        batch = wire.write_batch(rows, RolloutReport(env_steps=2))
+        batch.MergeFrom(pb.Batch(sequence=sequence, **fields))
+        return self.call("Exchange", pb.ExchangeRequest(id="a", batches=[batch]))
+
+    def marks(self):
+        return [int(delivery.rows["reward"][0]) for _, delivery in self.roster.take(2**30)]
+
+    def close(self):
+        self.server.close()
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.setenv("REPERTORY_TOKEN", ACCESS.token)
+    with closing(Run()) as run:
+        yield run
+
+
+def test_a_wrong_token_gets_nothing(run):
+    run.join()
+    requests = pb.DescribeRequest(protocol=1), pb.JoinRequest(), pb.ExchangeRequest(id="a")
+    for method, request in zip(("Describe", "Join", "Exchange"), requests, strict=True):
+        assert run.call(method, request, Access("guess")).startswith("UNAUTHENTICATED")
+
+
+def test_other_spaces_protocols_and_inline_runs_are_refused_by_name(run):
+    other = wire.write_task(read_task(Config(env="Acrobot-v1").env))
+    assert "obs is 6 numbers, not 4 numbers" in run.join(task=other)
+    assert "protocol version 2, and the run version 1" in run.join(protocol=2)
+    assert "its spaces cannot be read" in run.join(task='[{"leaves": 3}]')
+    assert (run.roster.refusals, run.roster.present()) == (3, [])
+    with closing(Run(run={"inline": True})) as inline:
+        assert "an inline run" in inline.join()
+    assert "secret" not in str(run.join().terms)
+
+
+def test_the_first_task_that_the_driver_accepts_settles_a_remote_run(run):
+    def refuse(task):
+        raise InputError("it does not fit")
+
+    run.roster.plan = None
+    assert not run.join().HasField("terms")
+    run.roster.settle(refuse)
+    assert run.join() == "FAILED_PRECONDITION: it does not fit"
+    run.join(id="b")
+    run.roster.settle((accepted := []).append)
+    assert accepted == [run.task]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"action": np.int64([0, 2])}, "outside the action space"),
+        ({"action": np.int64([-1, 0])}, "outside the action space"),
+        ({"action": np.float32([0, 1])}, "its rows have the columns"),
+        ({"obs.vector": np.zeros((2, 5), np.float32)}, "its rows have the columns"),
+        ({"more": np.zeros(2, np.float32)}, "its rows have the columns"),
+        ({"reward": np.float32([0, np.nan])}, "reward holds a value that is not finite"),
+        ({"reward": np.float32([0])}, "differ in length"),
+        ({"discount": np.float32([0, 1.5])}, "discount holds a value outside 0 to 1"),
+        ({"more": np.zeros((2, wire.MAX_REQUEST_BYTES // 2), np.uint8)}, "larger than max"),
+    ],
+)
+def test_bad_rows_are_refused_by_name_and_the_next_are_taken(run, change, words):
+    run.join()
+    assert words in run.send(run.rows() | change)
+    assert run.send(run.rows(mark=7)).sequence == 1
+    assert run.marks() == [7]
+
+
+def test_figures_that_would_spoil_the_statistics_are_refused(run):
+    run.join()
+    assert "an episode's return is nan" in run.send({}, episodes=[{"total_reward": np.nan}])
+    assert "env_steps is" in run.send({}, env_steps=2**31)
+    score = pb.ExchangeRequest(id="a", score=pb.Score(tag=1))
+    assert "has 10 episodes, not 0" in run.call("Exchange", score)
+
+
+def test_a_repeat_is_taken_once_and_a_full_inbox_takes_nothing(run, monkeypatch):
+    monkeypatch.setattr(roster, "MAX_INBOX_BATCHES", 2)
+    run.join()
+    confirmed = [run.send(run.rows(mark=n), n).sequence for n in (1, 1, 2, 1, 3)]
+    assert (confirmed, run.marks()) == ([1, 1, 2, 2, 2], [1, 2])
+    assert (run.send(run.rows(mark=3), 3).sequence, run.marks()) == (3, [3])
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["make", "make", "send", "lose reply", "lose request", "resume"])))
+def test_whatever_the_network_does_no_batch_is_taken_twice_or_lost_unnoticed(events):
+    box, taken, last, made = outbox.Outbox(), [], 0, 0
+    for event in [*events, "send"]:
+        if event == "make":
+            made += 1
+            box.put([{"reward": np.float32([made])}], RolloutReport(env_steps=1))
+        elif event == "resume":
+            box.drop_those_in_doubt()
+            last = 0
+        else:
+            batches = box.to_send(allowance=10**6)
+            for batch in batches if event != "lose request" else ():
+                taken += [batch.columns[0].values.data] * (batch.sequence > last)
+                last = max(last, batch.sequence)
+            if event == "send":
+                box.confirm(last)
+    assert len(taken) == len(set(taken)) >= made - box.lost_rows
+    assert box.rows == box.env_steps == 0
+
+
+def joined(run, patience_s=None):
+    return connection.Connection(Dialer(RunClient(run.address), patience_s), run.task, False)
+
+
+def test_an_actor_waits_for_pacing_but_not_for_the_network_and_its_queue_is_bounded(
+    run, monkeypatch
+):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 50_000)
+    link = joined(run)
+    assert link.next_order(0.05) is None
+    run.roster.present()[0].limit = 10
+    assert eventually(lambda: link.next_order(0.05)).max_env_steps == 10
+    link.send_rows([run.rows(mark=1)], RolloutReport(env_steps=2))
+    assert eventually(run.marks) == [1]
+
+    run.close()
+    time.sleep(connection.SILENT_AFTER_S + 0.2)
+    for mark in range(2, 200):
+        assert link.next_order(0.05)
+        link.send_rows([run.rows(mark=mark)], RolloutReport(env_steps=2))
+    with closing(Run(port=run.server.port)) as resumed:
+        (member,) = eventually(resumed.roster.present)
+        member.limit = 10**6
+        assert link.leave() == 0
+        marks = resumed.marks()
+    assert 10 < len(marks) < 30 and marks == list(range(200 - len(marks), 200))
+    assert resumed.roster.take_lost_rows() == 2 * (198 - len(marks))
+
+
+def test_rows_never_go_to_a_run_that_wants_other_ones(run):
+    link = joined(run)
+    link.send_rows([run.rows()], RolloutReport(env_steps=2))
+    run.close()
+    with closing(Run(port=run.server.port, algo={"gamma": 0.5})) as other:
+        assert isinstance(eventually(lambda: link.outcome), connection.TermsChangedError)
+        assert not other.marks()
+
+
+def test_a_run_that_stays_silent_is_given_up(run):
+    link = joined(run, patience_s=1)
+    run.close()
+    assert isinstance(eventually(lambda: link.outcome), NoAnswerError)
+
+
+@pytest.mark.parametrize("run_has_tls", [True, False])
+def test_tls_on_one_side_only_is_refused_at_once(run, tls_files, run_has_tls):
+    certificate, key = (Path(name).read_bytes() for name in tls_files)
+    secure = replace(ACCESS, certificate=certificate, private_key=key)
+    with closing(Run(access=secure if run_has_tls else ACCESS)) as run:
+        dialer = Dialer(RunClient(run.address, None if run_has_tls else tls_files[0]), 10)
+        with closing(dialer), pytest.raises(InputError, match="--tls-certificate"):
+            dialer.call("Describe", pb.DescribeRequest(protocol=wire.PROTOCOL))

@@ -1,0 +1,123 @@
+import json
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from benchmarks.runs import COMMAND, eventually
+from protos.support.errors import InputError
+from repertory.backends.base import Cluster, Node, Resources
+from repertory.config.loading import parse_assignments
+from repertory.store.directory import RunDirectory
+from repertory.store.journal import parse_records
+from repertory.studies import sweeping
+from repertory.studies.trials import plan_trials
+from tests.system.support import COUNTER, ROOT, cli
+
+GIVEN = {"env": {"id": "Pendulum-v1"}}
+
+
+def names(tmp_path, seeds, *variations, given=GIVEN):
+    return [trial.name for trial in plan_trials(None, given, seeds, variations, tmp_path)]
+
+
+def test_every_combination_gets_one_folder_however_it_is_typed(tmp_path):
+    assert names(tmp_path, "0-1, 1", "algo.hidden=[8,8], [16]", "algo.lr=1e-3,0.001") == [
+        "algo.hidden=8_8,algo.lr=0.001,seed=0",
+        "algo.hidden=16,algo.lr=0.001,seed=0",
+        "algo.hidden=8_8,algo.lr=0.001,seed=1",
+        "algo.hidden=16,algo.lr=0.001,seed=1",
+    ]
+    odd = names(tmp_path, "3", f"env.kwargs.path=../up,'a,b',{'x' * 300},{'x' * 301}")
+    assert len(odd) == 4 and all("/" not in name and len(name) < 255 for name in odd)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "variations", "given", "words"),
+    [
+        ("a", [], {}, "--seeds takes numbers"),
+        ("0-99999999999", [], {}, "at most 1,000"),
+        ("0", ["algo.lr"], {}, "--vary takes section.key=a,b"),
+        ("0", ["algo.lr=1,-1"], {}, "algo.lr: input should be greater than 0"),
+        ("0", ["algo.lr=1", "algo.lr=2"], {}, "algo.lr twice"),
+        ("0", ["run.seed=1,2"], {}, "cannot take run.seed"),
+        ("0", [], {"run": {"seed": 1}}, "see --seeds"),
+        ("0", [], {"env": {"id": "remote"}}, "cannot go with --env remote"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_trains(tmp_path, seeds, variations, given, words):
+    with pytest.raises(InputError, match=words):
+        names(tmp_path, seeds, *variations, given=GIVEN | given)
+
+
+def test_each_run_has_a_mirror_of_its_own(tmp_path):
+    given = GIVEN | {"checkpoint": {"mirror": "s3://bucket/a b/"}}
+    trials = plan_trials(None, given, "0,1", (), tmp_path)
+    mirrors = [parse_assignments(each.assignments)["checkpoint"]["mirror"] for each in trials]
+    assert mirrors == ["s3://bucket/a b/seed=0", "s3://bucket/a b/seed=1"]
+
+
+@pytest.mark.parametrize(("free", "fit"), [((64, 0), 21), ((64, 4), 4), ((7, 4), 2), ((1, 0), 1)])
+def test_as_many_run_at_once_as_the_scarcest_resource_allows(tmp_path, free, fit):
+    (trial,) = plan_trials(None, GIVEN, "0", (), tmp_path)
+    cluster = Cluster({"a": Node(Resources(*free), {})}, "a", Resources(*free))
+    assert sweeping._fitting_on(cluster, trial.config) == fit
+
+
+@pytest.mark.slow
+def test_one_failed_run_ends_no_other_and_changed_settings_are_refused(tmp_path):
+    arguments = [*COUNTER.split(), "--inline", "--run-dir", tmp_path, "--env-steps", 512]
+    failing = cli("sweep", *arguments, "--vary", "env.kwargs.sleep_s=oops,0")
+    assert failing.returncode == 1
+    assert "sleep_s=oops,seed=0 failed" in failing.stderr and "1 of 2 runs" in failing.stderr
+    good = RunDirectory(tmp_path / "env.kwargs.sleep_s=0,seed=0")
+    assert good.read_summary()["status"] == "finished"
+    arguments += ["--vary", "env.kwargs.sleep_s=0"]
+    changed = cli("sweep", *arguments, "--set", "algo.lr=0.5")
+    assert changed.returncode == 2 and "with algo.lr not given, and now it is 0.5" in changed.stderr
+    assert cli("sweep", *arguments, "--env-steps", 768).returncode == 0
+    assert good.read_summary()["env_steps"] == 768
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_killed_sweep_goes_on_and_trains_nothing_twice(tmp_path):
+    arguments = (
+        f"sweep {COUNTER} --actors 1 --set env.kwargs.sleep_s=0.002 --set checkpoint.every_s=0.2 "
+        f"--env-steps 1600 --seeds 0,1,2 --vary algo.lr=0.001,0.01 --jobs 2 --run-dir {tmp_path}"
+    ).split()
+
+    def summaries():
+        folders = (path.parent for path in tmp_path.glob("*/summary.json"))
+        return {path: RunDirectory(path).read_summary() for path in folders}
+
+    def is_midway():
+        assert sweep.poll() is None
+        found = summaries()
+        saved = [
+            p for p, s in found.items() if s["status"] == "running" and any(p.glob("policy.*"))
+        ]
+        return any(each["status"] == "finished" for each in found.values()) and saved
+
+    with subprocess.Popen([*COMMAND, *arguments], cwd=ROOT) as sweep:
+        eventually(is_midway, 200)
+        processes = psutil.Process(sweep.pid).children(recursive=True)
+        assert sum(process.name() == "raylet" for process in processes) == 1
+        sweep.send_signal(signal.SIGKILL)
+    eventually(lambda: all(s["status"] in ("finished", "lost") for s in summaries().values()))
+    before = {path: each for path, each in summaries().items() if each["status"] == "finished"}
+    again = cli(*arguments)
+    assert again.returncode == 0, again.stderr
+    after = summaries()
+    assert [each["status"] for each in after.values()] == ["finished"] * 6
+    assert before.items() <= after.items()
+    assert any("Resuming at" in (path / "train.log").read_text() for path in after)
+    for path in after:
+        steps = [r["env_steps"] for r in parse_records((path / "metrics.jsonl").open("rb"))]
+        assert 1600 <= max(steps) < 1700
+    groups = json.loads(cli("compare", tmp_path, "--json").stdout)
+    assert sorted((g["settings"]["algo.lr"], g["seeds"]) for g in groups) == [
+        (0.001, [0, 1, 2]),
+        (0.01, [0, 1, 2]),
+    ]
