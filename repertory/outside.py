@@ -100,7 +100,6 @@ def _act(plan: Plan, connection: Connection, goes_on: GoesOn) -> None:
     writer, admission = _TurnWriter(), connection.admission
     actor = ActorRole(plan, admission.index, admission.life, writer=writer)
     try:
-        actor.warm_up()
         while goes_on():
             if order := connection.next_order(TURN_S):
                 report = actor.run(order, connection.take_weights())

@@ -68,13 +68,10 @@ class ActorRole:
         self._actor = Actor(envs, explorer, actors_adder(config, envs, rng), self._writer)
         self._adds_noise = config.exploration.kind != "none"
         self._has_ended_episode = False
+        if writer:  # Compiled now, so that a robot's first weights cause no pause in an episode.
+            PolicyState(envs.size).act(self._policy, explorer.for_policy(envs.obs), 1.0)
 
     probe = staticmethod(read_task)
-
-    def warm_up(self) -> None:
-        """Compiles the policy now, so that its first weights cause no pause within an episode."""
-        envs, explorer = self._actor.envs, self._actor.explorer
-        PolicyState(envs.size).act(self._policy, explorer.for_policy(envs.obs), 1.0)
 
     def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
         """Every turn ends with a flush, so no row waits out a pause or grows old."""

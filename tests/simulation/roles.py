@@ -37,7 +37,7 @@ class Role:
 
 
 class ActorRole(Role):
-    def __init__(self, plan, index, life=0, links=None):
+    def __init__(self, plan, index, life=0, links=None, writer=None):
         self._env = self.worker.world.scenario.env
         self._envs = plan.config.actors.envs
         self._steps = self._turns = 0
