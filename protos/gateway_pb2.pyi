@@ -123,7 +123,7 @@ class Score(_message.Message):
     def __init__(self, tag: _Optional[int] = ..., returns: _Optional[_Iterable[float]] = ..., env_steps: _Optional[int] = ..., capped_episodes: _Optional[int] = ..., success_rate: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., saturation: _Optional[float] = ...) -> None: ...
 
 class ExchangeRequest(_message.Message):
-    __slots__ = ("id", "batches", "score", "tag", "queued_rows", "queued_s", "lost_rows", "is_paused", "leaves")
+    __slots__ = ("id", "batches", "score", "tag", "queued_rows", "queued_s", "lost_rows", "is_paused", "leaves", "turn_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +133,7 @@ class ExchangeRequest(_message.Message):
     LOST_ROWS_FIELD_NUMBER: _ClassVar[int]
     IS_PAUSED_FIELD_NUMBER: _ClassVar[int]
     LEAVES_FIELD_NUMBER: _ClassVar[int]
+    TURN_S_FIELD_NUMBER: _ClassVar[int]
     id: str
     batches: _containers.RepeatedCompositeFieldContainer[Batch]
     score: Score
@@ -142,7 +143,8 @@ class ExchangeRequest(_message.Message):
     lost_rows: int
     is_paused: bool
     leaves: bool
-    def __init__(self, id: _Optional[str] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., tag: _Optional[int] = ..., queued_rows: _Optional[int] = ..., queued_s: _Optional[float] = ..., lost_rows: _Optional[int] = ..., is_paused: bool = ..., leaves: bool = ...) -> None: ...
+    turn_s: float
+    def __init__(self, id: _Optional[str] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., tag: _Optional[int] = ..., queued_rows: _Optional[int] = ..., queued_s: _Optional[float] = ..., lost_rows: _Optional[int] = ..., is_paused: bool = ..., leaves: bool = ..., turn_s: _Optional[float] = ...) -> None: ...
 
 class PublishedWeights(_message.Message):
     __slots__ = ("tag", "updates", "safetensors")

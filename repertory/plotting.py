@@ -16,7 +16,7 @@ from repertory.store.directory import RunDirectory, write_output
 from repertory.studies.groups import (
     ALWAYS_NAMED,
     CHANGED,
-    SWEEP_LOCK,
+    SWEEP_FILES,
     Paths,
     StoredRun,
     differing,
@@ -128,7 +128,7 @@ def show(run_dirs: Paths, x: Axis, window: int | None, out: Path | None, follow:
     figure = None if out else pyplot.figure("Repertory", SIZE_INCHES)
     while True:
         directories = [RunDirectory(path) for path in find_runs(run_dirs)]
-        sweeps = [RunDirectory(Path(each).expanduser() / SWEEP_LOCK) for each in run_dirs]
+        sweeps = [RunDirectory(Path(each).expanduser() / SWEEP_FILES) for each in run_dirs]
         goes_on = follow and any(each.is_live() for each in (*directories, *sweeps))
         # A run that is starting has no config yet.
         ready = [each.path for each in directories if not goes_on or each.holds_a_run()]

@@ -4,12 +4,11 @@ A config names one as `__main__:NAME`, and workers are sent it by value. It is n
 """
 
 import hashlib
-import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from functools import partial, reduce
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -17,6 +16,7 @@ import cloudpickle
 from protos.support.errors import InputError
 
 PREFIX = "__main__:"
+_DEPTH = 8
 
 _known: dict[str, Any] = {}
 # A worker unpickles these on first use, since that imports whatever they need.
@@ -78,16 +78,23 @@ def _attribute(module: str, name: str) -> Any:
 def _made_up_name(code: Callable[..., Any]) -> str:
     """With a digest, so that two lambdas, or closures over other values, are not taken for one."""
     name = getattr(code, "__name__", type(code).__name__)
-    text = json.dumps(list(_traits(code)), default=lambda each: type(each).__name__, skipkeys=True)
+    text = re.sub(r" at 0x\w+", "", repr(_traits(code, _DEPTH)))
     return re.sub(r"\W", "", name) + "_" + hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
-def _traits(code: Any) -> Iterator[Any]:
-    if isinstance(code, partial):
-        yield from (*_traits(code.func), code.args, code.keywords)
-    yield getattr(code, "__qualname__", "")
-    if body := getattr(code, "__code__", None):
-        yield from (body.co_names, body.co_consts, code.__defaults__)
-        for cell in code.__closure__ or ():
-            with suppress(ValueError):  # It is not filled yet.
-                yield cell.cell_contents
+def _traits(value: Any, depth: int) -> Any:
+    """What tells it from its like, and is the same when the script runs again."""
+    parts: list[Any]
+    if isinstance(value, partial):
+        parts = [value.func, value.args, value.keywords]
+    elif isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+        used = [value.__globals__.get(name) for name in value.__code__.co_names]
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, value.co_names, value.co_consts]
+    elif isinstance(value, list | tuple | dict):
+        parts = list(value.items() if isinstance(value, dict) else value)
+    else:
+        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
+    return [_traits(part, depth - 1) for part in parts] if depth else None

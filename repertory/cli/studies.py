@@ -51,7 +51,7 @@ def sweep(
     trials = plan_trials(parameters["source"], given_by(parameters), seeds, vary or (), folder)
     with ExitStack() as stack:
         stack.callback(TerminalSink().stop)
-        failed = run_sweep(folder, trials, context.args, jobs)
+        failed = run_sweep(folder, trials, jobs)
         if begun := [each.directory.path for each in trials if each.directory.holds_a_run()]:
             _print_comparison(comparison.compare(*begun))
     if failed:

@@ -26,7 +26,13 @@ class EvaluationSchedule:
     the first of many scores to pass is a lucky one more often than not.
     """
 
-    def __init__(self, config: Config, env_steps: int, best_return: float | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        env_steps: int,
+        best_return: float | None,
+        best_training_return: float | None = None,
+    ) -> None:
         self._settings = config.eval
         self._run = run = config.run
         # The one whose approach the schedule follows.
@@ -44,6 +50,7 @@ class EvaluationSchedule:
         self._training: list[Episode] = []
         self._has_scored_training = self._has_training_passed = False
         self.best_return = -math.inf if best_return is None else best_return
+        self._best_training = -math.inf if best_training_return is None else best_training_return
         self.winner: Version | None = None
         self.reason = ""  # The mark that it reached.
         self.last: Version | None = None
@@ -82,8 +89,6 @@ class EvaluationSchedule:
         to_mark = self._env_steps_to_mark()
         gap = self._settings.every_env_steps or self._gap(evaluation.env_steps, to_mark)
         self._due_at, self._expects_a_pass = self._started_at + gap, to_mark <= gap
-        if self.last is None and self._has_scored_training:  # The two kinds do not compare.
-            self.best_return = -math.inf
         self.last = version
         passed = self._mark_reached("evaluation", score, rate)
         if passed and version is self._candidate:
@@ -116,9 +121,10 @@ class EvaluationSchedule:
         if passed and self._has_training_passed:
             self.winner, self.reason = version, passed
         self._has_training_passed = bool(passed)
-        if self.last is not None or score < self.best_return:
+        # The two kinds of score do not compare, and an evaluation is the better judge.
+        if self.best_return > -math.inf or score < self._best_training:
             return None
-        self.best_return = score
+        self._best_training = score
         return score
 
     def _mark_reached(self, kind: str, mean_return: float, success_rate: float) -> str | None:

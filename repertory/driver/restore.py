@@ -17,7 +17,7 @@ from repertory.store.archive import DamagedFileError
 from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.env_changes import Changes, find_changes
-from repertory.store.policy_file import read_policy
+from repertory.store.policy_file import StoredPolicy, read_policy
 from repertory.store.replay_manifest import find_manifest
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class StoredState:
     changes: Changes = field(default_factory=dict)
     # The settings that go with those networks, where the user has given none.
     inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
+    best_training_return: float | None = None
 
     def adapt(self, config: Config) -> Config:
         return config.replace(**self.inherited) if self.inherited else config
@@ -87,8 +88,15 @@ def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) ->
         )
     if changes:
         totals.eval_return, totals.success_rate, totals.eval_info = None, None, {}
-    best_return = None if changes else _best_return(directory)
-    return StoredState(totals, checkpoint.spec, checkpoint.learner, None, best_return, changes)
+    best = None if changes else _best_policy(directory)
+    return StoredState(
+        totals,
+        checkpoint.spec,
+        checkpoint.learner,
+        best_return=best.eval_return if best else None,
+        changes=changes,
+        best_training_return=best.training_return if best else None,
+    )
 
 
 def _warm_started(config: Config, source: RunDirectory) -> StoredState:
@@ -119,9 +127,9 @@ def _inherited_shape(config: Config, stored: AlgorithmSettings) -> dict[str, Any
     return shape
 
 
-def _best_return(directory: RunDirectory) -> float | None:
+def _best_policy(directory: RunDirectory) -> StoredPolicy | None:
     try:
-        return read_policy(directory.best).eval_return if directory.best.exists() else None
+        return read_policy(directory.best) if directory.best.exists() else None
     except DamagedFileError as error:
         logger.warning("%s. The next evaluation will replace it", error)
         return None

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from actors.evaluator import Evaluation
 from protos.data import Rows
@@ -80,7 +81,9 @@ class Run:
         self.state = state = RunState(config, restored.totals, clock)
         self.stop_rule = StopRule(config.run, state, signals, commands, clock)
         self.weights = WeightStore(config, state, restored, clock)
-        self.evaluations = EvaluationSchedule(config, state.env_steps, restored.best_return)
+        self.evaluations = EvaluationSchedule(
+            config, state.env_steps, restored.best_return, restored.best_training_return
+        )
         self.has_plan = self.has_begun = False
         self._restored = restored
         self._monitor = monitor
@@ -284,9 +287,9 @@ class Run:
     def _score_training(self, report: RolloutReport) -> None:
         """Without an evaluator, training episodes stand in for evaluations."""
         newest, evaluations = self.weights.newest, self.evaluations
-        if newest and report.policy_updates and not self.roster.present("evaluator"):
+        if newest and report.policy_updates and not self.roster.evaluators():
             if (best := evaluations.record_training(newest, report.episodes)) is not None:
-                self.checkpointer.save_best(self._stored(newest, best))
+                self.checkpointer.save_best(replace(self._stored(newest), training_return=best))
             if evaluations.winner:
                 self.state.end(Ending("finished", evaluations.reason))
 

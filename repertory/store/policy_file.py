@@ -18,6 +18,8 @@ class StoredPolicy:
     algo: AlgorithmSettings
     weights: Weights
     eval_return: float | None = None
+    # What made it the best, in a run without an evaluator.
+    training_return: float | None = None
 
 
 def write_policy(path: Path, policy: StoredPolicy) -> None:
@@ -28,6 +30,7 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
         "version": policy.weights.version,
         "updates": policy.weights.updates,
         "eval_return": policy.eval_return,
+        "training_return": policy.training_return,
     }
     write_archive(path, "policy", header, policy.weights.arrays, NEWEST_FORMATS["policy"])
 
@@ -41,6 +44,7 @@ def read_policy(path: Path) -> StoredPolicy:
             read_algorithm(dict(header["algo"])),
             Weights(int(header["version"]), int(header["updates"]), arrays),
             None if header["eval_return"] is None else float(header["eval_return"]),
+            header.get("training_return"),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(path, error) from None

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # With fewer, a bootstrap interval is much narrower than its confidence claims.
 ENOUGH_SEEDS = 5
+# Returns compare only where these are the same.
+_TASK = ("env.id", "env.kwargs", "env.wrappers", "env.max_episode_steps")
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,18 @@ def compare(*folders: str | os.PathLike[str]) -> list[Group]:
     if not found:
         raise InputError("none of these runs has begun to train")
     everyone = [members[0].settings for members in found]
-    scored = [_score(members, everyone) for members in found]
-    scored.sort(key=lambda group: (group.env, group.iqm is None, -(group.iqm or 0)))
-    return [replace(g, verdict=_verdict(g, [r for r in scored if r.env == g.env])) for g in scored]
+    by_task: dict[str, list[Group]] = {}
+    for members in found:
+        group, kind = _score(members, everyone)
+        task = json.dumps([*map(members[0].settings.get, _TASK), kind], sort_keys=True)
+        by_task.setdefault(task, []).append(group)
+    for rivals in by_task.values():
+        rivals.sort(key=lambda group: (group.iqm is None, -(group.iqm or 0)))
+    return [
+        replace(group, verdict=_verdict(group, rivals))
+        for _, rivals in sorted(by_task.items())
+        for group in rivals
+    ]
 
 
 def _readable(paths: list[Path]) -> Iterator[groups.StoredRun]:
@@ -71,7 +82,8 @@ def _readable(paths: list[Path]) -> Iterator[groups.StoredRun]:
             yield run._replace(settings=run.settings | run.limits)
 
 
-def _score(members: list[groups.StoredRun], everyone: list[dict[str, Any]]) -> Group:
+def _score(members: list[groups.StoredRun], everyone: list[dict[str, Any]]) -> tuple[Group, str]:
+    """With the key of its scores in a summary."""
     settings, members = members[0].settings, sorted(members, key=lambda run: run.seed)
     counted, key, notes = _counted(
         {run.path: RunDirectory(run.path).read_summary() for run in members}
@@ -99,7 +111,7 @@ def _score(members: list[groups.StoredRun], everyone: list[dict[str, Any]]) -> G
         wall_s=median(each["wall_s"] for each in summaries) if scores else None,
         too_few_seeds=len(scores) < ENOUGH_SEEDS,
         notes=tuple(notes),
-    )
+    ), key
 
 
 def _counted(

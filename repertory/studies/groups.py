@@ -13,8 +13,8 @@ from repertory.store.directory import RunDirectory
 Paths = Sequence[str | os.PathLike[str]]
 
 ALWAYS_NAMED = ("env.id", "algo.name")
-# In a sweep's folder: a directory whose lock it holds while it goes on.
-SWEEP_LOCK = ".sweep"
+# In a sweep's folder: its own files, and the lock that it holds while it goes on.
+SWEEP_FILES = ".sweep"
 # Its environment changed on a resume.
 CHANGED = "changed"
 # These mostly say where and for how long a run goes on, and not how it learns.
@@ -82,6 +82,8 @@ def read_run(path: Path) -> StoredRun:
             if f"{name}.{key}" not in _INCIDENTAL
         }
         limits = {f"run.{key}": run.get(key) for key in _LIMITS}
+        if limits["run.stop_return"] is not None or limits["run.stop_success"] is not None:
+            limits["run.env_steps"] = None  # It is only a safeguard, which a sweep may raise.
         return StoredRun(path, run.get("seed", 0), settings, limits)
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{directory.config} is not the config of a run") from None

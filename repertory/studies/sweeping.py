@@ -16,13 +16,14 @@ from protos.support.errors import InputError
 from repertory.backends.base import Cluster, Resources
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE
 from repertory.backends.ray.reaper import Reaper
+from repertory.config import yaml_text
 from repertory.config.schema import Config
 from repertory.driver.signals import SignalWatch
 from repertory.machine import MEMORY_SHARE_VARIABLE
 from repertory.roles.cores import usable_cores
 from repertory.store.directory import RunDirectory
-from repertory.studies.groups import SWEEP_LOCK
-from repertory.studies.trials import Trial, claim_folder
+from repertory.studies.groups import SWEEP_FILES
+from repertory.studies.trials import Trial, claim_folder, memory_share
 from replay_server.memory import available_bytes
 
 logger = logging.getLogger(__name__)
@@ -34,10 +35,8 @@ _LEAST_RUN_BYTES = 10**9
 _POLL_S = 0.1
 
 
-def run_sweep(
-    folder: Path, trials: Sequence[Trial], arguments: Sequence[str], jobs: int | None
-) -> list[Trial]:
-    """Trains those that are not done, with the `arguments` of `train`. Returns those that failed.
+def run_sweep(folder: Path, trials: Sequence[Trial], jobs: int | None) -> list[Trial]:
+    """Trains those that are not done. Returns those that failed.
 
     A signal stops every run with a checkpoint, and then raises SystemExit.
     """
@@ -45,7 +44,7 @@ def run_sweep(
     with ExitStack() as stack:
         if RunDirectory(folder).holds_a_run():
             raise InputError(f"{folder} holds a run. A sweep needs a folder for its runs")
-        stack.enter_context(RunDirectory(folder / SWEEP_LOCK).locked())
+        stack.enter_context(RunDirectory(folder / SWEEP_FILES).locked())
         claim_folder(folder, trials)
         waiting = [trial for trial in trials if not trial.is_done()]
         if not waiting:
@@ -58,8 +57,8 @@ def run_sweep(
         logger.info("%d runs, of which %d have finished. %d at once", len(trials), done, jobs)
         if jobs > 1 and any(trial.config.metrics.port for trial in waiting):
             raise InputError("runs side by side cannot share metrics.port. Leave it unset")
-        variables[MEMORY_SHARE_VARIABLE] = str(available_bytes() // jobs)
-        failed = _Pool(arguments, variables, jobs, signals).play(waiting)
+        variables[MEMORY_SHARE_VARIABLE] = str(memory_share(folder, available_bytes() // jobs))
+        failed = _Pool(variables, jobs, signals).play(waiting)
     if signals.received:
         raise SystemExit(128 + signals.received[0])
     return failed
@@ -109,10 +108,7 @@ def _fitting_on(cluster: Cluster, config: Config) -> int:
 class _Pool:
     """Keeps `jobs` runs going. Each has its own session, so signals reach it only from here."""
 
-    def __init__(
-        self, arguments: Sequence[str], variables: dict[str, str], jobs: int, signals: SignalWatch
-    ) -> None:
-        self._command = [sys.executable, "-P", "-m", "repertory", "train", *arguments]
+    def __init__(self, variables: dict[str, str], jobs: int, signals: SignalWatch) -> None:
         self._environment = os.environ | variables
         self._jobs = jobs
         self._signals = signals
@@ -127,7 +123,8 @@ class _Pool:
             self._poll()
         if self._live:
             logger.info("Stopping. The same command goes on from here")
-        for process in self._live:
+        for process, trial in self._live.items():
+            trial.interruption_mark.touch()
             process.send_signal(signal.SIGTERM)
         deadline = time.monotonic() + STOP_WAIT_S
         while self._live and time.monotonic() < deadline:
@@ -135,11 +132,12 @@ class _Pool:
         return self._failed
 
     def _start(self, trial: Trial) -> None:
-        assignments = list(trial.assignments)
-        if self._jobs > 1 and trial.config.learner.threads == "auto":
-            assignments.append("learner.threads=1")
-        command = [*self._command, *(f"--set={each}" for each in assignments)]
+        config = trial.config
+        if self._jobs > 1 and config.learner.threads == "auto":
+            config = config.replace(learner={"threads": 1})
+        command = [sys.executable, "-P", "-m", "repertory", "train", str(trial.config_file)]
         try:
+            trial.config_file.write_text(yaml_text.dump(config.given()), encoding="utf-8")
             trial.directory.path.mkdir(exist_ok=True)
             with (trial.directory.path / LOG).open("ab") as log:
                 process = subprocess.Popen(
@@ -163,6 +161,8 @@ class _Pool:
         time.sleep(_POLL_S)
         for process in [each for each in self._live if each.poll() is not None]:
             trial = self._live.pop(process)
+            if not process.returncode:
+                trial.interruption_mark.unlink(missing_ok=True)
             if process.returncode and not self._signals.received:
                 self._failed.append(trial)
                 log = trial.directory.path / LOG

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from protos.support.errors import InputError
-from repertory.config import yaml_text
 from repertory.config.loading import load_config, parse_assignments
 from repertory.config.schema import Config, Layer, merge
 from repertory.store.directory import RunDirectory, write_output
+from repertory.studies.groups import SWEEP_FILES
 
 MAX_TRIALS = 1000
 MANIFEST = "sweep.json"
@@ -25,24 +25,38 @@ _OWN_TO_EACH_RUN = ("run.seed", "run.dir", "run.resume")
 
 
 class Trial(NamedTuple):
-    """One run of a sweep. `assignments` are what it adds to the sweep's own arguments."""
+    """One run of a sweep."""
 
     directory: RunDirectory
-    assignments: list[str]
     config: Config
 
     @property
     def name(self) -> str:
         return self.directory.path.name
 
+    @property
+    def config_file(self) -> Path:
+        """What `train` is given, so that editing the user's own file changes no run of a sweep."""
+        return self.directory.path.parent / SWEEP_FILES / f"{self.name}.yaml"
+
+    @property
+    def interruption_mark(self) -> Path:
+        """A run that was told to stop may have finished, but without its last evaluation."""
+        return self.config_file.with_suffix(".interrupted")
+
     def is_done(self) -> bool:
-        """Whether it has finished, and has not been given more env steps since."""
+        """Whether it has finished, and not on a budget that has been raised since."""
         try:
-            has_finished = self.directory.read_summary()["status"] == "finished"
-            earlier = yaml_text.read_file(self.directory.config)["run"]["env_steps"]
+            summary = self.directory.read_summary()
+            earlier = load_config(self.directory.config).run.env_step_budget or math.inf
         except InputError:
             return False
-        return has_finished and (self.config.run.env_steps or math.inf) <= (earlier or math.inf)
+        is_extended = (
+            earlier <= summary["env_steps"] < (self.config.run.env_step_budget or math.inf)
+        )
+        return summary["status"] == "finished" and not (
+            is_extended or self.interruption_mark.exists()
+        )
 
 
 def plan_trials(
@@ -83,6 +97,14 @@ def claim_folder(folder: Path, trials: Sequence[Trial]) -> None:
     write_output(path, json.dumps({"format": 1, "runs": earlier | asked}, indent=1).encode())
 
 
+def memory_share(folder: Path, size_bytes: int) -> int:
+    """The first that the sweep has had. It decides a default, on which all its seeds must agree."""
+    path = folder / SWEEP_FILES / "memory-share"
+    if not path.exists():
+        write_output(path, b"%d" % size_bytes)
+    return int(path.read_bytes())
+
+
 def _trial(source: str | None, given: Layer, own: list[str], folder: Path) -> Trial:
     name = _name(own)
     base = load_config(source, **merge(given, parse_assignments(own), {"run": {"resume": False}}))
@@ -92,12 +114,10 @@ def _trial(source: str | None, given: Layer, own: list[str], folder: Path) -> Tr
     }.items():
         if holds:
             raise InputError(f"a sweep cannot go with {cause}, which only one run can use")
-    own = [*own, f"run.dir={json.dumps(str(folder / name), ensure_ascii=False)}", "run.resume=true"]
-    own.append("run.time_limit_spans_resumes=true")
-    if mirror := base.checkpoint.mirror:
-        place = f"{mirror.rstrip('/')}/{name}"
-        own.append(f"checkpoint.mirror={json.dumps(place, ensure_ascii=False)}")
-    return Trial(RunDirectory(folder / name), own, base)
+    run = {"dir": str(folder / name), "resume": True, "time_limit_spans_resumes": True}
+    mirror = base.checkpoint.mirror
+    checkpoint = {"mirror": f"{mirror.rstrip('/')}/{name}"} if mirror else {}
+    return Trial(RunDirectory(folder / name), base.replace(run=run, checkpoint=checkpoint))
 
 
 def _name(assignments: list[str]) -> str:

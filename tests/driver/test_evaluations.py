@@ -1,5 +1,6 @@
 import itertools
 
+from actors.envs.episodes import Episode
 from actors.evaluator import Evaluation
 from protos.data import Weights
 from repertory import Config
@@ -69,3 +70,23 @@ def test_only_a_race_from_scratch_leaves_out_its_untrained_policy():
 def test_a_given_interval_is_kept_near_the_mark():
     found = evaluated(float, run={"stop_return": 333_000}, eval={"every_env_steps": 100_000})
     assert [env_steps for env_steps, _ in found] == [100_000, 200_000, 300_000, 400_000, 400_000]
+
+
+def test_training_returns_stand_in_only_until_there_has_been_an_evaluation():
+    config = Config(env="remote", run={"stop_return": 5}, eval={"episodes": 2})
+    version = Version(Weights(1, 1, {}), 0)
+
+    def play(schedule, *returns):
+        episodes = [Episode(0, each, 1, False) for each in returns]
+        return [schedule.record_training(version, [each]) for each in episodes]
+
+    schedule = EvaluationSchedule(config, 0, None, best_training_return=2)
+    assert play(schedule, 1, 1, 8, 4, 3, 3, 5, 5) == [None, None, None, 6, *[None] * 4]
+    assert schedule.winner is None
+    play(schedule, 5, 5)
+    assert (schedule.winner, schedule.reason) == (version, "the training return reached 5")
+    assert schedule.record(version, Evaluation((-9,), 1, 0))
+
+    resumed = EvaluationSchedule(config, 0, best_return=1)
+    assert play(resumed, 4, 4) == [None, None]
+    assert not resumed.record(version, Evaluation((0,), 1, 0))

@@ -51,7 +51,10 @@ class Run:
 
     def join(self, **changes):
         fields = {"protocol": wire.PROTOCOL, "id": "a", "task": wire.write_task(self.task)}
-        return self.call("Join", pb.JoinRequest(**fields | changes))
+        reply = self.call("Join", pb.JoinRequest(**fields | changes))
+        for member in self.roster.present():
+            member.limit = 100
+        return reply
 
     def rows(self, count=2, mark=0):
         rows = row_schema(self.plan.spec, self.plan.config.algorithm).blank(count)
@@ -144,6 +147,19 @@ def test_a_repeat_is_taken_once_and_a_full_inbox_takes_nothing(run, monkeypatch)
     assert (run.send(run.rows(mark=3), 3).sequence, run.marks()) == (3, [3])
 
 
+def test_steps_beyond_the_allowance_wait_for_the_next(run):
+    run.join()
+    run.roster.present()[0].limit = 3
+    assert [run.send(run.rows(mark=n), n).sequence for n in (1, 2, 3)] == [1, 2, 2]
+
+
+def test_a_stuck_evaluator_does_not_count(run):
+    run.join(evaluates=True)
+    assert run.roster.evaluators()
+    run.call("Exchange", pb.ExchangeRequest(id="a", turn_s=601))
+    assert run.roster.present() and not run.roster.evaluators()
+
+
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(["make", "make", "send", "lose reply", "lose request", "resume"])))
 def test_whatever_the_network_does_no_batch_is_taken_twice_or_lost_unnoticed(events):
@@ -193,6 +209,26 @@ def test_an_actor_waits_for_pacing_but_not_for_the_network_and_its_queue_is_boun
         marks = resumed.marks()
     assert 10 < len(marks) < 30 and marks == list(range(200 - len(marks), 200))
     assert resumed.roster.take_lost_rows() == 2 * (198 - len(marks))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["a slow network", "a large fleet"])
+def test_rare_replies_are_no_silence_so_pacing_holds(run, monkeypatch, cause):
+    def slowed(method):
+        return lambda *args: time.sleep(0.4) or method(*args)
+
+    monkeypatch.setattr(connection, "SILENT_AFTER_S", 0.3)
+    for name in ("join", "exchange") if cause == "a slow network" else ():
+        monkeypatch.setattr(run.roster, name, slowed(getattr(run.roster, name)))
+    monkeypatch.setattr(roster, "PAUSE_S", 0.5 if cause == "a large fleet" else 0.04)
+    link, made = joined(run), 0
+    run.roster.present()[0].limit, deadline = 10, time.monotonic() + 2.5
+    while time.monotonic() < deadline:
+        if link.next_order(0.05):
+            link.send_rows([], RolloutReport(env_steps=1))
+            made += 1
+    link.leave()
+    assert made == 10
 
 
 def test_rows_never_go_to_a_run_that_wants_other_ones(run):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 
@@ -8,12 +9,11 @@ import pytest
 from benchmarks.runs import COMMAND, eventually
 from protos.support.errors import InputError
 from repertory.backends.base import Cluster, Node, Resources
-from repertory.config.loading import parse_assignments
-from repertory.store.directory import RunDirectory
+from repertory.store.directory import RunDirectory, write_output
 from repertory.store.journal import parse_records
 from repertory.studies import sweeping
 from repertory.studies.trials import plan_trials
-from tests.system.support import COUNTER, ROOT, cli
+from tests.system.support import COUNTER, ROOT, cli, train_inline
 
 GIVEN = {"env": {"id": "Pendulum-v1"}}
 
@@ -54,7 +54,7 @@ def test_a_bad_sweep_is_refused_before_anything_trains(tmp_path, seeds, variatio
 def test_each_run_has_a_mirror_of_its_own(tmp_path):
     given = GIVEN | {"checkpoint": {"mirror": "s3://bucket/a b/"}}
     trials = plan_trials(None, given, "0,1", (), tmp_path)
-    mirrors = [parse_assignments(each.assignments)["checkpoint"]["mirror"] for each in trials]
+    mirrors = [each.config.checkpoint.mirror for each in trials]
     assert mirrors == ["s3://bucket/a b/seed=0", "s3://bucket/a b/seed=1"]
 
 
@@ -78,6 +78,21 @@ def test_one_failed_run_ends_no_other_and_changed_settings_are_refused(tmp_path)
     assert changed.returncode == 2 and "with algo.lr not given, and now it is 0.5" in changed.stderr
     assert cli("sweep", *arguments, "--env-steps", 768).returncode == 0
     assert good.read_summary()["env_steps"] == 768
+
+
+def test_only_a_run_that_ended_on_a_budget_since_raised_or_was_interrupted_goes_on(tmp_path):
+    def trial(**run):
+        return plan_trials(
+            None, {"env": {"id": "tests.envs:Counter"}, "run": run}, "0", (), tmp_path
+        )[0]
+
+    train_inline(tmp_path / "seed=0", run={"env_steps": 10**5, "stop_return": 5})
+    assert trial(env_steps=10**6, stop_return=5).is_done()
+    shutil.rmtree(tmp_path / "seed=0")
+    train_inline(tmp_path / "seed=0", run={"env_steps": 512})
+    assert trial(env_steps=512).is_done() and not trial().is_done()
+    write_output(trial().interruption_mark, b"")
+    assert not trial(env_steps=512).is_done()
 
 
 @pytest.mark.ray

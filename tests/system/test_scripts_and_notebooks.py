@@ -80,6 +80,7 @@ def test_lambdas_closures_and_partials_are_not_taken_for_each_other(tmp_path):
         return lambda: Counter(length)
 
     makers = {2: closure(2), 3: closure(3), 4: partial(Counter, 4), 6: partial(Counter, length=6)}
+    makers |= {7: partial(lambda f: f(), lambda: Counter(7)), 8: partial(lambda f: f(), closure(8))}
     for length, make in makers.items():
         train_inline(tmp_path / str(length), env=make, run={"env_steps": 256})
     for length in makers:

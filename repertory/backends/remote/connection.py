@@ -18,7 +18,7 @@ from repertory.backends.remote.dialer import Dialer, RunEndedError, UnknownCalle
 from repertory.backends.remote.outbox import Outbox
 from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
 
-# Past this, it is the network that holds the next allowance back, and not pacing.
+# When a reply is this much later than usual, it is not pacing that holds the allowance back.
 SILENT_AFTER_S = 0.75
 PACE_WINDOW_S = CATCH_UP_S = 5.0
 COAST_S = 30.0
@@ -63,7 +63,11 @@ class Connection:
         self._made = self._limit = 0
         self._tag = self._told_lost_rows = 0
         self._marks: deque[_Mark] = deque()
+        # Since when no call has been answered, and when the last silence ended.
+        self._asked_at: float | None = None
         self._back_at: float | None = None
+        self._round_trips_s = deque([dialer.round_trip_s], maxlen=3)
+        self._turned_at = time.monotonic()
         self._is_leaving = False
         self._thread = threading.Thread(target=self._talk, daemon=True)
         self._thread.start()
@@ -79,10 +83,11 @@ class Connection:
         return order if allowed >= 1 else None
 
     def take_weights(self, wait_s: float = 0) -> Weights | None:
-        """Those that have come since the last call, if any."""
+        """Those that have come since the last call, if any. It begins each turn."""
         with self._news:
             self._news.wait_for(lambda: self._weights or self.outcome, wait_s)
             weights, self._weights = self._weights, None
+        self._turned_at = time.monotonic()
         return weights
 
     def send_rows(self, parts: list[Rows], report: RolloutReport) -> None:
@@ -103,13 +108,19 @@ class Connection:
         """While the run is silent, an actor that pacing was holding back keeps to the pace that it
         had, for a time. Any other, such as a robot, goes on freely."""
         allowed = self._limit - self._made
-        if not self._marks or (silent_s := time.monotonic() - self._marks[-1].at) < SILENT_AFTER_S:
+        if not self._marks or not self._is_cut_off():
             return allowed
+        silent_s = time.monotonic() - self._marks[-1].at
         first, last = self._marks[0], self._marks[-1]
         if not any(mark.is_paused for mark in self._marks):
             return math.inf
         pace = (last.env_steps - first.env_steps) / max(last.at - first.at, 1)
         return max(allowed, last.env_steps + pace * min(silent_s, COAST_S) - self._made)
+
+    def _is_cut_off(self) -> bool:
+        """Whether a reply is overdue, or the backlog from when one was has yet to go."""
+        waited_s = time.monotonic() - self._asked_at if self._asked_at else 0
+        return bool(self._back_at) or waited_s > SILENT_AFTER_S + 2 * min(self._round_trips_s)
 
     def _join(self) -> pb.JoinReply:
         while not (reply := self._dialer.call("Join", self._application)).HasField("terms"):
@@ -139,6 +150,7 @@ class Connection:
     def _request(self, is_reachable: bool) -> pb.ExchangeRequest:
         """Rows go only to a run that has just answered, so that few are ever in doubt."""
         with self._news:
+            self._asked_at = self._asked_at or time.monotonic()
             outbox, is_leaving = self._outbox, self._is_leaving
             batches = outbox.to_send(self._reply.allowance) if is_reachable else []
             waits_for_more = outbox.rows and not self._reply.ended
@@ -153,6 +165,7 @@ class Connection:
                 lost_rows=outbox.lost_rows + outbox.rows * leaves,
                 is_paused=0 < self._made >= self._limit,
                 leaves=leaves,
+                turn_s=time.monotonic() - self._turned_at,
             )
 
     def _hear(self, request: pb.ExchangeRequest, reply: pb.ExchangeReply) -> None:
@@ -172,11 +185,13 @@ class Connection:
             self._news.notify_all()
 
     def _mark(self, now: float, was_paused: bool) -> None:
-        """A silence counts as lasting until its backlog has gone, so that this causes no pause."""
-        if self._marks and now - self._marks[-1].at >= SILENT_AFTER_S:
+        """The backlog of a silence is no reason to pause, while there is hope of catching up."""
+        if self._is_cut_off():
             self._back_at, was_paused = self._back_at or now, False
-            if self._made >= self._limit and now - self._back_at < CATCH_UP_S:
-                return
+        self._round_trips_s.append(now - (self._asked_at or now))
+        self._asked_at = None
+        if self._back_at and self._made >= self._limit and now - self._back_at < CATCH_UP_S:
+            return
         self._back_at = None
         self._marks.append(_Mark(now, self._made, was_paused))
         while now - self._marks[0].at > PACE_WINDOW_S:

@@ -11,11 +11,11 @@ import grpc
 from protos import gateway_pb2_grpc
 from protos.support.errors import InputError
 from protos.transport import Access, explain_failure, open_channel
+from repertory.backends.remote.wire import CALL_TIMEOUT_S
 from repertory.control.client import START_WAIT_S, NoAnswerError, RunClient
 
 logger = logging.getLogger(__name__)
 
-CALL_TIMEOUT_S = 30.0
 RECONNECT_WAIT_S = 3600.0
 _RETRY_AFTER_S = 0.25
 _SILENCES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
@@ -41,6 +41,7 @@ class Dialer:
         self._channel: grpc.Channel | None = None
         self._has_answered = False
         self._silent_since: float | None = None
+        self.round_trip_s = 0.0
         self.cancelled = threading.Event()
 
     def call(self, method: str, request: Any) -> Any:
@@ -65,6 +66,7 @@ class Dialer:
         if self._silent_since is not None:
             logger.info("The run answers")
         self._has_answered, self._silent_since = True, None
+        self.round_trip_s = time.monotonic() - began_at
         return reply
 
     def close(self) -> None:

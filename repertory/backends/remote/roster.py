@@ -45,6 +45,9 @@ class Member:
     host: str
     pid: int
     heard_at: float
+    # Between its last three calls.
+    gaps_s: tuple[float, float] = (0.0, 0.0)
+    turn_s: float = 0.0
     has_left: bool = False
     sequence: int = 0
     # Env steps since it joined: how many it has delivered, and how many it may.
@@ -110,6 +113,15 @@ class Roster:
         return [
             m for m in members if m.heard_at > since and not m.has_left and role in (None, m.role)
         ]
+
+    def evaluators(self) -> list[Member]:
+        """Those that are not stuck in a step. One with a job may be fetching its weights, and so
+        may be silent for as long as a call can last."""
+        found, job, config = self.present("evaluator"), self.job, self.config
+        if job and not found and not job.member.has_left:
+            found = [job.member] * (self._clock.now() - job.member.heard_at < wire.CALL_TIMEOUT_S)
+        limit_s = config.actors.step_timeout_s * config.eval.envs
+        return [member for member in found if not member.turn_s > limit_s]
 
     def settle(self, accept: Callable[[Task], None]) -> None:
         """Passes on the first task declared. If `accept` raises, only its sender is refused."""
@@ -185,6 +197,8 @@ class Roster:
                 if self._inbox_bytes >= MAX_INBOX_BYTES or len(self._inbox) >= MAX_INBOX_BATCHES:
                     break
                 if sequence > member.sequence:
+                    if delivery.report.env_steps and not member.allowance:
+                        break
                     self._inbox.append((member, delivery))
                     self._inbox_bytes += count_bytes(delivery.rows)
                     member.sequence = sequence
@@ -193,7 +207,8 @@ class Roster:
             member.lost_rows = max(member.lost_rows, request.lost_rows)
             member.queued_rows, member.queued_s = request.queued_rows, queued_s
             member.is_paused, member.has_left = request.is_paused, request.leaves
-            member.heard_at = self._clock.now()
+            member.gaps_s = member.gaps_s[1], self._clock.now() - member.heard_at
+            member.heard_at, member.turn_s = self._clock.now(), request.turn_s
             reply = pb.ExchangeReply(
                 sequence=member.sequence,
                 allowance=member.allowance,

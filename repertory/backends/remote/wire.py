@@ -22,7 +22,8 @@ from repertory.roles.plan import Plan
 
 PROTOCOL = 1
 MAX_REQUEST_BYTES = 32 * 2**20
-MAX_BATCH_ENV_STEPS = 2**20
+MAX_BATCH_ENV_STEPS = 2**16
+CALL_TIMEOUT_S = 30.0
 _MAX_FIGURE = 1e100
 _TASK = TypeAdapter(Task)
 

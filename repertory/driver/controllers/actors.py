@@ -141,8 +141,9 @@ class ActorController:
             self._order(slot, grant)
 
     def _next_in_line(self, places: int) -> "ActorSlot | None":
-        """At most `places` actors have orders at once."""
-        while (busy := len(self._actors) - len(self._idle)) <= places:
+        """At most `places` actors have orders at once. One that is leaving holds no place."""
+        leaving = len(self._supervisor.having("actor", State.LEAVING))
+        while (busy := len(self._actors) - len(self._idle) - leaving) <= places:
             queue = self._idle if self._idle and busy < places else self._with_room
             slot = next(iter(queue), None)
             if slot is None or slot.state is State.WORKING:

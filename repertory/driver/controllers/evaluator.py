@@ -1,5 +1,6 @@
 """The evaluator's controller: it runs one evaluation at a time, in short turns."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ from repertory.roles.cores import spare_cores
 
 if TYPE_CHECKING:
     from repertory.roles.evaluator import EvaluatorRole
+
+logger = logging.getLogger(__name__)
 
 # Short, since the last evaluation must wait for the turn of one that it replaces.
 TURN_S = 0.1
@@ -52,10 +55,10 @@ class EvaluatorController:
 
     @property
     def can_evaluate(self) -> bool:
-        return bool(self._slot or self._run.roster.present("evaluator"))
+        return bool(self._slot or self._run.roster.evaluators())
 
     def advance(self) -> None:
-        slot, plan, outside = self._slot, self._run.plan, self._run.roster.present("evaluator")
+        slot, plan, outside = self._slot, self._run.plan, self._run.roster.evaluators()
         if slot and slot.state is State.EMPTY:
             self._supervisor.start(slot, lambda Role: Role(plan, slot.life))
         self._follow_job(outside)
@@ -100,12 +103,11 @@ class EvaluatorController:
     def _follow_job(self, outside: list[Member]) -> None:
         roster, version = self._run.roster, self._current
         if (job := roster.job) and version:
-            limit_s = self._run.config.actors.absence_timeout_s
             if (score := job.member.score) and score[0] == job.number:
                 self._finish(version, score[1])
-            elif job.member not in outside or self.elapsed_s > limit_s:
+            elif job.member not in outside:
                 self._current = roster.job = None
-                self._last = None if job.member in outside else self._last
+                logger.warning("An evaluation is lost: %s has gone, or is stuck", job.member)
         if not self.can_evaluate:
             self._last = None
 

@@ -19,7 +19,7 @@ from repertory.monitor.status import OutsideStatus
 from repertory.roles.messages import LastRows, RolloutReport
 from replay_server.client.writer import ReplayWriter
 
-# An allowance lasts this long where pacing permits, and so covers a slow network.
+# An allowance lasts at least this long, where pacing permits.
 ALLOWANCE_S = 2.0
 FIRST_NEED, MAX_NEED = 32, 512
 BYTES_PER_INSERT = 8 * 2**20
@@ -96,10 +96,10 @@ class OutsideController:
         room = min(paced, left) - granted
         for member in list(self.actors):
             pace = self._paces[member]
-            usable = min(ALLOWANCE_S * pace.steps_per_s, min(paced, left) / len(self.actors))
+            usable = min(_cover_s(member) * pace.steps_per_s, min(paced, left) / len(self.actors))
             target = max(pace.need, usable)
             is_its_turn = own_turns - pace.own_turns >= own_waiting
-            is_behind = member.queued_s > ALLOWANCE_S / 2
+            is_behind = member.queued_s > _cover_s(member) / 2
             spare = member.allowance - is_behind * member.queued_rows / rows_per_env_step
             if spare > target / 2 or not is_its_turn:
                 continue
@@ -148,8 +148,13 @@ class OutsideController:
         if report.env_steps and (pace := self._paces.get(member)):
             pace.active_at = self._stepped_at = self._supervisor.now
             pace.steps_per_s = report.env_steps / max(report.elapsed_s, 1e-6)
-            enough = max(ALLOWANCE_S * pace.steps_per_s, 4 * report.env_steps)
+            enough = max(_cover_s(member) * pace.steps_per_s, 4 * report.env_steps)
             pace.need, pace.policy_updates = math.ceil(min(MAX_NEED, enough)), report.policy_updates
+
+
+def _cover_s(member: Member) -> float:
+    """For how long an allowance should last. A top-up takes two calls to arrive."""
+    return ALLOWANCE_S + 8 * min(member.gaps_s)
 
 
 def absence(run: Run, what: str, since: float, now: float) -> Wait:

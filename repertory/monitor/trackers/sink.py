@@ -74,7 +74,8 @@ class TrackerSink:
         process.wait()
         if not has_finished:
             self._has_warned = False
-            self._warn("may lack the last figures, which a --resume would send")
+            remedy = "a --resume" + " or `wandb sync`" * (self._name == "wandb")
+            self._warn(f"may lack the last figures, which {remedy} would send")
 
     def _start(self) -> None:
         module = "repertory.monitor.trackers.follower"
