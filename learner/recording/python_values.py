@@ -76,4 +76,6 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return len(items), [_plain(item, depth + 1) for item in items[:_MAX_ITEMS]]
     is_theirs = is_users(value if isinstance(value, type) else type(value))
     is_namespace = is_theirs or type(value).__name__ in ("SimpleNamespace", "Namespace")
-    return _plain(dict(getattr(value, "__dict__", {})), depth) if is_namespace else None
+    # Dunder names are machinery, such as the validator that pydantic builds on first use.
+    held = getattr(value, "__dict__", {}) if is_namespace else {}
+    return _plain({name: each for name, each in held.items() if name[:2] != "__"}, depth)

@@ -80,6 +80,7 @@ def test_a_users_algorithm_and_environment_learn_on_two_hosts_and_survive_a_part
 
         laptop.run("ray exec cluster.yaml 'repertory stop run'")
         assert submit.wait(90) == 0
+        assert "eagerly" not in (tmp_path / "submit.log").read_text()
         assert (
             json.loads(head.run("repertory eval run --episodes 100 --json"))["mean_return"] > -200
         )

@@ -40,7 +40,8 @@ class Mine(rl.TD3):
     Settings = Settings
 
 gym.register("Mine-v0", entry_point="__main__:Paid")
-print(train("Mine-v0", "registered", algo=Mine).eval_return)
+import logging, sys; logging.basicConfig(stream=sys.stdout)
+print(train("Mine-v0", "registered", 3000, algo=Mine).eval_return)
 """
 
 
@@ -72,7 +73,7 @@ def test_a_jupyter_kernel_trains_a_class_from_a_cell_and_then_its_next_version(t
 def test_a_scripts_own_registration_and_algorithm_reach_the_workers(tmp_path):
     (tmp_path / "script.py").write_text(PAID.format(pay=3.0) + OWN_ALGORITHM)
     output = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, timeout=200)
-    assert output.split()[-1] == b"3.0"
+    assert output.split()[-1] == b"3.0" and b"eagerly" not in output
 
 
 def test_lambdas_closures_and_partials_are_not_taken_for_each_other(tmp_path):
