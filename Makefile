@@ -3,22 +3,28 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet -c constraints.txt
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+ON_CLUSTERS := tests/system/test_cluster.py tests/system/test_ray_submit.py tests/outside tests/product
 # Where the system allows it, Ray runs with no route out: see scripts/sealed.
 SEALED ?= $(shell scripts/sealed true 2>/dev/null && echo scripts/sealed)
 
-.PHONY: demo install test test-ray test-without-ray test-fast lint generate bench
+.PHONY: demo install test test-ray test-clusters test-embedded test-without-ray test-fast lint generate bench
 
 demo: $(VENV)/.core
 	$(SEALED) $(BIN)/repertory train pendulum-sac --actors 2 --shards 2
 
 install: $(VENV)/.dev
 
-# Tests on Ray mostly wait, so they run beside the others.
+# Tests on Ray mostly wait, so they run in two sealed networks, beside the others.
 test: $(VENV)/.dev
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-ray test-without-ray
+	$(MAKE) --jobs 3 --keep-going --output-sync --no-print-directory test-ray test-without-ray
 
-test-ray: $(VENV)/.dev
-	scripts/sealed $(BIN)/pytest -m ray
+test-ray: test-clusters test-embedded
+
+test-clusters: $(VENV)/.dev
+	scripts/sealed $(BIN)/pytest -m ray $(ON_CLUSTERS)
+
+test-embedded: $(VENV)/.dev
+	scripts/sealed $(BIN)/pytest -m ray $(addprefix --ignore=,$(ON_CLUSTERS))
 
 test-without-ray: $(VENV)/.dev
 	scripts/sealed nice $(BIN)/pytest -m "not ray" $(PARALLEL)

@@ -7,6 +7,7 @@ from functools import partial
 
 from protos.data import Rows
 from protos.spec import EnvSpec
+from protos.support.notices import warn_once
 from repertory.backends.clock import Clock, Jobs
 from repertory.config.loading import to_yaml
 from repertory.config.schema import Config
@@ -101,8 +102,13 @@ class Checkpointer:
         self._files.submit("best", partial(write_policy, self._directory.best, policy))
 
     def add_to_series(self, env_steps: int, policy: StoredPolicy) -> None:
-        keep = self._settings.policies
-        self._files.submit("series", partial(self._series.add, env_steps, policy, keep))
+        def job() -> None:
+            try:
+                self._series.add(env_steps, policy, self._settings.policies)
+            except OSError as error:  # No resume needs it.
+                warn_once(f"An earlier policy was not kept for `eval --at`: {error.strerror}")
+
+        self._files.submit("series", job)
 
     def save_video(self, env_steps: int, video: bytes) -> None:
         def job() -> None:

@@ -125,9 +125,9 @@ SERIES = (
            lambda s: {role: sum(each.role == role for each in s.fleet.outside)
                       for role in ("actor", "evaluator")}, ("role",)),
     Series("outside_lag_updates", "gauge", "Updates by which the oldest weights among them trail.",
-           lambda s: max((each.lag_updates or 0 for each in s.fleet.outside), default=None)),
+           lambda s: max((each.lag_updates or 0 for each in s.fleet.outside), default=0)),
     Series("outside_lag_seconds", "gauge", "Age of the oldest row that one of them still holds.",
-           lambda s: max((each.lag_s for each in s.fleet.outside), default=None)),
+           lambda s: max((each.lag_s for each in s.fleet.outside), default=0)),
     Series("outside_refusals_total", "counter", "Their calls that had the token and were refused.",
            lambda s: s.fleet.refusals),
     Series("restarts_total", "counter", "Workers replaced, across resumes.",

@@ -31,6 +31,10 @@ pytestmark = [pytest.mark.ray, pytest.mark.slow]
 COUNTER = ["--env", "tests.envs:Counter"]
 
 
+def outside_steps(status):
+    return sum(each["env_steps"] for each in status["outside_actors"])
+
+
 @pytest.fixture
 def join():
     with ExitStack() as stack:
@@ -83,9 +87,9 @@ def test_an_outside_actor_shares_the_work_with_rays_and_leaves_nothing_behind(tm
     ) as run:
         run.until_learning()
         actor = join(tmp_path, "--envs", 3)
-        before = run.until(lambda status: status["actors"] == 2)["env_steps"]
-        status = run.until(lambda status: status["env_steps"] > before + 20_000)
-        assert 0.2 < status["outside_actors"][0]["env_steps"] / (status["env_steps"] - before) < 0.8
+        before = run.until(lambda status: status["actors"] == 2 and outside_steps(status))
+        after = run.until(lambda status: status["env_steps"] > before["env_steps"] + 20_000)
+        assert 0.2 * 20_000 < outside_steps(after) - outside_steps(before) < 0.8 * 20_000
         actor.send_signal(signal.SIGINT)
         assert actor.wait(20) == 130
         run.until(lambda status: status["actors"] == 1)

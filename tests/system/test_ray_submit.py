@@ -49,7 +49,7 @@ def test_a_users_algorithm_and_environment_learn_on_two_hosts_and_survive_a_part
         laptop.run("ray up -y cluster.yaml && ray rsync-up cluster.yaml mine/ '~/'")
         arguments = (
             "--env my_env:make --algo tqc:TQC --actors 3 --shards 2 --run-dir run --time-limit 400 "
-            "--set algo.hidden=64,64"
+            "--set algo.hidden=64,64 --set algo.quantiles=10 --set algo.dropped=1"
         )
         command = laptop.command(f"ray submit cluster.yaml {ROOT}/deploy/train.py -- {arguments}")
         submit = subprocess.Popen(
