@@ -1,12 +1,18 @@
 """A bounded series of a run's earlier policies: `checkpoints/policies/ENV_STEPS.safetensors`."""
 
+import errno
 import re
+import shutil
 from bisect import bisect_right
 from pathlib import Path
 
+from protos.data import count_bytes
 from protos.support.errors import InputError
 from repertory.store.contents import EARLIER_POLICY
 from repertory.store.policy_file import StoredPolicy, write_policy
+
+# In sizes of a policy. A checkpoint, with its critics and optimisers, can be dozens.
+_ROOM = 200
 
 
 class PolicySeries:
@@ -17,6 +23,8 @@ class PolicySeries:
 
     def add(self, env_steps: int, policy: StoredPolicy, keep: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(self._folder).free < _ROOM * count_bytes(policy.weights.arrays):
+            raise OSError(errno.ENOSPC, "the disk's last room is kept for checkpoints")
         write_policy(self._path(env_steps), policy)
         kept = self.env_steps()
         while len(kept) > keep:

@@ -13,6 +13,7 @@ import pytest
 import repertory
 from benchmarks.runs import COMMAND, eventually
 from repertory.backends.remote.connection import MAX_TURN_ENV_STEPS
+from repertory.store.journal import read_journal
 from tests.system.network import ADDRESSES, ENVIRONMENT, Network
 from tests.system.support import (
     IMPORTS,
@@ -65,14 +66,15 @@ def test_outside_actors_alone_train_through_a_dead_driver_within_budget_and_paci
         assert "starts no actors" in cli("scale", tmp_path, 2).stderr
         eventually((tmp_path / "policy.safetensors").exists)
         assert "go by training returns" in run.output
-        env_steps = run.status()["env_steps"]
+        evaluator = join(tmp_path, *COUNTER, "--evaluate", "--set", "env.kwargs.length=7")
+        env_steps = run.until(lambda status: status["eval_return"] == 7)["env_steps"]
     budget = env_steps + 30_000
     with start(tmp_path, f"--resume --env-steps {budget}") as run:
-        evaluator = join(tmp_path, *COUNTER, "--evaluate", "--set", "env.kwargs.length=7")
         assert run.until_learning()["control_address"] == address
         summary = run.finish()
     assert (actor.wait(20), evaluator.wait(20)) == (0, 0)
-    assert summary["eval_return"] == 7
+    last = [each for each in read_journal(tmp_path / "metrics.jsonl") if "eval_return" in each][-1]
+    assert (last["eval_return"], last["updates"]) == (7, summary["updates"])
     assert budget <= summary["env_steps"] <= budget + MAX_TURN_ENV_STEPS
     assert 7.5 <= 32 * summary["updates"] / summary["env_steps"] <= 16
     obs = saved_rows(tmp_path)["obs.vector"]

@@ -108,26 +108,37 @@ def test_a_killed_sweep_goes_on_and_trains_nothing_twice(tmp_path):
         return {path: RunDirectory(path).read_summary() for path in folders}
 
     def is_midway():
-        assert sweep.poll() is None
         found = summaries()
-        saved = [
-            p for p, s in found.items() if s["status"] == "running" and any(p.glob("policy.*"))
-        ]
-        return any(each["status"] == "finished" for each in found.values()) and saved
+        saved = (found[path.parent] for path in tmp_path.glob("*/policy.safetensors"))
+        return {each["status"] for each in saved} >= {"finished", "running"}
+
+    def hold_midway():
+        """The drivers are frozen, so that none can finish between this look and the kill."""
+        assert sweep.poll() is None
+        drivers = psutil.Process(sweep.pid).children() if is_midway() else []
+        drivers = [each for each in drivers if "train" in each.cmdline()]
+        for driver in drivers:
+            driver.suspend()
+        if drivers and is_midway():
+            return True
+        for driver in drivers:
+            driver.resume()
+        return False
 
     with subprocess.Popen([*COMMAND, *arguments], cwd=ROOT) as sweep:
-        eventually(is_midway, 200)
-        processes = psutil.Process(sweep.pid).children(recursive=True)
-        assert sum(process.name() == "raylet" for process in processes) == 1
+        eventually(hold_midway, 200)
+        rays = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "raylet"]
         sweep.send_signal(signal.SIGKILL)
+    assert len(rays) == 1
     eventually(lambda: all(s["status"] in ("finished", "lost") for s in summaries().values()))
     before = {path: each for path, each in summaries().items() if each["status"] == "finished"}
     again = cli(*arguments)
     assert again.returncode == 0, again.stderr
     after = summaries()
+    logs = "".join((path / "train.log").read_text() for path in after)
+    assert "Resuming at" in logs
     assert [each["status"] for each in after.values()] == ["finished"] * 6
     assert before.items() <= after.items()
-    assert any("Resuming at" in (path / "train.log").read_text() for path in after)
     for path in after:
         steps = [r["env_steps"] for r in parse_records((path / "metrics.jsonl").open("rb"))]
         assert 1600 <= max(steps) < 1700
