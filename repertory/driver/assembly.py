@@ -106,8 +106,8 @@ class Assembly:
 
 def _control_ports(config: Config, earlier: int | None) -> list[int]:
     allowed = config.cluster.port_range
-    is_allowed = earlier and (not allowed or earlier in allowed)
-    return [*([earlier] if earlier and is_allowed else []), *(allowed or [0])]
+    ports = list(allowed or [0])
+    return [earlier, *ports] if earlier and (not allowed or earlier in allowed) else ports
 
 
 def _own_address() -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from repertory.backends.base import Backend, Request, Resources
+from repertory.backends.base import Backend, Cluster, Request, Resources
 from repertory.config.schema import Config
 from repertory.driver.calls import Deadline
 from repertory.driver.controllers.actor_pool import ActorPool
@@ -36,12 +36,7 @@ class Placement:
         self._backend = backend
         self._supervisor = supervisor
         self._pool = pool
-        device = config.learner.device
-        has_gpus = any(node.resources.gpus for node in backend.cluster().nodes.values())
-        # Whether it tries for one. Without a usable GPU, `auto` falls back to the CPU.
-        self.learner_on_gpu = device == "cuda" or (
-            device == "auto" and (backend.is_local or has_gpus)
-        )
+        self.learner_on_gpu = tries_for_a_gpu(config, backend.cluster(), backend.is_local)
         self._unplaced_since: dict[str, float] = {}
         self._once_placed: set[str] = set()
         self._sought_room_at: dict[str, float] = defaultdict(float)
@@ -117,11 +112,9 @@ class Placement:
     def _request(self, role: str) -> Request:
         if self._backend.is_local:  # It oversubscribes, so that any number of actors can start.
             return Request()
-        section = {"actor": "actors", "shard": "replay", "evaluator": "eval"}.get(role, role)
-        settings = getattr(self._config, section)
-        gpus = settings.gpus if role != "learner" or self.learner_on_gpu else 0
-        memory_bytes = max(settings.memory_gb * 1e9, _LEAST_SHARD_BYTES * (role == "shard"))
-        return Request(Resources(settings.cpus, gpus, memory_bytes), settings.labels)
+        request = reservation(self._config, role, self.learner_on_gpu)
+        memory_bytes = max(request.resources.memory_bytes, _LEAST_SHARD_BYTES * (role == "shard"))
+        return replace(request, resources=request.resources._replace(memory_bytes=memory_bytes))
 
     def _spread(self, request: Request, index: int) -> Request:
         """Deals shards over the nodes that could hold one, the driver's first: a run cannot
@@ -195,6 +188,21 @@ class Placement:
             f"it needs {request.resources}{labels} on one node. The cluster has {total}, of which "
             f"{cluster.available} are available"
         )
+
+
+def tries_for_a_gpu(config: Config, cluster: Cluster, is_local: bool) -> bool:
+    """Whether the learner does. Without a usable GPU, `auto` falls back to the CPU."""
+    has_gpus = any(node.resources.gpus for node in cluster.nodes.values())
+    device = config.learner.device
+    return device == "cuda" or (device == "auto" and (is_local or has_gpus))
+
+
+def reservation(config: Config, role: str, learner_on_gpu: bool) -> Request:
+    """What the config reserves on a cluster for one worker of this role."""
+    section = {"actor": "actors", "shard": "replay", "evaluator": "eval"}.get(role, role)
+    settings = getattr(config, section)
+    gpus = settings.gpus if role != "learner" or learner_on_gpu else 0
+    return Request(Resources(settings.cpus, gpus, settings.memory_gb * 1e9), settings.labels)
 
 
 def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:

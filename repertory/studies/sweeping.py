@@ -18,6 +18,7 @@ from repertory.backends.ray.launch import SHARED_RAY_VARIABLE
 from repertory.backends.ray.reaper import Reaper
 from repertory.config import yaml_text
 from repertory.config.schema import Config
+from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
 from repertory.machine import MEMORY_SHARE_VARIABLE
 from repertory.roles.cores import usable_cores
@@ -88,17 +89,15 @@ def _fitting_here(config: Config) -> int:
 
 
 def _fitting_on(cluster: Cluster, config: Config) -> int:
-    has_gpus = any(node.resources.gpus for node in cluster.nodes.values())
-    on_gpu = config.learner.device == "cuda" or (config.learner.device == "auto" and has_gpus)
-    needs = Resources()
-    for section, count in (
-        (config.learner, 1),
-        (config.replay, config.replay.shards),
-        (config.eval, 1),
-        (config.actors, config.first_actors),
-    ):
-        gpus = section.gpus if section is not config.learner or on_gpu else 0
-        needs = needs.plus(Resources(section.cpus, gpus, section.memory_gb * 1e9), count)
+    needs, on_gpu = Resources(), tries_for_a_gpu(config, cluster, is_local=False)
+    counts = {
+        "learner": 1,
+        "shard": config.replay.shards,
+        "evaluator": 1,
+        "actor": config.first_actors,
+    }
+    for role, count in counts.items():
+        needs = needs.plus(reservation(config, role, on_gpu).resources, count)
     shares = (
         free / needed for free, needed in zip(cluster.available, needs, strict=True) if needed
     )
