@@ -130,7 +130,8 @@ def _play(assembly: "Assembly", signals: SignalWatch, stack: ExitStack) -> None:
     try:
         with run.concluding():
             if run.config.run.inline:
-                from repertory.driver.inline import run_inline  # Only this driver needs torch.
+                with collector_paused():
+                    from repertory.driver.inline import run_inline  # Only this one needs torch.
 
                 logger.info("Metrics: %s", assembly.metrics_url)
                 run_inline(run)

@@ -18,6 +18,8 @@ def pytest_configure(config):
     torch.set_num_threads(1)
     # By default the collector walks through all that the libraries have made, again and again.
     gc.set_threshold(50_000)
+    # At Ray's default of 15, the tests beside a cluster leave its workers no time to start.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 def pytest_collection_finish(session):
@@ -30,7 +32,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     _show_gpu(needs_gpu)
     forget_warnings()
-    if item.get_closest_marker("ray") and not _is_sealed():
+    starts_ray = bool(item.get_closest_marker("ray"))
+    os.environ["TEST_IS_MARKED_RAY"] = "1" * starts_ray
+    if starts_ray and not _is_sealed():
         pytest.fail("this test starts Ray: run it under scripts/sealed", pytrace=False)
 
 

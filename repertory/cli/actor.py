@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from protos.support.heap import collector_paused
 from repertory.cli.control import Certificate, Run
 from repertory.cli.policies import EnvAssignments
 
@@ -36,11 +37,12 @@ def actor(
     certificate: Certificate = None,
 ) -> None:
     """Collect for a live run from any machine that can reach it, without Ray."""
-    from repertory.backends.remote.dialer import Dialer
-    from repertory.config.other_env import env_changes
-    from repertory.control.client import RunClient
-    from repertory.monitor.terminal import TerminalSink
-    from repertory.outside import serve
+    with collector_paused():
+        from repertory.backends.remote.dialer import Dialer
+        from repertory.config.other_env import env_changes
+        from repertory.control.client import RunClient
+        from repertory.monitor.terminal import TerminalSink
+        from repertory.outside import serve
 
     changes = env_changes(env, assignments or ())
     dialer, received = Dialer(RunClient(run, certificate), timeout_s), []

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from protos.support.heap import collector_paused
+
 if TYPE_CHECKING:
     from repertory.policy import Policy
 
@@ -59,9 +61,10 @@ def evaluate(
     assignments: EnvAssignments = None,
 ) -> None:
     """Score a run's policy on fresh episodes, without noise."""
-    import torch
+    with collector_paused():
+        import torch
 
-    from repertory import policy
+        from repertory import policy
 
     torch.set_num_threads(1)
     loaded = _load(source, best, at, env, assignments)
@@ -94,7 +97,8 @@ def export(
     at: At = None,
 ) -> None:
     """Write a run's policy as an ONNX model, with all its pre- and post-processing."""
-    from repertory.export import export_onnx, output_names
+    with collector_paused():
+        from repertory.export import export_onnx, output_names
 
     policy = _load(source, best, at)
     inputs, outputs = export_onnx(policy, onnx), output_names(policy)
@@ -116,7 +120,8 @@ def record(
     assignments: EnvAssignments = None,
 ) -> None:
     """Write episodes of a run's policy as a Minari data set, for --demos."""
-    from repertory.policy import record_dataset
+    with collector_paused():
+        from repertory.policy import record_dataset
 
     policy = _load(source, best, at, env, assignments)
     folder = record_dataset(policy, dataset, episodes, seed, max_episode_steps)

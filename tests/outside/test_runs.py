@@ -84,14 +84,17 @@ def test_outside_actors_alone_train_through_a_dead_driver_within_budget_and_paci
 
 
 def test_an_outside_actor_shares_the_work_with_rays_and_leaves_nothing_behind(tmp_path, join):
+    # Both wait for the learner, so the driver decides their shares, and not who gets a core.
+    pacing = "--set", "pacing.samples_per_insert=64"
     with start(
-        tmp_path, f"{' '.join(COUNTER)} --algo td3 {SMALL} --actors 1 --time-limit 200"
+        tmp_path, f"--algo td3 {SMALL} --actors 1 --time-limit 200", *COUNTER, *pacing
     ) as run:
         run.until_learning()
         actor = join(tmp_path, "--envs", 3)
         before = run.until(lambda status: status["actors"] == 2 and outside_steps(status))
-        after = run.until(lambda status: status["env_steps"] > before["env_steps"] + 20_000)
-        assert 0.2 * 20_000 < outside_steps(after) - outside_steps(before) < 0.8 * 20_000
+        after = run.until(lambda status: status["env_steps"] > before["env_steps"] + 10_000)
+        steps = after["env_steps"] - before["env_steps"]
+        assert 0.2 < (outside_steps(after) - outside_steps(before)) / steps < 0.8
         actor.send_signal(signal.SIGINT)
         assert actor.wait(20) == 130
         run.until(lambda status: status["actors"] == 1)

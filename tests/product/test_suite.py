@@ -22,7 +22,7 @@ tasks:
   Pendulum-v1: {reference: -150, floor: -1500}
 variants:
   sac: ""
-  broken: --algo dqn
+  broken: --algo unknown
 """
 
 

@@ -15,6 +15,7 @@ ENVIRONMENT = {
     "TMPDIR": "/run/tmp",
     "RAY_TMPDIR": "/run/tmp",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
 

@@ -32,6 +32,8 @@ def cli(*arguments, env=None, **options):
 
 
 def start(run_dir, arguments, *more, env=None, **popen):
+    # Only a test with that mark is held to a sealed network.
+    assert "inline" in arguments or os.environ["TEST_IS_MARKED_RAY"], "give it pytest.mark.ray"
     return LiveRun([*arguments.split(), *more], run_dir, env=IMPORTS | (env or {}), **popen)
 
 

@@ -14,7 +14,7 @@ import pytest
 from benchmarks.runs import eventually
 from repertory.control.client import RunClient
 from repertory.store.checkpoints import latest_checkpoint
-from tests.system.support import COUNTER, ROOT, SMALL, cli, start
+from tests.system.support import COUNTER, ROOT, SLOW_COUNTER, SMALL, cli, start
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
@@ -72,7 +72,8 @@ def test_roles_are_placed_scaled_down_by_node_and_moved_when_a_node_is_lost(
     big, small = (add_node(num_cpus=cpus, labels={"role": "spot"}) for cpus in (2, 1))
     labels = "--set replay.labels=role=stable --set eval.labels=role=stable"
     arguments = (
-        f"{COUNTER} --address {cluster.address} --actors 5 --shards 2 --time-limit 250 {labels}"
+        f"{SLOW_COUNTER} --address {cluster.address} --actors 5 --shards 2 --time-limit 250 "
+        f"{labels} --set pacing.samples_per_insert=8"
     )
     with start(tmp_path, arguments) as run:
         status = run.until(lambda status: status["actors"] == 3 and status["updates"])

@@ -67,6 +67,7 @@ def test_a_warm_start_keeps_the_networks_that_another_machine_chose(tmp_path, mo
     assert train("cold").hidden != source.hidden
 
 
+@pytest.mark.ray
 def test_the_rate_falls_to_its_end_on_ray_with_pixels_and_repeated_actions(tmp_path):
     arguments = f"--env tests.envs:Spotlight {SMALL} --env-steps 3000 --actors 1"
     with start(tmp_path, arguments, "--set=env.pixels=16", "--set=env.action_repeat=2") as run:
