@@ -29,6 +29,7 @@ class RateLimiter:
         batch_size: int,
         warmup_rows: int,
         rows_per_env_step: float = 1,
+        starts_empty: bool = False,
     ) -> None:
         # In updates per env step.
         unit = batch_size / rows_per_env_step
@@ -39,6 +40,8 @@ class RateLimiter:
         self.is_warm = False
         self.turn_updates = 1.0
         self._origin_env_steps = self._in_env_steps(warmup_rows)
+        # A late answer counts rows whose steps are not yet reported, as if they came from a save.
+        self._earliest_origin = math.ceil(warmup_rows / max(1, rows_per_env_step)) * starts_empty
         self._origin_updates = self._late_env_steps = 0
         self._settled_env_steps = -1
 
@@ -60,6 +63,7 @@ class RateLimiter:
             filled_at = env_steps_then - held + missing
             origin = max(self._origin_env_steps - self._late_env_steps, filled_at)
             self._origin_env_steps = min(self._origin_env_steps, origin, env_steps_then)
+        self._origin_env_steps = max(self._origin_env_steps, self._earliest_origin)
         self.is_warm = size >= self._warmup_rows
         # Rows that actors still hold may yet make replay warm.
         self._settled_env_steps = env_steps_then if self.is_warm or not unstored_rows else -1

@@ -109,7 +109,8 @@ class Run:
             logger.warning("%s", line)
         algo, band = config.algorithm, config.pacing.samples_per_insert
         sizes = algo.batch_size, config.replay.warmup_rows, config.rows_per_env_step
-        self.limiter = RateLimiter(band, *sizes)
+        starts_empty = not (config.run.resume or config.replay.addresses)
+        self.limiter = RateLimiter(band, *sizes, starts_empty)
         invocation = self.state.totals().invocations
         self.plan = Plan(config, spec, self.access, invocation, self.checkpointer.run_id)
         self.statistics.note_algorithm(algo.name, algo.batch_size, config.rows_per_env_step)

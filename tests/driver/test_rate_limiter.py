@@ -92,3 +92,15 @@ def test_rows_that_are_still_held_when_replay_turns_warm_earn_their_updates():
     limiter.observe_replay(0, 100, unstored_rows=100)
     limiter.observe_replay(60, 100, unstored_rows=40)
     assert limiter.updates_owed() == 90
+
+
+@pytest.mark.parametrize("first_size", [90, 120])
+@pytest.mark.parametrize(("starts_empty", "owed"), [(True, (200, 200)), (False, (290, 300))])
+def test_rows_seen_before_their_steps_are_reported_are_still_the_warm_up(
+    first_size, starts_empty, owed
+):
+    limiter = RateLimiter((8,), batch_size=8, warmup_rows=100, starts_empty=starts_empty)
+    limiter.observe_replay(first_size, env_steps_then=0)
+    limiter.count(env_steps=300)
+    limiter.observe_replay(300, 300)
+    assert limiter.updates_owed() == owed[first_size > 100]

@@ -72,7 +72,7 @@ def test_the_age_is_that_of_the_oldest_row(monkeypatch):
 @pytest.mark.slow
 def test_a_stacked_atari_transition_costs_under_16_kb_and_is_freed_when_overwritten():
     actor, writer = make_actor(environments("Film", count=8, frame_stack=4), n_step=3)
-    capacity = 4000
+    capacity = 20_000  # Well past the recent frames that a shard keeps in order to share them.
     shard = Shard(capacity, None, np.random.default_rng(0))
     tracemalloc.start()
     try:
