@@ -18,7 +18,6 @@ from repertory.monitor.status import Status
 
 # deploy/prometheus/targets.yml lists these, so that Prometheus finds every run by itself.
 PORTS = range(9464, 9496)
-DEFAULT_PORT = PORTS[0]
 # At the end, the wait for one more scrape: if only one has been seen, and at the most.
 FIRST_SCRAPE_GAP_S, MAX_LAST_SCRAPE_WAIT_S = 4.0, 20.0
 RPC_HISTOGRAM = "rpc_duration_seconds"

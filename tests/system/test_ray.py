@@ -17,7 +17,7 @@ from benchmarks.driver_kills import kill_and_resume
 from benchmarks.runs import COMMAND, eventually, summary
 from repertory.control.access import server_access
 from repertory.control.client import RunClient
-from repertory.monitor.prometheus import DEFAULT_PORT
+from repertory.monitor.prometheus import PORTS
 from repertory.store.checkpoints import latest_checkpoint
 from replay_server.client.links import RemoteLink
 from tests.system.support import (
@@ -123,7 +123,7 @@ TWO_RUNS = f"""
 import json, socket, sys, psutil, ray, repertory, repertory.driver.placement as placement
 from repertory.control.client import RunClient
 
-taken, seen = socket.create_server(("127.0.0.1", {DEFAULT_PORT})), {{}}
+taken, seen = socket.create_server(("127.0.0.1", {PORTS[0]})), {{}}
 
 def look(report):
     connections = psutil.net_connections()
@@ -172,7 +172,7 @@ def test_ray_stays_on_loopback_though_it_was_imported_first_and_stop_reaches_the
 
 
 def test_a_taken_metrics_port_gives_way_to_a_free_one(two_runs):
-    assert f":{DEFAULT_PORT}/" not in two_runs[1]["metrics"]
+    assert f":{PORTS[0]}/" not in two_runs[1]["metrics"]
 
 
 def test_the_driver_imports_no_torch(two_runs):
