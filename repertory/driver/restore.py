@@ -15,6 +15,7 @@ from repertory.config.defaults import SHAPING
 from repertory.config.schema import Config
 from repertory.store.archive import DamagedFileError
 from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
+from repertory.store.contents import SUMMARY
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.env_changes import Changes, find_changes
 from repertory.store.policy_file import StoredPolicy, read_policy
@@ -75,6 +76,7 @@ def restore(config: Config, directory: RunDirectory) -> StoredState:
 def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) -> StoredState:
     totals = checkpoint.totals
     logger.info(f"Resuming at {totals.env_steps:,} env steps and {totals.updates:,} updates")
+    totals.wall_s = _time_reached(directory, totals)
     if find_manifest(directory.checkpoints) is None and not config.replay.addresses:
         logger.warning("No replay was saved: the current policy will refill it first")
     changes = find_changes(directory, config)
@@ -97,6 +99,14 @@ def _resumed(config: Config, directory: RunDirectory, checkpoint: Checkpoint) ->
         changes=changes,
         best_training_return=best.training_return if best else None,
     )
+
+
+def _time_reached(directory: RunDirectory, totals: Totals) -> float:
+    """A run goes on recording after its last checkpoint. Unless training was lost, those records
+    stand, so time must not go back behind them."""
+    last = directory.contents().read_json(SUMMARY)
+    is_whole = (last.get("env_steps"), last.get("updates")) == (totals.env_steps, totals.updates)
+    return max(totals.wall_s, last.get("wall_s", 0.0)) if is_whole else totals.wall_s
 
 
 def _warm_started(config: Config, source: RunDirectory) -> StoredState:

@@ -7,7 +7,9 @@ import pytest
 import repertory
 from benchmarks.runs import COMMAND
 from repertory import InputError
+from repertory.driver.run import Run
 from repertory.store.checkpoints import latest_checkpoint
+from repertory.store.journal import read_journal
 from tests.store.support import snapshot
 from tests.system.support import (
     COUNTER,
@@ -39,6 +41,24 @@ def test_a_resumed_run_continues_with_its_saved_config_and_counters(tmp_path):
     config = repertory.load_config(tmp_path / "config.yaml")
     assert (config.algo.name, config.algo.lr, config.algo.hidden) == ("td3", 0.5, (16,))
     assert (config.run.time_limit_s, config.metrics.port) == (None, None)
+
+
+def test_a_resume_keeps_the_last_records_of_a_run_that_was_slow_to_end(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "wait_for_replay", slowed(Run.wait_for_replay))
+        first = train_inline(tmp_path)
+    records = read_journal(tmp_path / "metrics.jsonl")
+    assert records[-1]["wall_s"] > state(tmp_path).totals.wall_s + 600
+    assert resume(tmp_path).wall_s > first.wall_s
+    assert read_journal(tmp_path / "metrics.jsonl")[: len(records)] == records
+
+
+def slowed(method):
+    def take_long(run):
+        method(run)
+        run.state._wall_origin -= 601
+
+    return take_long
 
 
 def test_resume_starts_a_run_that_is_not_there_and_without_it_a_run_is_refused(tmp_path):
