@@ -250,3 +250,23 @@ def test_the_embedded_ray_runs_tasks_with_or_without_its_shortcuts(code, word, i
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.stdout.split()[-1:] == [word], result.stderr
     assert ("without shortcuts" in result.stderr) == is_retried
+
+
+DROPPED = """
+import psutil, threading
+from benchmarks.runs import eventually
+
+with embedded_ray(repertory.Config(env="any", actors={"count": 1})):
+    import ray
+    from repertory.backends.ray.worker import RayWorker
+
+    worker = ray.remote(num_cpus=0)(RayWorker).remote("shard", [], "name", {})
+    ray.get(worker.__ray_call__.remote(lambda _: threading.Timer(999, print).start()), timeout=90)
+    pid = ray.get(worker.hello.remote(), timeout=90).pid
+    del worker
+    eventually(lambda: not psutil.pid_exists(pid), 20)
+"""
+
+
+def test_a_worker_with_a_busy_thread_ends_though_ray_never_kills_it():
+    subprocess.run([sys.executable, "-c", STARTS + DROPPED], check=True, timeout=200)

@@ -1,5 +1,6 @@
 """The class of the Ray actors that host roles."""
 
+import signal
 from collections.abc import Mapping
 
 import ray
@@ -8,6 +9,8 @@ from protos.support import definitions
 from repertory.backends.ray import compat
 from repertory.roles.messages import Identity
 from repertory.roles.worker import Worker
+
+EXIT_WAIT_S = 2
 
 
 class RayWorker(Worker):
@@ -26,3 +29,8 @@ class RayWorker(Worker):
 
     def send_heartbeat(self) -> None:
         compat.post_heartbeat(self._name)
+
+    def __ray_shutdown__(self) -> None:
+        """Ray's orderly exit of a dropped actor can overtake `ray.kill`. It then waits for every
+        thread of the process, and nothing ends that wait but this alarm."""
+        signal.alarm(EXIT_WAIT_S)
