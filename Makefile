@@ -6,6 +6,8 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 ON_CLUSTERS := tests/system/test_cluster.py tests/system/test_ray_submit.py tests/outside tests/product
 # Where the system allows it, Ray runs with no route out: see scripts/sealed.
 SEALED ?= $(shell scripts/sealed true 2>/dev/null && echo scripts/sealed)
+# Tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test test-ray test-clusters test-embedded test-without-ray test-fast lint generate bench
 

@@ -23,6 +23,7 @@ from protos.transport import Access
 from replay_server.client.links import RemoteLink
 
 ROLES = ("actor", "shard", "learner", "evaluator")
+EPISODES = 200
 ARGUMENTS = (
     "--env Pendulum-v1 --algo sac --time-limit 3000 --set algo.n_step=1 "
     "--set algo.gamma=0.99 --set replay.capacity=1e7 --set checkpoint.replay_every_s=10"
@@ -109,7 +110,7 @@ def chaos(run_dir: Path, shards: int, kills: int, seed: int, env_steps: int = 0)
         **{f"slowest {role}, s": max(recoveries[role]) for role in ROLES if role in recoveries},
         "env steps": summary["env_steps"],
         "rows lost": summary["env_steps"] - summary["replay_size"],
-        "fresh return": fresh_return(run_dir, 1000),
+        "fresh return": fresh_return(run_dir, EPISODES),
     }
 
 

@@ -96,8 +96,9 @@ def test_roles_are_placed_scaled_down_by_node_and_moved_when_a_node_is_lost(
         status = run.until(lambda s: s["restarts"]["actor"] >= 2 and s["actors"] == 1, 120)
         # Until Ray has noticed the loss, it may put each replacement on that node once more.
         assert status["restarts"]["actor"] <= 4
-        updates = run.status()["updates"]
-        status = run.until(lambda status: status["updates"] > updates + 500)
+        env_steps = status["env_steps"]
+        updates = run.until(lambda status: status["env_steps"] > env_steps + 200)["updates"]
+        status = run.until(lambda status: status["updates"] > updates + 50)
         assert roles_on(small, status) == {"actor": 1}
         run.stop()
 
@@ -122,7 +123,8 @@ def test_a_job_keeps_its_results_and_stopping_it_leaves_a_fresh_checkpoint(
 
     arguments = (
         f"--env local_envs:Counter {SMALL} --actors 1 --time-limit 200 --run-dir run "
-        "--set checkpoint.every_s=999"
+        "--set checkpoint.every_s=999 --set env.kwargs.sleep_s=0.01 "
+        "--set pacing.samples_per_insert=8"
     )
     runtime = json.dumps(
         {

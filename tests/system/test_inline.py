@@ -65,6 +65,26 @@ def test_the_run_directory_holds_what_the_docs_say(tmp_path):
     assert read_journal(tmp_path / "metrics.jsonl")[-1]["env_steps"] == 1024
 
 
+BASE = {
+    # Long enough to learn from rows that the policy chose, in episodes longer than a window.
+    "run": {"env_steps": 3072},
+    "env": {"kwargs": {"length": 7}},
+    "algo": {"name": "d3pg"},
+    "exploration": {"kind": "ou", "final_scale": 0.1},
+    "replay": {"prioritized": True},
+}
+
+
+def weights_of(run_dir, **sections):
+    train_inline(run_dir, **BASE | sections)
+    return repertory.load_policy(run_dir).stored.weights.arrays
+
+
+@pytest.fixture(scope="module")
+def base_weights(tmp_path_factory):
+    return weights_of(tmp_path_factory.mktemp("base"))
+
+
 @pytest.mark.parametrize(
     "sections",
     [
@@ -86,19 +106,9 @@ def test_the_run_directory_holds_what_the_docs_say(tmp_path):
     ],
     ids=str,
 )
-def test_settings_outside_the_learner_reach_the_run(tmp_path, sections):
-    base = {
-        # Long enough to learn from rows that the policy chose, in episodes longer than a window.
-        "run": {"env_steps": 3072},
-        "env": {"kwargs": {"length": 7}},
-        "algo": {"name": "d3pg"},
-        "exploration": {"kind": "ou", "final_scale": 0.1},
-        "replay": {"prioritized": True},
-    }
-    train_inline(tmp_path / "a", **base)
-    train_inline(tmp_path / "b", **base | {k: base.get(k, {}) | v for k, v in sections.items()})
-    a, b = (repertory.load_policy(tmp_path / name).stored.weights.arrays for name in "ab")
-    assert any(not np.array_equal(a[name], b[name]) for name in a)
+def test_settings_outside_the_learner_reach_the_run(tmp_path, base_weights, sections):
+    changed = weights_of(tmp_path, **{k: BASE.get(k, {}) | v for k, v in sections.items()})
+    assert any(not np.array_equal(base_weights[name], changed[name]) for name in changed)
 
 
 def test_stop_return_needs_two_evaluations_of_the_same_weights(tmp_path):
