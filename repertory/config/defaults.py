@@ -66,7 +66,7 @@ _SMALL_STEPS = {
 _BY_ALGORITHM: dict[str, Choices] = {
     "sac": _DELAYED_POLICY | _CATEGORICAL_CRITIC | {"algo.n_step": 2},
     "td3": _DELAYED_POLICY | _CATEGORICAL_CRITIC,
-    "ddpg": _DELAYED_POLICY | {"algo.n_step": 3},
+    "ddpg": _DELAYED_POLICY | _CATEGORICAL_CRITIC | {"algo.n_step": 3},
     "dqn": {"algo.layer_norm": True, "algo.double": True, "algo.n_step": 3},
 }
 
@@ -152,7 +152,7 @@ def _for_goals(algo: AlgorithmSettings, task: Task) -> Choices:
     if isinstance(algo, CriticSettings):
         # Values turn on fine differences between a state and a goal.
         choices |= {"algo.hidden": (128, 128, 128), "algo.layer_norm": True}
-    if _family(algo) in ("sac", "td3"):
+    if _family(algo) in ("sac", "td3", "ddpg"):
         choices["algo.atoms"] = 0
     return choices
 

@@ -31,6 +31,12 @@ def test_the_discount_follows_the_length_of_an_episode(steps, gamma):
     assert fitted(steps=steps).algo.gamma == pytest.approx(gamma)
 
 
+@pytest.mark.parametrize("name", ["sac", "td3", "ddpg"])
+def test_critics_are_categorical_and_normalised(name):
+    algo = fitted(algo={"name": name}).algo
+    assert (algo.atoms, algo.critic_layer_norm) == (51, True)
+
+
 def test_plain_defaults_are_those_that_the_settings_list():
     plain = {"run": {"defaults": "plain"}, "algo": {"name": "sac"}, "replay": {"hindsight": 0}}
     assert fitted(CAMERA, steps=50, machine=GPU, **plain) == Config(env="Any", **plain)
