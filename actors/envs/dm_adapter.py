@@ -20,7 +20,7 @@ class DmEnvAdapter(gym.Env):
     """dm_env has no way to seed an environment, so its factory must."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self._env, self._has_drawn = env, False
         self.step_limit = getattr(env, "_step_limit", None)  # dm_control's
         self.observation_space = _space(env.observation_spec())
         self.action_space = _space(env.action_spec(), is_action=True)
@@ -30,12 +30,16 @@ class DmEnvAdapter(gym.Env):
             self.metadata = {"render_fps": 1 / env.control_timestep()}
 
     def render(self) -> Any:
-        return self._env.physics.render(camera_id=self._camera)
+        return self._draw()
 
     def sketch(self, side: int) -> np.ndarray:
         """A small picture without shadows or reflections, which take most of a CPU's time."""
         plain = {"shadow": False, "reflection": False}
-        return self._env.physics.render(side, side, self._camera, render_flag_overrides=plain)
+        return self._draw(height=side, width=side, render_flag_overrides=plain)
+
+    def _draw(self, **options: Any) -> np.ndarray:
+        self._has_drawn = True
+        return self._env.physics.render(camera_id=self._camera, **options)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -50,6 +54,9 @@ class DmEnvAdapter(gym.Env):
 
     def close(self) -> None:
         self._env.close()
+        # dm_control would free its OpenGL context at Python's exit, and fail there.
+        if self._has_drawn:
+            self._env.physics.free()
 
 
 def _space(spec: Any, is_action: bool = False) -> gym.Space:

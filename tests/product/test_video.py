@@ -66,7 +66,9 @@ for run in sys.argv[1:]:
     except SystemExit as stop:
         assert stop.code == 0
 """
-    subprocess.run([sys.executable, "-c", script, *runs], cwd=ROOT, check=True, timeout=200)
+    command = [sys.executable, "-c", script, *runs]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     for run in runs:
         assert_moves(frames(run / "film.mp4"))
 
