@@ -178,19 +178,11 @@ class Learner:
             scaler.observe(fields["obs"], survey.stands_for, survey.peaks)
         self.rewards.observe(fields["reward"], survey.stands_for, survey.largest_rewards)
         self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
-        self._follow_updates()
+        progress = min(1, self.updates / self.settings.beta_updates)
+        self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
         if not self._is_calibrated:
             self.algorithm.calibrate(self.rewards.clip(fields["reward"]), fields["discount"])
             self._is_calibrated = True
-
-    def _follow_updates(self) -> None:
-        """Moves β and γ on."""
-        settings, factor = self.settings, self._parts.discount_factor
-        self._beta.fill_(np.interp(self.updates, (0, settings.beta_updates), (settings.beta, 1)))
-        if factor is not None and settings.first_gamma is not None:
-            ends = settings.first_gamma / settings.gamma, 1
-            share = np.interp(self.updates, (0, settings.gamma_updates), ends)
-            factor.fill_(share**settings.n_step)
 
     def metrics(self) -> dict[str, float]:
         """Of the latest updates, with Q in the environment's units. Waits for the device."""

@@ -81,8 +81,6 @@ class Parts:
         for trainable in self._parts.values():
             if isinstance(trainable, Trainable):
                 trainable.lr_factor = self.lr_factor
-        # Likewise on every stored discount, if γ rises. Replay holds those of the final γ.
-        self.discount_factor = torch.ones((), device=device) if settings.gamma_rises else None
 
     @property
     def networks(self) -> list[torch.nn.Module]:
@@ -97,8 +95,6 @@ class Parts:
     def batch(self, fields: dict[str, Any], weight: Tensor) -> Batch:
         """From rows as they are stored, by role, to what the algorithm takes."""
         fields = fields | {"reward": self.rewards(fields["reward"])}
-        if self.discount_factor is not None:
-            fields["discount"] = fields["discount"] * self.discount_factor
         if self.sequences:
             return self.sequences.transitions(
                 fields, weight, lambda obs: self._scale(self.augment(obs))

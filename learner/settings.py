@@ -104,11 +104,6 @@ class AlgorithmSettings(ReturnSettings):
     """Take each channel's running mean off an image."""
     scale_rewards: Annotated[bool, ShapesNetworks] = True
     """Divide rewards by their running size, so that other settings suit any reward scale."""
-    first_gamma: Share | None = None
-    """The learner's discount starts here and rises in a line to `gamma`. Unset: it is `gamma`
-    throughout."""
-    gamma_updates: Count = 300_000
-    """Updates over which it rises."""
     beta: Share = 0.4
     """With prioritised replay, the first exponent on importance weights."""
     beta_updates: Count = 100_000
@@ -120,10 +115,6 @@ class AlgorithmSettings(ReturnSettings):
             if getattr(self, name):
                 raise ValueError(f"algo.memory cannot go with algo.{name}")
         return self
-
-    @property
-    def gamma_rises(self) -> bool:
-        return self.first_gamma is not None and self.first_gamma < self.gamma
 
     @property
     def has_memory(self) -> bool:

@@ -31,7 +31,6 @@ _YIELDS_TO = {
     "algo.final_lr": ("algo.lr", "algo.critic_lr", "algo.temperature_lr"),
     "algo.policy_period": ("algo.tau", "algo.target_period", "algo.average_rate"),
     "algo.gamma": ("algo.v_min", "algo.v_max"),
-    "algo.first_gamma": ("algo.gamma", "algo.v_min", "algo.v_max"),
     "algo.min_temperature": (
         "algo.temperature",
         "algo.target_entropy",
@@ -51,7 +50,7 @@ MIN_CAMERA_SIDE = 48
 FINAL_LR_SHARE = 0.1
 # An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
 HORIZONS = 5
-MIN_GAMMA, FIRST_GAMMA, MAX_GAMMA = 0.95, 0.99, 0.995
+MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
 FEW_AMOUNTS, LONG_EPISODE = 2, 500
 HINDSIGHT_GOALS = 4
 
@@ -107,12 +106,12 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
         return
     yield {"algo.final_lr": algo.lr * FINAL_LR_SHARE, "algo.sparse_obs": True}
     if task.episode_steps:
-        yield {"algo.gamma": _gamma(task.episode_steps)}
+        yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, MIN_GAMMA), MAX_GAMMA)}
     yield _BY_ALGORITHM.get(_family(algo), {})
     if isinstance(algo, SACSettings):
         yield {"algo.target_entropy": -task.spec.actions.size / 2}
-        if task.episode_steps and task.episode_steps >= LONG_EPISODE:
-            yield _for_long_episodes(config, task.spec.actions.size, task.episode_steps)
+        if task.spec.actions.size <= FEW_AMOUNTS and (task.episode_steps or 0) >= LONG_EPISODE:
+            yield _SMALL_STEPS
     yield _for_images(config, task)
     if config.replay.hindsight:
         yield _for_goals(algo, task)
@@ -130,19 +129,6 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
 
 def _family(algo: AlgorithmSettings) -> str:
     return find_entry(algo.name).family or algo.name
-
-
-def _gamma(episode_steps: int) -> float:
-    return min(max(1 - HORIZONS / episode_steps, MIN_GAMMA), MAX_GAMMA)
-
-
-def _for_long_episodes(config: "Config", amounts: int, episode_steps: int) -> Choices:
-    if amounts <= FEW_AMOUNTS:
-        return _SMALL_STEPS
-    # A warm start's critics already look the whole way ahead.
-    if config.run.init_from or config.run.defaults == "sample-efficient":
-        return {}
-    return {"algo.first_gamma": FIRST_GAMMA} if _gamma(episode_steps) > FIRST_GAMMA else {}
 
 
 def _for_sequences(config: "Config") -> Choices:

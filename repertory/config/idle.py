@@ -17,8 +17,6 @@ def idle_settings(config: Config) -> Iterator[str]:
             not config.replay.prioritized,
             ["algo.beta", "algo.beta_updates", "replay.alpha"],
         ),
-        "algo.first_gamma is unset": (algo.first_gamma is None, ["algo.gamma_updates"]),
-        "algo.gamma is no higher": (not algo.gamma_rises, ["algo.first_gamma"]),
         "algo.normalize_obs is false": (
             not algo.normalize_obs,
             ["algo.sparse_obs", "algo.center_images"],

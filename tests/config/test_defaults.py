@@ -31,27 +31,6 @@ def test_the_discount_follows_the_length_of_an_episode(steps, gamma):
     assert fitted(steps=steps).algo.gamma == pytest.approx(gamma)
 
 
-def test_a_long_horizon_starts_shorter():
-    assert (fitted().algo.first_gamma, fitted().algo.gamma) == pytest.approx((0.99, 0.995))
-
-
-@pytest.mark.parametrize(
-    "other",
-    [
-        {"steps": 500},
-        {"steps": None},
-        {"actions": spaces.Box(-1, 1, (2,))},
-        {"algo": {"gamma": 0.999}},
-        {"algo": {"name": "sac", "atoms": 51, "v_min": -9, "v_max": 9}},
-        {"run": {"init_from": "runs/old"}},
-        {"run": {"defaults": "sample-efficient"}},
-    ],
-    ids=str,
-)
-def test_any_other_discount_is_constant(other):
-    assert fitted(**other).algo.first_gamma is None
-
-
 @pytest.mark.parametrize("name", ["sac", "td3", "ddpg"])
 def test_critics_are_categorical_and_normalised(name):
     algo = fitted(algo={"name": name}).algo

@@ -89,8 +89,6 @@ OTHER_VALUES = {
     "scale_rewards": False,
     "beta": 0.9,
     "beta_updates": 3,
-    "first_gamma": 0.5,
-    "gamma_updates": 3,
     "critic_hidden": (7,),
     "critic_layer_norm": True,
     "critic_lr": 0.05,
@@ -127,7 +125,6 @@ OTHER_VALUES = {
 MEMORY_SETTINGS = ("memory", "memory_size", "sequence_length", "burn_in")
 NEEDS = {
     "critic_layer_norm": {"critic_layer_norm": False},
-    "gamma_updates": {"first_gamma": 0.5},
     "v_min": {"atoms": 5},
     "v_max": {"atoms": 5},
     "noisy_sigma": {"noisy": True},

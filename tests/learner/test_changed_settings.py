@@ -23,7 +23,6 @@ BASES = {
     "d4pg": {"name": "d4pg", "atoms": 5},
     # Small batches make more updates, and `beta` only moves after a few dozen.
     "rainbow": {"name": "rainbow", "batch_size": 6, "atoms": 5, "v_min": -5, "v_max": 5},
-    "rising": {"name": "td3", "batch_size": 6, "first_gamma": 0.5},
     "munchausen": {"name": "rainbow", "atoms": 5, "munchausen": 0.9},
     "memory": {"name": "td3", "memory": "gru", "sequence_length": 4, "batch_size": 4},
     "pixels": {"name": "ddpg"},
@@ -34,8 +33,6 @@ BOTH, WARM_START, NEITHER = {"resume", "init_from"}, {"init_from"}, set()
 CHANGES = [
     ("td3", "name", "sac", NEITHER),
     ("td3", "gamma", 0.5, WARM_START),
-    ("td3", "first_gamma", 0.5, BOTH),
-    ("rising", "gamma_updates", 1, BOTH),
     ("td3", "n_step", 2, WARM_START),
     ("td3", "segments", True, WARM_START),
     ("td3", "standardize_rewards", True, WARM_START),

@@ -1,4 +1,4 @@
-"""Residual layers, the falling rate, the rising γ, held noise, shifts and the shared encoder."""
+"""Residual layers, the falling rate, held noise, random shifts and the shared encoder."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from protos.spec import Leaf
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 
 EVERY_PART = {"residual": True, "random_shift": 1, "final_lr": 0, "leaves": (VECTOR, IMAGE)}
-EVERY_PART |= {"sparse_obs": True, "center_images": True, "first_gamma": 0.5, "gamma_updates": 6}
+EVERY_PART |= {"sparse_obs": True, "center_images": True}
 WITH_CRITIC = EVERY_PART | {"critic_residual": True, "shared_encoder": True, "policy_period": 2}
 CASES = {
     "sac": WITH_CRITIC | {"atoms": 11},
@@ -63,31 +63,6 @@ def test_no_weight_moves_once_the_rate_has_fallen_to_0(optimizer):
     before = learner.algorithm.critic.flat.clone()
     assert learner.step()
     assert torch.equal(learner.algorithm.critic.flat, before)
-
-
-def next_discounts(learner, replay, monkeypatch):
-    """Those that the next update learns from, and those that replay gave it."""
-    seen, update = [], learner.algorithm.update
-    monkeypatch.setattr(
-        learner.algorithm, "update", lambda b, due: seen.append(b) or update(b, due)
-    )
-    assert learner.step()
-    return seen[0].discount.numpy(), replay.last.rows["discount"]
-
-
-@pytest.mark.parametrize(("updates", "gamma"), [(0, 0.6), (5, 0.75), (10, 0.9), (10**6, 0.9)])
-def test_gamma_rises_in_a_line_and_a_resume_goes_on_along_it(updates, gamma, monkeypatch):
-    rising = {"first_gamma": 0.6, "gamma": 0.9, "gamma_updates": 10, "n_step": 2}
-    learner, replay = make_learner("sac", graphs=False, **rising)
-    learner.restore(learner.state() | {"updates": np.array(updates)})
-    used, stored = next_discounts(learner, replay, monkeypatch)
-    assert used == pytest.approx(stored * (gamma / 0.9) ** 2)
-
-
-@pytest.mark.parametrize("gamma", [0, 0.5])
-def test_gamma_never_falls(gamma, monkeypatch):
-    learner, replay = make_learner("sac", graphs=False, first_gamma=0.6, gamma=gamma)
-    assert np.array_equal(*next_discounts(learner, replay, monkeypatch))
 
 
 def test_a_shift_is_a_crop_of_the_image_with_its_edges_repeated():

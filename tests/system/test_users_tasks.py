@@ -156,11 +156,11 @@ def test_a_file_of_format_1_keeps_its_reading_and_is_told_of_the_mask(tmp_path, 
 
 
 def test_a_setting_without_effect_says_so():
-    algo = {"name": "td3", "beta": 0.9, "first_gamma": 0.995}
-    config = repertory.Config(env="A", algo=algo, exploration={"ou_theta": 1})
+    config = repertory.Config(
+        env="A", algo={"name": "td3", "beta": 0.9}, exploration={"ou_theta": 1}
+    )
     assert [line.split()[0] for line in idle_settings(config)] == [
         "algo.beta",
-        "algo.first_gamma",
         "exploration.ou_theta",
     ]
 
