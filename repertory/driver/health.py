@@ -52,7 +52,6 @@ class HealthWatch:
         if len(self._recent) < EVALUATIONS_ON_END:
             return
         best, latest = self._best, evaluation.mean_return
-        halfway = (first.mean_return + best.mean_return) / 2
         if not _is_clearly_above(best, first):
             if all(each.saturation >= SATURATED_SHARE for each in self._recent):
                 self._say(
@@ -60,13 +59,30 @@ class HealthWatch:
                     f"{evaluation.saturation:.0%} of its amounts are at a bound, and its return "
                     f"has not risen. Try {self._against_saturation()}",
                 )
-        elif all(e.mean_return < halfway and _is_clearly_above(best, e) for e in self._recent):
+        elif all(map(self._has_fallen, self._recent)):
             self._say(
                 "The policy has collapsed",
                 f"its return is {latest:,.4g}, from {best.mean_return:,.4g} at best. "
                 f"best.safetensors keeps that one. Try algo.lr={self._algo.lr / 3:.1g}, or "
                 f"algo.average_rate={self._algo.average_rate / 5:.1g}",
             )
+
+    def hear_end(self) -> None:
+        """The latest evaluation was of the run's last policy, so even one fall matters."""
+        if self._best and self._recent and self._has_fallen(last := self._recent[-1]):
+            self._say(
+                "The last policy is far below the best",
+                f"its return is {last.mean_return:,.4g}, against {self._best.mean_return:,.4g}. "
+                "Give --best to eval and export, or --resume with a larger budget",
+            )
+
+    def _has_fallen(self, evaluation: Evaluation) -> bool:
+        """Whether it has lost over half of the best evaluation's gain."""
+        first, best = self._first, self._best
+        assert first and best
+        halfway = (first.mean_return + best.mean_return) / 2
+        is_far_below = evaluation.mean_return < halfway and _is_clearly_above(best, evaluation)
+        return is_far_below and _is_clearly_above(best, first)
 
     def _against_runaway(self) -> str:
         norm = "critic_layer_norm" if isinstance(self._algo, CriticSettings) else "layer_norm"

@@ -1,3 +1,5 @@
+from itertools import chain, repeat
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,40 @@ def test_a_collapse_is_named_once_with_a_setting_to_try(caplog):
 def test_ordinary_runs_are_left_alone(means, options, caplog):
     score(watch(), means, **options)
     assert not caplog.messages
+
+
+def test_one_fall_is_named_if_the_run_ends_on_it(caplog):
+    score(health := watch(), [200, 5000, 5200, 950])
+    assert not caplog.messages
+    health.hear_end()
+    (line,) = caplog.messages
+    assert "far below the best: its return is 950, against 5,200. Give --best" in line
+
+
+@pytest.mark.parametrize(
+    ("means", "spread"),
+    [([], 1), ([0, 100, 10, 90], 1), ([0, 100, 10], 300), ([100, 100, 10], 1)],
+    ids=["no score", "recovered", "noise", "no gain"],
+)
+def test_an_ordinary_end_is_left_alone(means, spread, caplog):
+    score(health := watch(), means, spread)
+    health.hear_end()
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("faults", "is_named"), [([], True), ([(15, "stop")], False)])
+def test_a_run_speaks_of_its_last_policy_only_if_it_was_evaluated(
+    faults, is_named, play, monkeypatch, caplog
+):
+    scores, hear = chain([0.0, 100.0], repeat(10.0)), HealthWatch.hear_evaluation
+
+    def hear_a_fall(health, *_):  # The fake backend's own scores only rise.
+        hear(health, Evaluation((next(scores),), 100, 0), 20_000)
+
+    monkeypatch.setattr(HealthWatch, "hear_evaluation", hear_a_fall)
+    play(*faults, eval={"every_env_steps": 100})
+    assert "The policy has collapsed" in caplog.text
+    assert ("The last policy is far below the best" in caplog.text) == is_named
 
 
 @pytest.mark.parametrize(
