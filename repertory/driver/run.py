@@ -319,7 +319,7 @@ class Run:
                 f"No update was made: replay held {self._monitor.latest.measures.replay_size:,} "
                 f"rows, and replay.warmup_rows is {self.config.replay.warmup_rows:,}"
             )
-        if self.evaluations.last is self.weights.newest:
+        if self.has_plan and self.evaluations.last is self.weights.newest:
             self._health.hear_end()
         is_hurried = bool(self.stop_rule.requests)
         self.checkpointer.wait_for_mirror(self._waiter("the mirror"), is_hurried)
