@@ -6,7 +6,7 @@ import torch
 from learner.sources.device_copy import CopyPlan, DeviceCopy
 from learner.sources.resident import ResidentReplay
 from protos.actions import NestedActions
-from protos.data import ReplayCopy, Tail
+from protos.data import Recency, ReplayCopy, Tail
 from protos.rows import Schema
 from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
 
@@ -80,8 +80,13 @@ class OneTail:
 
 
 def resident_replay(
-    spec: EnvSpec, batch_size: int, rows: int, alpha: float = 0.0, device: str = "cpu"
+    spec: EnvSpec,
+    batch_size: int,
+    rows: int,
+    alpha: float = 0.0,
+    device: str = "cpu",
+    recency: Recency | None = None,
 ) -> ResidentReplay:
-    plan = CopyPlan(Schema.for_env(spec), [rows], alpha, spec.frame_stack)
+    plan = CopyPlan(Schema.for_env(spec), [rows], alpha, spec.frame_stack, recency=recency)
     copy = DeviceCopy(plan, torch.device(device))
     return ResidentReplay(OneTail(made_up_tail(spec, rows)), copy, batch_size)

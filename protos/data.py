@@ -51,6 +51,17 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+class Recency(NamedTuple):
+    """A bias to recent experience: `share` of the draws are among the newest `rows` rows."""
+
+    rows: int
+    share: float
+
+    def of_shard(self, size: int, total: int) -> "Recency":
+        """The part that falls to a shard with `size` of all `total` rows."""
+        return self._replace(rows=min(size, -(-self.rows * size // max(1, total))))
+
+
 class Sample(NamedTuple):
     rows: Rows
     keys: np.ndarray  # [N, 3] int64: shard, its incarnation, insert number

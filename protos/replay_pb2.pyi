@@ -38,10 +38,14 @@ class InsertRequest(_message.Message):
     def __init__(self, writer: _Optional[str] = ..., sequence: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., priorities: _Optional[_Union[Array, _Mapping]] = ..., origin: _Optional[str] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("rows",)
+    __slots__ = ("rows", "recent_rows", "recent_share")
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_SHARE_FIELD_NUMBER: _ClassVar[int]
     rows: int
-    def __init__(self, rows: _Optional[int] = ...) -> None: ...
+    recent_rows: int
+    recent_share: float
+    def __init__(self, rows: _Optional[int] = ..., recent_rows: _Optional[int] = ..., recent_share: _Optional[float] = ...) -> None: ...
 
 class SampleReply(_message.Message):
     __slots__ = ("columns", "numbers", "probabilities", "stats")

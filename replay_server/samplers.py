@@ -1,8 +1,8 @@
-"""Samplers, which choose the slots that a shard returns: uniformly or by priority."""
+"""Samplers, which choose the slots that a shard returns: uniformly, by age or by priority."""
 
 import numpy as np
 
-from protos.data import MAX_PRIORITY, MIN_PRIORITY
+from protos.data import MAX_PRIORITY, MIN_PRIORITY, Recency
 from replay_server.sum_tree import SumTree
 
 
@@ -21,6 +21,15 @@ class UniformSampler:
 
     def get(self, slots: np.ndarray) -> np.ndarray | None:
         return None
+
+
+def draw_ages(
+    count: int, size: int, recency: Recency, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many rows are newer than each one drawn, and the chance of each in one draw."""
+    recent, share = min(recency.rows, size), recency.share
+    ages = rng.integers(np.where(rng.random(count) < share, recent, size))
+    return ages, (1 - share) / size + (ages < recent) * share / recent
 
 
 class PrioritizedSampler:

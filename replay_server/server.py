@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from protos import replay_pb2 as pb
 from protos import replay_pb2_grpc
 from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
+from protos.data import Recency
 from protos.transport import Access, open_server
 from replay_server.shard import Chunk, Shard
 
@@ -51,7 +52,7 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
 
     @_rpc
     def Sample(self, request: pb.SampleRequest) -> pb.SampleReply:
-        draw = self._shard.sample(request.rows)
+        draw = self._shard.sample(request.rows, Recency(request.recent_rows, request.recent_share))
         reply = pb.SampleReply(stats=draw.stats)
         write_rows(reply.columns, draw.rows)
         write_array(reply.numbers, draw.numbers)

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
+from protos.data import Recency
 from protos.support.settings import AsList, Count, Natural, Rate, Section, Share
 
 Address = Annotated[str, StringConstraints(pattern=r"^[\w.:\[\]-]+:\d{1,5}$")]
@@ -30,6 +31,11 @@ class ReplaySettings(Section):
     """Draw rows by their last error, not uniformly."""
     alpha: Share = 0.5
     """Exponent on priorities."""
+    recent_rows: Natural = 0
+    """Make `recent_share` of the draws among this many of the newest rows, over all shards. 0
+    favours none."""
+    recent_share: Rate = 0.75
+    """The other draws are among all rows."""
     hindsight: Annotated[Natural, Field(le=64)] | None = None
     """Store each step this many more times, with a goal that its episode went on to achieve.
     Unset: 4 for a goal environment, else 0."""
@@ -55,6 +61,10 @@ class ReplaySettings(Section):
     def exponent(self) -> float | None:
         """What a shard takes: `alpha`, or None for uniform draws."""
         return self.alpha if self.prioritized else None
+
+    @property
+    def recency(self) -> Recency | None:
+        return Recency(self.recent_rows, self.recent_share) if self.recent_rows else None
 
     @property
     def shard_capacity(self) -> int:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from protos.codec import MalformedError
-from protos.data import FIRST_PRIORITY, Rows, count_rows
+from protos.data import FIRST_PRIORITY, Recency, Rows, count_rows
 from protos.replay_pb2 import ShardStats
 from protos.rows import are_sequences, are_transitions
 from protos.transport import MAX_MESSAGE_BYTES
 from replay_server.origin import after_insert
-from replay_server.samplers import PrioritizedSampler, UniformSampler
+from replay_server.samplers import PrioritizedSampler, UniformSampler, draw_ages
 from replay_server.storage import Storage
 
 MAX_WRITERS = 65_536
@@ -126,15 +126,21 @@ class Shard:
             self._inserted += length
             done += length
 
-    def sample(self, count: int) -> ShardSample:
+    def sample(self, count: int, recency: Recency | None = None) -> ShardSample:
+        if recency and not 0 <= recency.share <= 1:
+            raise MalformedError(f"recent_share is from 0 to 1, not {recency.share}")
         with self._lock:
             if self._storage is None or count == 0:
                 return ShardSample({}, np.empty(0, np.int64), np.empty(0), self.stats())
             limit = (MAX_MESSAGE_BYTES - 2**16) // (self._storage.row_bytes + _KEY_BYTES)
             if count > limit:
                 raise MalformedError(f"one reply holds at most {limit} of these rows, not {count}")
-            slots, probabilities = self._sampler.draw(count, self._size, self._rng)
             newest = self._inserted - 1
+            if recency and recency.rows and self._alpha is None:
+                ages, probabilities = draw_ages(count, self._size, recency, self._rng)
+                slots = (newest - ages) % self._capacity
+            else:
+                slots, probabilities = self._sampler.draw(count, self._size, self._rng)
             numbers = newest - (newest - slots) % self._capacity
             return ShardSample(self._storage.read(slots), numbers, probabilities, self.stats())
 

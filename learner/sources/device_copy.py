@@ -16,7 +16,7 @@ from learner.sources.frames import FramePool
 from learner.sources.samplers import PrioritizedSampler, UniformSampler
 from learner.sources.source import Columns
 from learner.sources.table import Table
-from protos.data import Rows, Tail, count_rows
+from protos.data import Recency, Rows, Tail, count_rows
 from protos.rows import Column, Schema
 from protos.support.errors import InputError
 
@@ -44,6 +44,7 @@ class CopyPlan(NamedTuple):
     frame_sharing: int = 1
     # New images that a row brings, on average. Short episodes bring more than one.
     images_per_row: float = 1.0
+    recency: Recency | None = None  # of draws without priorities
 
     @property
     def image_parts(self) -> list[list[Column]]:
@@ -72,6 +73,12 @@ class _Ring:
     capacity: int
     first: int = 0
     stop: int = 0
+
+    def __len__(self) -> int:
+        return self.stop - self.first
+
+    def newest(self, count: int) -> list[slice]:
+        return self.spans(self.stop - count, self.stop)
 
     def slots(self, numbers: np.ndarray) -> np.ndarray:
         return self.offset + numbers % self.capacity
@@ -116,14 +123,21 @@ class DeviceCopy:
         ]
         self.tree = PrioritizedSampler(capacity, plan.alpha, device) if plan.alpha else None
         self._uniform = UniformSampler(2 * len(self._rings), device)
+        self._recent = UniformSampler(2 * len(self._rings), device)
         self._masses_on_shards = np.zeros(capacity if self.tree else 0, np.float32)
 
     def __len__(self) -> int:
-        return sum(ring.stop - ring.first for ring in self._rings)
+        return sum(map(len, self._rings))
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """Slots [count]."""
-        return (self.tree or self._uniform).draw(count, generator)
+        slots, recency = (self.tree or self._uniform).draw(count, generator), self.plan.recency
+        if self.tree or not recency:
+            return slots
+        is_recent = (
+            torch.empty(count, device=self.device).uniform_(generator=generator) < recency.share
+        )
+        return torch.where(is_recent, self._recent.draw(count, generator), slots)
 
     def gather(self, slots: Tensor, image_rows: int | None = None) -> Columns:
         """[N] → each column [N, ...]. Columns of images may be cut to the first `image_rows`."""
@@ -216,8 +230,13 @@ class DeviceCopy:
             self._masses_on_shards[slots][: len(stored)] = stored
 
     def _cover(self) -> None:
-        if not self.tree:
-            self._uniform.cover([span for r in self._rings for span in r.spans(r.first, r.stop)])
+        if self.tree:
+            return
+        self._uniform.cover([span for ring in self._rings for span in ring.newest(len(ring))])
+        if recency := self.plan.recency:
+            total = len(self)
+            parts = (ring.newest(recency.of_shard(len(ring), total).rows) for ring in self._rings)
+            self._recent.cover([span for part in parts for span in part])
 
 
 def _digests(pool: FramePool, rows: Rows) -> np.ndarray:

@@ -17,6 +17,8 @@ def idle_settings(config: Config) -> Iterator[str]:
             not config.replay.prioritized,
             ["algo.beta", "algo.beta_updates", "replay.alpha"],
         ),
+        "replay.prioritized is true": (config.replay.prioritized, ["replay.recent_rows"]),
+        "replay.recent_rows is 0": (not config.replay.recent_rows, ["replay.recent_share"]),
         "algo.normalize_obs is false": (
             not algo.normalize_obs,
             ["algo.sparse_obs", "algo.center_images"],

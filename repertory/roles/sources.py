@@ -77,7 +77,9 @@ class SourceChooser:
     def streamed(self) -> BatchSource:
         replay, batch_size = self._config.replay, self._live_rows
         batches = batches_per_sample(self._schema, batch_size)
-        reader = ReplayReader(self._links, batches * batch_size, replay.warmup_rows, self._rng)
+        reader = ReplayReader(
+            self._links, batches * batch_size, replay.warmup_rows, self._rng, recency=replay.recency
+        )
         sizes = batch_size, batches
         source = StreamedReplay(reader, self._schema, *sizes, replay.prioritized, self._device)
         return self._with_demos(source)
@@ -108,7 +110,9 @@ class SourceChooser:
             else ([replay.shard_capacity] * replay.shards, replay.exponent or 0.0)
         )
         sharing = frame_sharing(self._spec, config.algorithm)
-        plan = CopyPlan(self._schema, capacities, alpha, sharing, self.images_per_row)
+        plan = CopyPlan(
+            self._schema, capacities, alpha, sharing, self.images_per_row, replay.recency
+        )
         place = "GPU" if self._device.type == "cuda" else "machine"
         sizes = (
             f"a copy of {sum(capacities):,} rows takes {in_units(plan.size_bytes)}, and the "

@@ -11,7 +11,7 @@ import numpy as np
 from protos import replay_pb2 as pb
 from protos import replay_pb2_grpc
 from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
-from protos.data import Rows
+from protos.data import Recency, Rows
 from protos.support.errors import InputError
 from protos.transport import Access, explain_failure, open_channel
 from replay_server.shard import Chunk, Page, Shard, ShardSample
@@ -60,8 +60,8 @@ class LocalLink:
     ) -> Future[pb.ShardStats]:
         return self._call(self._shard.insert, writer, sequence, rows, priorities, origin)
 
-    def sample(self, count: int) -> Future[ShardSample]:
-        return self._call(self._shard.sample, count)
+    def sample(self, count: int, recency: Recency | None = None) -> Future[ShardSample]:
+        return self._call(self._shard.sample, count, recency)
 
     def update_priorities(
         self, incarnation: int, numbers: np.ndarray, priorities: np.ndarray, max_priority: float
@@ -130,8 +130,11 @@ class RemoteLink:
             write_array(request.priorities, priorities)
         return self._call("Insert", request)
 
-    def sample(self, count: int) -> Future[ShardSample]:
-        return self._call("Sample", pb.SampleRequest(rows=count), _read_draw)
+    def sample(self, count: int, recency: Recency | None = None) -> Future[ShardSample]:
+        request = pb.SampleRequest(rows=count)
+        if recency:
+            request.recent_rows, request.recent_share = recency
+        return self._call("Sample", request, _read_draw)
 
     def update_priorities(
         self, incarnation: int, numbers: np.ndarray, priorities: np.ndarray, max_priority: float

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protos.data import Sample, concatenate
+from protos.data import Recency, Sample, concatenate
 from protos.replay_pb2 import ShardStats
 from replay_server.client.links import Link, LocalLink, answer
 from replay_server.shard import ShardSample
@@ -62,12 +62,14 @@ class ReplayReader:
         min_size: int,
         rng: np.random.Generator,
         prefetch: int = 2,
+        recency: Recency | None = None,
     ) -> None:
         self._links = links
         self._rows = rows
         self._min_size = min_size
         self._rng = rng
         self._prefetch = prefetch
+        self._recency = recency
         self._peers: dict[int, _Peer] = {}
         self._requests: deque[_Request] = deque()
         self._max_priority = 0.0
@@ -112,11 +114,15 @@ class ReplayReader:
         while len(self._requests) < self._prefetch:
             # A shard whose count is 0 is asked too: its reply says when it has grown.
             counts = self._rng.multinomial(self._rows, shares)
-            parts = [
-                _Part(shard, self._peers[shard], share, self._peers[shard].link.sample(int(count)))
-                for shard, share, count in zip(masses, shares, counts, strict=True)
-            ]
-            self._requests.append(_Request(parts))
+            self._requests.append(_Request(list(map(self._ask, masses, shares, counts.tolist()))))
+
+    def _ask(self, shard: int, share: float, count: int) -> _Part:
+        peer = self._peers[shard]
+        assert peer.stats
+        if not self._recency:  # A subclass of a link may take the count alone.
+            return _Part(shard, peer, share, peer.link.sample(count))
+        recency = self._recency.of_shard(peer.stats.size, self._size())
+        return _Part(shard, peer, share, peer.link.sample(count, recency))
 
     def _size(self) -> int:
         return sum(peer.stats.size for peer in self._peers.values() if peer.stats)

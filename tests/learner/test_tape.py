@@ -19,7 +19,7 @@ from learner.recording.compiler.program import NativeRun
 from learner.recording.compiler.targets import host_targets
 from learner.recording.tape import HostSyncError, Tape, find_target, record
 from learner.recording.torch_calls import torch_steps
-from protos.data import blank_rows
+from protos.data import Recency, blank_rows
 from protos.support.errors import InputError
 from tests.learner.support import (
     BATCH,
@@ -56,12 +56,17 @@ def test_compiled_updates_equal_eager_autograd(name, leaves):
 
 
 @pytest.mark.parametrize(
-    ("name", "prioritized"),
-    [*((name, True) for name in ALGORITHMS), ("td3", False), ("dqn", False)],
+    ("name", "draws"),
+    [
+        *((name, {"alpha": 0.5}) for name in ALGORITHMS),
+        ("td3", {}),
+        ("dqn", {}),
+        ("sac", {"recency": Recency(100, 0.75)}),
+    ],
 )
-def test_an_update_and_its_sampling_are_one_native_call(name, prioritized):
+def test_an_update_and_its_sampling_are_one_native_call(name, draws):
     spec = spec_for(name)
-    source = resident_replay(spec, BATCH, 1000, alpha=0.5 * prioritized)
+    source = resident_replay(spec, BATCH, 1000, **draws)
     learner = Learner(spec, settings_for(name, layer_norm=True), source, seed=0)
     for replay in learner.update._unchecked.values():
         (native,) = replay.steps
@@ -120,9 +125,10 @@ def test_a_tape_drops_constants_but_not_those_that_are_then_changed(target):
 
 
 @pytest.mark.parametrize("name", ["td3", "sac", "rainbow"])
-def test_drawing_ahead_for_many_updates_changes_no_bit(name):
+@pytest.mark.parametrize("draws", [{"alpha": 0.5}, {"recency": Recency(100, 0.75)}])
+def test_drawing_ahead_for_many_updates_changes_no_bit(name, draws):
     spec = spec_for(name)
-    sources = (resident_replay(spec, BATCH, 1000, alpha=0.5) for _ in range(2))
+    sources = (resident_replay(spec, BATCH, 1000, **draws) for _ in range(2))
     settings = settings_for(name, layer_norm=True)
     singly, at_once = (Learner(spec, settings, source, seed=0) for source in sources)
     assert sum(singly.step() for _ in range(29)) == at_once.step(29) == 29

@@ -13,7 +13,7 @@ from learner.errors import DivergedError
 from learner.sources.device_copy import CopyPlan, DeviceCopy, OutgrownError
 from learner.sources.resident import ResidentReplay
 from learner.sources.samplers import PrioritizedSampler, UniformSampler
-from protos.data import count_rows, to_rows
+from protos.data import Recency, count_rows, to_rows
 from protos.rows import Schema
 from protos.support.errors import InputError
 from replay_server.client import tails
@@ -145,6 +145,52 @@ def test_rows_are_drawn_as_uneven_shards_would_draw_them(serve, alpha):
     assert 213 < ((ours - expected) ** 2 / expected).sum() < 404
     if alpha:
         np.testing.assert_allclose(chances, masses[copied], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("rows", "recent"), [(60, [20, 10, 30]), (10**6, [100, 50, 150])])
+def test_the_newest_rows_of_each_shard_get_their_share_of_draws(serve, rows, recent):
+    # The first has wrapped, in the middle of its newest rows.
+    capacities, cuts, recency = [100, 500, 150], [0, 110, 160, 310], Recency(rows, 0.6)
+    links = {index: serve(capacity, None) for index, capacity in enumerate(capacities)}
+    for link, first, stop in zip(links.values(), cuts, cuts[1:], strict=False):
+        link.insert("a", 1, numbered(first, stop - first)).result()
+    source = resident(links, capacities, min_size=300, recency=recency)
+    eventually(lambda: source.ready(1))
+    reader = ReplayReader(links, 60_000, 300, np.random.default_rng(0), recency=recency)
+    sample = eventually(reader.poll)
+
+    chances = np.where(np.arange(310) < 10, 0, 0.4 / 300)
+    for stop, count in zip(cuts[1:], recent, strict=True):
+        chances[stop - count : stop] += 0.6 / sum(recent)
+    np.testing.assert_allclose(sample.probabilities, chances[numbers_of(sample.rows)])
+    for batch in drawn(source, 60_000), sample.rows:
+        counts, expected = np.bincount(numbers_of(batch), minlength=310), 60_000 * chances[10:]
+        assert not counts[:10].any()
+        assert 213 < ((counts[10:] - expected) ** 2 / expected).sum() < 404
+
+
+def test_the_newest_rows_move_on_and_outlive_a_shard():
+    links = {0: local(100), 1: local(100)}
+    source = resident(links, [100, 100], recency=Recency(10, 1.0))
+
+    def draws_only(*numbers):
+        source.poll()
+        return set(numbers_of(drawn(source))) == set(numbers)
+
+    links[0].insert("a", 1, numbered(0, 30))
+    eventually(lambda: draws_only(*range(20, 30)))
+    links[1].insert("a", 1, numbered(30, 30))
+    eventually(lambda: draws_only(*range(25, 30), *range(55, 60)))
+    del links[0]
+    eventually(lambda: draws_only(*range(50, 60)))
+
+
+def test_priorities_take_the_place_of_recency():
+    links, recency = {0: local(100, 0.5)}, Recency(10, 1.0)
+    links[0].insert("a", 1, numbered(0, 50))
+    source = resident(links, [100], 0.5, recency=recency)
+    eventually(lambda: holds(source, range(50)))
+    assert set(links[0].sample(2000, recency).result().numbers) == set(range(50))
 
 
 def test_every_row_of_a_replay_beyond_24_bits_has_its_chance():

@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from protos import replay_pb2 as pb
 from protos.codec import MalformedError, read_rows, write_rows
+from protos.data import Recency
 from protos.support.errors import InputError
 from protos.transport import MAX_MESSAGE_BYTES, Access, open_channel
 from repertory.control.access import server_access
@@ -63,6 +64,20 @@ def test_oversized_requests_and_replies_are_refused(serve):
     with pytest.raises(ShardRefusedError, match="at most"):
         link.sample(2**32 - 1).result()
     assert link.stats().result().size == 2
+
+
+@pytest.mark.parametrize("share", [-0.1, 1.5, float("nan")])
+def test_a_share_of_recent_rows_that_is_no_chance_is_refused(serve, share):
+    link = serve()
+    link.insert("a", 1, numbered(0, 2)).result()
+    with pytest.raises(ShardRefusedError, match="recent_share is from 0 to 1"):
+        link.sample(1, Recency(1, share)).result()
+
+
+def test_more_recent_rows_than_any_shard_holds_are_all_of_them(serve):
+    link = serve()
+    link.insert("a", 1, numbered(0, 2)).result()
+    assert set(link.sample(100, Recency(2**64 - 1, 1.0)).result().numbers) == {0, 1}
 
 
 def test_damaged_messages_get_clean_errors_and_change_nothing(serve):

@@ -69,6 +69,15 @@ def test_a_turn_counts_the_time_that_it_waits_for_rows(serve, resident):  # noqa
     assert report.updates == 0 and report.waited_s > 0
 
 
+@pytest.mark.parametrize("resident", ["auto", False])
+def test_recent_rows_are_favoured_whoever_draws_the_batches(shard, resident):
+    link, rows = shard(), blank_rows(SPEC, 50)
+    rows["obs.vector"] += 3
+    link.insert("a", 2, rows).result()
+    role = learner_role(resident=resident, recent_rows=50, recent_share=1)
+    assert turn(role, [link], snapshot=True).snapshot["scaler.mean"] == pytest.approx(3)
+
+
 def test_the_copy_leaves_room_for_the_shards_on_its_machine(shard, monkeypatch):
     leave_for_replay(monkeypatch, 100e6)
     million = {"capacity": 1_000_000}

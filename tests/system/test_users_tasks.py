@@ -165,6 +165,19 @@ def test_a_setting_without_effect_says_so():
     ]
 
 
+@pytest.mark.parametrize(
+    ("replay", "idle"),
+    [
+        ({"recent_rows": 10, "recent_share": 0.5}, []),
+        ({"recent_rows": 10, "prioritized": True}, ["replay.recent_rows"]),
+        ({"recent_share": 0.5}, ["replay.recent_share"]),
+    ],
+)
+def test_recency_without_effect_says_so(replay, idle):
+    config = repertory.Config(env="A", algo={"name": "td3"}, replay=replay)
+    assert [line.split()[0] for line in idle_settings(config)] == idle
+
+
 def test_an_os_error_in_the_users_code_is_theirs(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"level\.json"):
         train_inline(tmp_path, env=task("unreadable"))
