@@ -31,6 +31,7 @@ _YIELDS_TO = {
     "algo.final_lr": ("algo.lr", "algo.critic_lr", "algo.temperature_lr"),
     "algo.policy_period": ("algo.tau", "algo.target_period", "algo.average_rate"),
     "algo.gamma": ("algo.v_min", "algo.v_max"),
+    "algo.temperature": ("algo.learn_temperature", "algo.scale_rewards"),
     "algo.min_temperature": (
         "algo.temperature",
         "algo.target_entropy",
@@ -53,6 +54,8 @@ HORIZONS = 5
 MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
 FEW_AMOUNTS, LONG_EPISODE = 2, 500
 HINDSIGHT_GOALS = 4
+RECENT_ROWS = 15_000
+GPU_BATCH = 1024
 
 _DELAYED_POLICY = {"algo.batch_size": 128, "algo.policy_period": 2}
 _CATEGORICAL_CRITIC = {"algo.atoms": 51, "algo.critic_layer_norm": True}
@@ -100,7 +103,7 @@ def hindsight_goals(config: "Config", goals: Goals) -> int:
 
 def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]:
     """Later choices win."""
-    algo = config.algorithm
+    algo, on_gpu = config.algorithm, machine.has_gpu and config.learner.device != "cpu"
     if config.run.defaults == "plain":
         yield _for_sequences(config)
         return
@@ -109,9 +112,10 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
         yield {"algo.gamma": min(max(1 - HORIZONS / task.episode_steps, MIN_GAMMA), MAX_GAMMA)}
     yield _BY_ALGORITHM.get(_family(algo), {})
     if isinstance(algo, SACSettings):
-        yield {"algo.target_entropy": -task.spec.actions.size / 2}
-        if task.spec.actions.size <= FEW_AMOUNTS and (task.episode_steps or 0) >= LONG_EPISODE:
-            yield _SMALL_STEPS
+        amounts = task.spec.actions.size
+        yield {"algo.target_entropy": -amounts / 2}
+        if (task.episode_steps or 0) >= LONG_EPISODE:
+            yield _SMALL_STEPS if amounts <= FEW_AMOUNTS else _for_gaits(config, task, on_gpu)
     yield _for_images(config, task)
     if config.replay.hindsight:
         yield _for_goals(algo, task)
@@ -120,7 +124,7 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
         yield {f"algo.{owner}layer_norm": True}
     if config.run.defaults == "sample-efficient":
         yield _for_dear_steps(algo)
-    if machine.has_gpu and config.learner.device != "cpu":
+    if on_gpu:
         yield _for_a_gpu(config, task)
     yield (for_sequences := _for_sequences(config))
     capacity = for_sequences.get("replay.capacity", config.replay.capacity)
@@ -129,6 +133,24 @@ def _choose(config: "Config", task: Task, machine: Machine) -> Iterator[Choices]
 
 def _family(algo: AlgorithmSettings) -> str:
     return find_entry(algo.name).family or algo.name
+
+
+def _for_gaits(config: "Config", task: Task, on_gpu: bool) -> Choices:
+    """Many amounts over long episodes, where rows are cheap and only the newest show the gait."""
+    replay = config.replay
+    has_own_draws = replay.prioritized or replay.hindsight or replay.demos
+    has_dear_rows = config.run.defaults != "fitted" or task.spec.images
+    if has_own_draws or has_dear_rows or config.algorithm.has_memory:
+        return {}
+    # A row stays among the newest for as many updates, whatever the batch.
+    batches = GPU_BATCH // _DELAYED_POLICY["algo.batch_size"] if on_gpu else 1
+    return {
+        "replay.recent_rows": RECENT_ROWS * batches,
+        # With bounded critics or a low temperature, a body often settles for moving on its back.
+        "algo.atoms": 0,
+        "algo.critic_layer_norm": False,
+        "algo.temperature": 0.2,
+    }
 
 
 def _for_sequences(config: "Config") -> Choices:
@@ -166,7 +188,7 @@ def _for_dear_steps(algo: AlgorithmSettings) -> Choices:
 
 def _for_a_gpu(config: "Config", task: Task) -> Choices:
     """There an update's time goes to launching its kernels, almost whatever their size."""
-    batch_size = 256 if task.spec.images else 1024
+    batch_size = 256 if task.spec.images else GPU_BATCH
     choices: Choices = {"algo.batch_size": batch_size, "algo.hidden": (256, 256)}
     if isinstance(config.algo, CriticSettings):
         choices["algo.critic_hidden"] = (512, 512)

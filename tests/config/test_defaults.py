@@ -33,7 +33,7 @@ def test_the_discount_follows_the_length_of_an_episode(steps, gamma):
 
 @pytest.mark.parametrize("name", ["sac", "td3", "ddpg"])
 def test_critics_are_categorical_and_normalised(name):
-    algo = fitted(algo={"name": name}).algo
+    algo = fitted(steps=200, algo={"name": name}).algo
     assert (algo.atoms, algo.critic_layer_norm) == (51, True)
 
 
@@ -128,3 +128,32 @@ def test_few_amounts_in_long_episodes_are_explored_and_judged_over_several_steps
         assert other.algo.n_step < config.algo.n_step
         assert (other.algo.min_temperature, other.exploration.hold_steps) == (0, 1)
     assert not fitted(actions=two, algo={"temperature": 0.001}).algo.min_temperature
+
+
+def test_many_amounts_in_long_episodes_learn_from_recent_rows_with_unbounded_critics():
+    config, on_gpu = fitted(), fitted(machine=GPU)
+    algo = config.algo
+    assert (algo.atoms, algo.critic_layer_norm, algo.temperature) == (0, False, 0.2)
+    assert config.replay.recency == (15_000, 0.75)
+    assert on_gpu.replay.recent_rows / on_gpu.algo.batch_size == 15_000 / algo.batch_size
+    assert fitted(replay={"recent_rows": 0}).replay.recency is None
+    assert fitted(algo={"learn_temperature": False}).algo.temperature == 0.05
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"steps": 200},
+        {"steps": None},
+        {"actions": spaces.Box(-1, 1, (2,))},
+        {"obs": CAMERA},
+        {"algo": {"memory": "gru"}},
+        {"replay": {"prioritized": True}},
+        {"replay": {"demos": ["some/episodes-v0"]}},
+        {"run": {"defaults": "sample-efficient"}},
+    ],
+    ids=lambda case: str(case)[:40],
+)
+def test_other_tasks_draw_all_rows_alike(case):
+    config = fitted(**case)
+    assert (config.replay.recency, config.algo.atoms, config.algo.temperature) == (None, 51, 0.05)
