@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from learner.algorithms import find_entry
 from learner.settings import AlgorithmSettings, CriticSettings, SACSettings
-from protos.spec import Goals, Leaf, Task
+from protos.spec import VECTOR, Goals, Leaf, Task
 from protos.support.errors import InputError
 from protos.support.notices import warn_once
 from repertory.machine import Machine
@@ -55,6 +55,7 @@ MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
 FEW_AMOUNTS, LONG_EPISODE = 2, 500
 HINDSIGHT_GOALS = 4
 RECENT_ROWS = 15_000
+NARROW_OBS = 32
 GPU_BATCH = 1024
 
 _DELAYED_POLICY = {"algo.batch_size": 128, "algo.policy_period": 2}
@@ -66,6 +67,10 @@ _SMALL_STEPS = {
     "algo.min_temperature": 0.02,
     "exploration.hold_steps": 16,
 }
+# With bounded critics or a low temperature, a body often settles for moving on its back.
+_SMALL_BODY: Choices = {"algo.atoms": 0, "algo.critic_layer_norm": False, "algo.temperature": 0.2}
+# Over a longer horizon, it settles for a slow gait.
+_LARGE_BODY: Choices = {"algo.gamma": 0.99}
 _BY_ALGORITHM: dict[str, Choices] = {
     "sac": _DELAYED_POLICY | _CATEGORICAL_CRITIC | {"algo.n_step": 2},
     "td3": _DELAYED_POLICY | _CATEGORICAL_CRITIC,
@@ -144,13 +149,10 @@ def _for_gaits(config: "Config", task: Task, on_gpu: bool) -> Choices:
         return {}
     # A row stays among the newest for as many updates, whatever the batch.
     batches = GPU_BATCH // _DELAYED_POLICY["algo.batch_size"] if on_gpu else 1
-    return {
-        "replay.recent_rows": RECENT_ROWS * batches,
-        # With bounded critics or a low temperature, a body often settles for moving on its back.
-        "algo.atoms": 0,
-        "algo.critic_layer_norm": False,
-        "algo.temperature": 0.2,
-    }
+    is_narrow = task.spec.critic_shapes[VECTOR][0] <= NARROW_OBS
+    return {"replay.recent_rows": RECENT_ROWS * batches} | (
+        _SMALL_BODY if is_narrow else _LARGE_BODY
+    )
 
 
 def _for_sequences(config: "Config") -> Choices:

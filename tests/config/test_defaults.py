@@ -130,13 +130,24 @@ def test_few_amounts_in_long_episodes_are_explored_and_judged_over_several_steps
     assert not fitted(actions=two, algo={"temperature": 0.001}).algo.min_temperature
 
 
-def test_many_amounts_in_long_episodes_learn_from_recent_rows_with_unbounded_critics():
+def test_many_amounts_in_long_episodes_learn_from_recent_rows():
     config, on_gpu = fitted(), fitted(machine=GPU)
-    algo = config.algo
-    assert (algo.atoms, algo.critic_layer_norm, algo.temperature) == (0, False, 0.2)
     assert config.replay.recency == (15_000, 0.75)
-    assert on_gpu.replay.recent_rows / on_gpu.algo.batch_size == 15_000 / algo.batch_size
+    assert on_gpu.replay.recent_rows / on_gpu.algo.batch_size == 15_000 / config.algo.batch_size
     assert fitted(replay={"recent_rows": 0}).replay.recency is None
+
+
+@pytest.mark.parametrize(
+    ("width", "chosen"), [(32, (0, False, 0.2, 0.995)), (33, (51, True, 0.05, 0.99))]
+)
+def test_their_critics_and_horizon_follow_the_width_of_the_observation(width, chosen):
+    config = fitted(spaces.Box(-1, 1, (width,)))
+    algo = config.algo
+    assert (algo.atoms, algo.critic_layer_norm, algo.temperature, algo.gamma) == chosen
+    assert config.replay.recency
+
+
+def test_a_temperature_that_is_not_learned_keeps_its_default():
     assert fitted(algo={"learn_temperature": False}).algo.temperature == 0.05
 
 
