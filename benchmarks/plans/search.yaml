@@ -12,6 +12,7 @@ tasks:
 variants:
   defaults: ""
   scalar-critic: --set algo.atoms=0
+  uniform-draws: --set replay.recent_rows=0
   one-critic: --set algo.critics=1
   dense-scaling: --set algo.sparse_obs=false
   steady-rate: --set algo.final_lr=null
