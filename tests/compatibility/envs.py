@@ -48,3 +48,25 @@ class Follow(gym.Env):
         if isinstance(self.observation_space, spaces.Dict):
             return parts
         return camera if self.observation_space is IMAGE else pose
+
+
+class Seek(Follow):
+    """`Follow` with a goal, which is reached where the first elements share their sign."""
+
+    def __init__(self, evaluation=False):
+        super().__init__(evaluation=evaluation)
+        self.observation_space = spaces.Dict(achieved_goal=VECTOR, desired_goal=VECTOR)
+
+    def compute_reward(self, achieved, desired, info):
+        return float(achieved[0] * desired[0] > 0) - info["toll"]
+
+    def reset(self, *, seed=None, options=None):
+        parts, info = super().reset(seed=seed)
+        self.goal = self.np_random.uniform(-5, 5, 3).astype(np.float32)
+        return {"achieved_goal": parts["pose"], "desired_goal": self.goal}, info
+
+    def step(self, action):
+        parts, _, terminated, truncated, _ = super().step(action)
+        pose, info = parts["pose"], {"toll": self.toll * (terminated or truncated)}
+        obs = {"achieved_goal": pose, "desired_goal": self.goal}
+        return obs, self.compute_reward(pose, self.goal, info), terminated, truncated, info

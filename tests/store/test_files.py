@@ -11,7 +11,7 @@ from repertory.store.journal import read_journal
 from tests.fuzzing import mutations
 from tests.system.support import ROOT
 
-STORED = ROOT / "tests" / "compatibility" / "format-1"
+STORED = ROOT / "tests" / "compatibility" / "838c2bc" / "sac"
 
 
 @pytest.mark.parametrize(

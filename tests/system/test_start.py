@@ -13,6 +13,7 @@ from tests.system.support import (
     COUNTER,
     IMPORTS,
     start,
+    train_inline,
 )
 
 
@@ -67,3 +68,17 @@ def test_a_worker_command_with_spaces_in_its_paths_keeps_its_arguments():
     (changed,) = shortened([given], ["-S", "/c d/client.py"])
     expected = [*worker[:2], "-S", "/c d/client.py", *worker[2:]]
     assert shlex.split(changed.partition("=")[2]) == expected
+
+
+def test_variables_give_the_token_and_the_folder_of_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REPERTORY_TOKEN", "a-long-secret")
+    monkeypatch.setenv("REPERTORY_RUNS_IN", str(tmp_path / "runs"))
+    tokens = set()
+    train_inline(
+        "mine",
+        lambda report: tokens.add((tmp_path / "runs/mine/token").read_text()),
+        run={"env_steps": 256},
+        learner={"graphs": False},
+    )
+    assert tokens == {"a-long-secret"}

@@ -1,0 +1,157 @@
+format: 2
+run:
+  dir: decqn
+  seed: 0
+  env_steps: 512
+  time_limit_s: null
+  time_limit_spans_resumes: false
+  stop_return: null
+  stop_success: null
+  resume: false
+  init_from: null
+  inline: true
+  defaults: fitted
+env:
+  id: tests.compatibility.envs:Follow
+  kwargs:
+    discrete: true
+  wrappers: []
+  frame_stack: 1
+  max_episode_steps: null
+  action_repeat: 1
+  pixels: null
+  critic_only: []
+  ignore: []
+  read_as: null
+  action_bounds: null
+  action_masks: true
+  info_keys: []
+  one_per_process: false
+  legacy_reading: false
+algo:
+  name: decqn
+  gamma: 0.99
+  n_step: 1
+  segments: false
+  standardize_rewards: false
+  batch_size: 16
+  hidden: [8]
+  activation: relu
+  initializer: fan_in
+  layer_norm: true
+  residual: false
+  random_shift: 0
+  memory: none
+  memory_size: 64
+  sequence_length: 32
+  burn_in: 8
+  policy: null
+  optimizer: adam
+  optimizer_kwargs: {}
+  lr: 0.01
+  final_lr: null
+  max_grad_norm: 5.0
+  loss: mse
+  tau: 0.02
+  target_period: 1
+  average_rate: 0.2
+  normalize_obs: true
+  sparse_obs: true
+  center_images: false
+  scale_rewards: true
+  beta: 0.4
+  beta_updates: 100000
+  atoms: 0
+  v_min: null
+  v_max: null
+  double: true
+  dueling: true
+  noisy: false
+  munchausen: 0.9
+  munchausen_temperature: 0.03
+  noisy_sigma: 0.5
+exploration:
+  kind: epsilon
+  scale: 1.0
+  final_scale: 0.05
+  decay_env_steps: 50000
+  scale_range: null
+  ou_theta: 0.15
+  hold_steps: 1
+  blend_env_steps: null
+  random_warmup: true
+actors:
+  cpus: 1.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+  count: 2
+  min_count: 1
+  max_count: 8
+  envs: 2
+  step_timeout_s: 60.0
+  absence_timeout_s: 86400.0
+replay:
+  shards: 1
+  addresses: []
+  capacity: 4096
+  warmup_rows: 64
+  prioritized: false
+  alpha: 0.5
+  recent_rows: 0
+  recent_share: 0.75
+  hindsight: 0
+  demos: []
+  demo_share: 0.5
+  save: null
+  cpus: 0.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+learner:
+  cpus: 1.0
+  gpus: 1.0
+  memory_gb: 0.0
+  labels: {}
+  device: auto
+  threads: auto
+  graphs: true
+  resident: auto
+  bf16: false
+  publish_every_s: 0.15
+pacing:
+  samples_per_insert: [4.0]
+eval:
+  episodes: 2
+  envs: 10
+  every_env_steps: 128
+  max_episode_steps: 10000
+  video_every_s: null
+  video_steps: 1000
+  cpus: 0.0
+  gpus: 0.0
+  memory_gb: 0.0
+  labels: {}
+checkpoint:
+  every_s: 30.0
+  replay_every_s: 300.0
+  keep: 3
+  policies: 24
+  mirror: null
+cluster:
+  address: null
+  host: null
+  ports: null
+  files: []
+  placement_timeout_s: 90.0
+  replacement_timeout_s: 1800.0
+  startup_timeout_s: 300.0
+  ping_timeout_s: 10.0
+  stall_timeout_s: 120.0
+  max_failures: 5
+  tls_certificate: null
+  tls_key: null
+metrics:
+  port: null
+  host: null
+  trackers: []
