@@ -4,12 +4,12 @@ from typing import Protocol
 
 import numpy as np
 
-from actors.adders.adder import Adder
-from actors.envs.environments import Environments
-from actors.exploration.explorer import Explorer
-from actors.policy_state import Policy, PolicyState
-from protos.data import Rows, count_bytes, count_rows
-from protos.spec import MASK
+from repertory.actors.adders.adder import Adder
+from repertory.actors.envs.environments import Environments
+from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.policy_state import Policy, PolicyState
+from repertory.protos.data import Rows, count_bytes, count_rows
+from repertory.protos.spec import MASK
 
 # A call costs the same up to a few hundred rows, and rows of images are large.
 ROWS_PER_SEND = 512

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from actors.envs.environments import Environments
-from actors.envs.episodes import Episode, TaskReport
-from actors.policy_state import Policy, PolicyState
+from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.episodes import Episode, TaskReport
+from repertory.actors.policy_state import Policy, PolicyState
 
 AT_A_BOUND = 0.99
 

@@ -4,8 +4,8 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from actors.envs.environments import Step
-from protos.data import Arrays
+from repertory.actors.envs.environments import Step
+from repertory.protos.data import Arrays
 
 
 class Policy(Protocol):

@@ -9,13 +9,13 @@ from typing import cast
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
-from actors.envs.copies import Purpose
-from actors.envs.environments import Environments, Expected
-from actors.envs.offscreen import prepare_offscreen
-from actors.policy_state import Policy, PolicyState
-from actors.settings import EnvSettings
-from protos.support.errors import InputError
-from protos.support.extras import missing_extra, require
+from repertory.actors.envs.copies import Purpose
+from repertory.actors.envs.environments import Environments, Expected
+from repertory.actors.envs.offscreen import prepare_offscreen
+from repertory.actors.policy_state import Policy, PolicyState
+from repertory.actors.settings import EnvSettings
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.extras import missing_extra, require
 
 # Each container's codec and pixel format.
 FORMATS = {"mp4": ("h264", "yuv420p"), "webm": ("vp9", "yuv420p"), "gif": ("gif", "rgb8")}

@@ -10,9 +10,9 @@ from benchmarks.made_up import resident_replay
 from benchmarks.report import report
 from benchmarks.shards import ACCESS, shard
 from benchmarks.timing import rates
-from learner.learner import Learner
-from protos.data import Weights
 from repertory import load_config
+from repertory.learner.learner import Learner
+from repertory.protos.data import Weights
 from repertory.roles.actor import ActorRole
 from repertory.roles.messages import RolloutOrder
 from repertory.roles.plan import Plan

@@ -18,9 +18,9 @@ import numpy as np
 
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun, fresh_return
-from protos.data import Rows, concatenate
-from protos.transport import Access
-from replay_server.client.links import RemoteLink
+from repertory.protos.data import Rows, concatenate
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import RemoteLink
 
 ROLES = ("actor", "shard", "learner", "evaluator")
 EPISODES = 200

@@ -15,21 +15,21 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from actors.envs.episodes import Episode
 from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import eventually
 from benchmarks.shards import cheetah_rows
-from protos.spec import Task
 from repertory import load_config
+from repertory.actors.envs.episodes import Episode
 from repertory.backends.ray.embedded import embedded_ray
 from repertory.driver.assembly import Assembly
 from repertory.driver.distributed import run_distributed
 from repertory.driver.run import Run
 from repertory.driver.signals import SignalWatch
+from repertory.protos.spec import Task
+from repertory.replay_server.client.links import RemoteLink
 from repertory.roles.messages import Answer, Identity, RolloutOrder, RolloutReport
 from repertory.store.directory import RunDirectory
-from replay_server.client.links import RemoteLink
 
 STEPS_PER_S, EPISODES_PER_TURN, INSERTS_PER_TURN = 10_000, 10, 20
 SETTINGS = {

@@ -14,12 +14,12 @@ from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report
 from benchmarks.runs import eventually
 from benchmarks.shards import ACCESS, cheetah_rows, shard
-from learner.sources.device_copy import CopyPlan, DeviceCopy
-from protos.data import count_bytes
-from protos.rows import Schema
-from replay_server.client.links import RemoteLink
-from replay_server.client.tails import TailReader
-from replay_server.client.writer import ReplayWriter
+from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
+from repertory.protos.data import count_bytes
+from repertory.protos.rows import Schema
+from repertory.replay_server.client.links import RemoteLink
+from repertory.replay_server.client.tails import TailReader
+from repertory.replay_server.client.writer import ReplayWriter
 
 WRITERS, ROUNDS, INSERT_ROWS, WAIT_S = 256, 16, 512, 120
 ROWS, ACTOR_STEPS_PER_S = WRITERS * ROUNDS * INSERT_ROWS, 10_000

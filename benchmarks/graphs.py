@@ -15,10 +15,10 @@ import torch
 from benchmarks.made_up import ATARI, HALF_CHEETAH, HUMANOID, resident_replay, with_actions
 from benchmarks.report import report
 from benchmarks.timing import rates
-from learner.algorithms import ALGORITHMS
-from learner.learner import GPU_LAUNCH_UPDATES, Learner
-from learner.recording.update import TOLERANCE
-from protos.spec import EnvSpec
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.learner import GPU_LAUNCH_UPDATES, Learner
+from repertory.learner.recording.update import TOLERANCE
+from repertory.protos.spec import EnvSpec
 
 # A long launch, and then each kind of single update.
 CHECKED_UPDATES = GPU_LAUNCH_UPDATES + 2

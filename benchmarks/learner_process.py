@@ -12,21 +12,21 @@ import time
 import numpy as np
 import torch
 
-from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
-from protos.transport import Access
 from repertory import Config
-from replay_server.shard import Shard
+from repertory.protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
+from repertory.protos.transport import Access
+from repertory.replay_server.shard import Shard
 
 try:
+    from repertory.replay_server.client.links import LocalLink
     from repertory.roles.learner import LearnerRole
     from repertory.roles.messages import LearningOrder
     from repertory.roles.plan import Plan
-    from replay_server.client.links import LocalLink
 except ImportError:  # The first release has them elsewhere.
+    from repertory.replay_server.links import LocalLink
     from repertory.runtime.messages import LearningOrder
     from repertory.runtime.plan import Plan
     from repertory.runtime.roles.learner import LearnerRole
-    from replay_server.links import LocalLink
 
 OBS, ACTIONS, ROWS = 17, 6, 100_000
 

@@ -23,8 +23,8 @@ from benchmarks import learner_process, release
 from benchmarks.learner_process import ACTIONS, OBS, ROWS, make_role
 from benchmarks.report import report
 from benchmarks.timing import cpu_timed, rates, repeat
-from learner.recording.tape import Tape, find_target, record
 from repertory import Config
+from repertory.learner.recording.tape import Tape, find_target, record
 from repertory.roles.messages import LearningOrder
 
 ROOT = Path(__file__).parent.parent

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from benchmarks import runs
 from benchmarks.report import RESULTS, report, scratch_run
 from repertory import load_curves, plotting
-from replay_server.settings import ReplaySettings
+from repertory.replay_server.settings import ReplaySettings
 
 
 class Case(NamedTuple):

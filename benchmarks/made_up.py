@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from learner.sources.device_copy import CopyPlan, DeviceCopy
-from learner.sources.resident import ResidentReplay
-from protos.actions import NestedActions
-from protos.data import Recency, ReplayCopy, Tail
-from protos.rows import Schema
-from protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
+from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
+from repertory.learner.sources.resident import ResidentReplay
+from repertory.protos.actions import NestedActions
+from repertory.protos.data import Recency, ReplayCopy, Tail
+from repertory.protos.rows import Schema
+from repertory.protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
 
 
 def _robot(observations: int, actions: int) -> EnvSpec:

@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from actors.datasets.recording import play_episode, write_dataset
-from actors.envs.spaces import describe
-from actors.settings import EnvSettings
+from repertory.actors.datasets.recording import play_episode, write_dataset
+from repertory.actors.envs.spaces import describe
+from repertory.actors.settings import EnvSettings
 
 MAP = ["#######", "#r....#", "#####.#", "#.....#", "#.#####", "#....g#", "#######"]
 # The corners of the way, by row and column.

@@ -12,17 +12,17 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from actors.actor import Actor
 from benchmarks import actor
 from benchmarks.replay import CALL_ROWS, MILLION, ROWS, SEQUENCE
 from benchmarks.report import report
 from benchmarks.shards import shard
 from benchmarks.timing import rates, repeat
-from learner.acting import RolloutPolicy
-from protos import replay_pb2 as pb
-from protos.codec import read_rows, write_rows
-from protos.support.heap import keep_freed_memory
-from replay_server.shard import Shard
+from repertory.actors.actor import Actor
+from repertory.learner.acting import RolloutPolicy
+from repertory.protos import replay_pb2 as pb
+from repertory.protos.codec import read_rows, write_rows
+from repertory.protos.support.heap import keep_freed_memory
+from repertory.replay_server.shard import Shard
 
 ENVS, ROUNDS, PARTS = 32, 2000, 6
 

@@ -20,9 +20,9 @@ import numpy as np
 from benchmarks.report import report
 from benchmarks.shards import cheetah_rows, served, shard
 from benchmarks.timing import rates
-from protos.data import count_bytes
-from protos.support.heap import keep_freed_memory
-from replay_server.client.links import RemoteLink
+from repertory.protos.data import count_bytes
+from repertory.protos.support.heap import keep_freed_memory
+from repertory.replay_server.client.links import RemoteLink
 
 CALL_ROWS, MILLION = 4096, 1_000_000
 ROWS = cheetah_rows(CALL_ROWS)

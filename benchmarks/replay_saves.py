@@ -14,10 +14,10 @@ import numpy as np
 from benchmarks.noise_env import ROW_BYTES
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun, eventually, source_of
-from protos.transport import Access
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import RemoteLink
 from repertory.store.replay_chunks import read_batches
 from repertory.store.replay_manifest import MANIFEST, count, newest, read_manifest
-from replay_server.client.links import RemoteLink
 
 ARGUMENTS = (
     "--env benchmarks.noise_env:Noise --algo td3 --actors 1 --shards 2 --resume "

@@ -13,19 +13,19 @@ import numpy as np
 import psutil
 import torch
 
-from actors.adders.n_step import NStepAdder
-from actors.envs.environments import Step
 from benchmarks import release
 from benchmarks.made_up import ATARI, HALF_CHEETAH, made_up_tail
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun
-from learner.sources.device_copy import CopyPlan, DeviceCopy
-from protos.data import Rows, count_rows
-from protos.rows import Schema
-from protos.support.settings import ReturnSettings
-from replay_server.client.links import LocalLink
-from replay_server.client.tails import TailReader
-from replay_server.shard import Shard
+from repertory.actors.adders.n_step import NStepAdder
+from repertory.actors.envs.environments import Step
+from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
+from repertory.protos.data import Rows, count_rows
+from repertory.protos.rows import Schema
+from repertory.protos.support.settings import ReturnSettings
+from repertory.replay_server.client.links import LocalLink
+from repertory.replay_server.client.tails import TailReader
+from repertory.replay_server.shard import Shard
 
 SHARDS, ALPHA = 2, 0.5
 ATARI_ENVS, ATARI_EPISODE_STEPS, ATARI_STEPS_PER_SEND = 16, 200, 8

@@ -10,9 +10,9 @@ import psutil
 
 from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.runs import COMMAND
-from protos.data import Rows, blank_rows
-from protos.transport import Access
-from replay_server.client.links import RemoteLink
+from repertory.protos.data import Rows, blank_rows
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import RemoteLink
 
 ACCESS = Access("benchmark")
 

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithms import find_entry
-from learner.networks.memory import Memory, RecurrentPolicy
-from learner.networks.pixels import EncodedPolicy, SharedEncoder
-from learner.networks.users import import_networks
-from learner.recording.python_values import users_modules
-from learner.recording.tape import Replay, find_target, record
-from learner.scaling import ObservationScaler
-from learner.settings import AlgorithmSettings
-from learner.sizes import encoded, sequence_layout
-from learner.torch_state import seeded_initializers, torch_defaults
-from protos.data import Arrays
-from protos.spec import MASK, NOISE, STATE, EnvSpec
-from protos.support.errors import InputError
+from repertory.learner.algorithms import find_entry
+from repertory.learner.networks.memory import Memory, RecurrentPolicy
+from repertory.learner.networks.pixels import EncodedPolicy, SharedEncoder
+from repertory.learner.networks.users import import_networks
+from repertory.learner.recording.python_values import users_modules
+from repertory.learner.recording.tape import Replay, find_target, record
+from repertory.learner.scaling import ObservationScaler
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.sizes import encoded, sequence_layout
+from repertory.learner.torch_state import seeded_initializers, torch_defaults
+from repertory.protos.data import Arrays
+from repertory.protos.spec import MASK, NOISE, STATE, EnvSpec
+from repertory.protos.support.errors import InputError
 
 
 def load_tensors(tensors: dict[str, Tensor], arrays: Arrays) -> None:

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from learner.networks import PolicyNetwork
-from learner.networks.layers import Observation
-from learner.settings import AlgorithmSettings
-from learner.trainable import Trainable
-from protos.actions import ActionKind
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
+from repertory.learner.networks import PolicyNetwork
+from repertory.learner.networks.layers import Observation
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.trainable import Trainable
+from repertory.protos.actions import ActionKind
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
 
 Metrics = dict[str, Tensor]
 

@@ -8,18 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithm import Due, Metrics, Outcome
-from learner.errors import DivergedError
-from learner.parts import LOOSE, Parts
-from learner.precision import Bfloat16Products
-from learner.recording.python_values import ValueWatch, global_random_state, is_users, users_modules
-from learner.recording.update import Launch, RecordedUpdates
-from learner.settings import AlgorithmSettings
-from learner.sizes import MAX_RECORDING_BYTES, footprint
-from learner.sources.source import BatchSource, Survey, importance_weights
-from protos.data import Arrays
-from protos.rows import by_role
-from protos.spec import EnvSpec
+from repertory.learner.algorithm import Due, Metrics, Outcome
+from repertory.learner.errors import DivergedError
+from repertory.learner.parts import LOOSE, Parts
+from repertory.learner.precision import Bfloat16Products
+from repertory.learner.recording.python_values import (
+    ValueWatch,
+    global_random_state,
+    is_users,
+    users_modules,
+)
+from repertory.learner.recording.update import Launch, RecordedUpdates
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.sizes import MAX_RECORDING_BYTES, footprint
+from repertory.learner.sources.source import BatchSource, Survey, importance_weights
+from repertory.protos.data import Arrays
+from repertory.protos.rows import by_role
+from repertory.protos.spec import EnvSpec
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
 GPU_LAUNCH_UPDATES = 8

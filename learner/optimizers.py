@@ -8,8 +8,8 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, ValidationError
 from torch import Tensor
 
-from learner.settings import AlgorithmSettings
-from protos.support.errors import InputError
+from repertory.learner.settings import AlgorithmSettings
+from repertory.protos.support.errors import InputError
 
 _TORCH_OPTIMIZERS = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 # One launch of the CUDA kernel takes up to 36 tensors, and a block takes 2,048 elements at once.

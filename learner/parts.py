@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from learner.acting import load_tensors, prefixed
-from learner.algorithm import Batch, Context
-from learner.algorithms import ALGORITHMS, find_entry
-from learner.networks.layers import Observation
-from learner.networks.memory import Memory
-from learner.networks.pixels import SharedEncoder, randomly_shifted
-from learner.scaling import ObservationScaler, RewardScaler
-from learner.sequences import Sequences
-from learner.settings import AlgorithmSettings, CriticSettings
-from learner.sizes import encoded, sequence_layout
-from learner.torch_state import seeded_initializers
-from learner.trainable import Follower, Trainable
-from protos.data import Arrays
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
+from repertory.learner.acting import load_tensors, prefixed
+from repertory.learner.algorithm import Batch, Context
+from repertory.learner.algorithms import ALGORITHMS, find_entry
+from repertory.learner.networks.layers import Observation
+from repertory.learner.networks.memory import Memory
+from repertory.learner.networks.pixels import SharedEncoder, randomly_shifted
+from repertory.learner.scaling import ObservationScaler, RewardScaler
+from repertory.learner.sequences import Sequences
+from repertory.learner.settings import AlgorithmSettings, CriticSettings
+from repertory.learner.sizes import encoded, sequence_layout
+from repertory.learner.torch_state import seeded_initializers
+from repertory.learner.trainable import Follower, Trainable
+from repertory.protos.data import Arrays
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
 
 # Ends the stored name of a bare tensor, which may be infinite on purpose.
 LOOSE = "loose"

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learner.algorithm import Batch
-from learner.networks.layers import Observation
-from learner.networks.memory import Memory
-from protos.rows import SequenceLayout
-from protos.spec import VECTOR
+from repertory.learner.algorithm import Batch
+from repertory.learner.networks.layers import Observation
+from repertory.learner.networks.memory import Memory
+from repertory.protos.rows import SequenceLayout
+from repertory.protos.spec import VECTOR
 
 # A sequence's priority is this share of its largest error, and the rest of its mean, as in R2D2.
 LARGEST_ERROR_SHARE = 0.9

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from protos.support.settings import (
+from repertory.protos.support.settings import (
     AsKeyword,
     AsList,
     Count,

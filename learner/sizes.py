@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from learner.settings import (
+from repertory.learner.settings import (
     AlgorithmSettings,
     CriticSettings,
     DDPGSettings,
@@ -13,8 +13,8 @@ from learner.settings import (
     HybridSACSettings,
     SACSettings,
 )
-from protos.rows import Schema, SequenceLayout, stride_of
-from protos.spec import VECTOR, EnvSpec, Leaf, Shapes
+from repertory.protos.rows import Schema, SequenceLayout, stride_of
+from repertory.protos.spec import VECTOR, EnvSpec, Leaf, Shapes
 
 FLOAT_BYTES = 4
 # A recording keeps every intermediate result, and its check copies the state twice: up to about

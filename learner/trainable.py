@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from learner.optimizers import make_optimizer
-from learner.settings import AlgorithmSettings
-from protos.support.errors import InputError
+from repertory.learner.optimizers import make_optimizer
+from repertory.learner.settings import AlgorithmSettings
+from repertory.protos.support.errors import InputError
 
 
 def _flatten(module: nn.Module) -> Tensor:

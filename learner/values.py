@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from learner.algorithm import Batch, Metrics
-from learner.losses import project, td_loss
-from learner.settings import CategoricalSettings
+from repertory.learner.algorithm import Batch, Metrics
+from repertory.learner.losses import project, td_loss
+from repertory.learner.settings import CategoricalSettings
 
 # The range of a task whose warm-up saw no reward at all.
 BLIND_RANGE = (-1.0, 1.0)

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from learner.networks.users import import_networks
-from learner.parts import Parts
-from learner.settings import AlgorithmSettings
-from learner.torch_state import torch_defaults
-from protos.data import Arrays
-from protos.spec import EnvSpec
+from repertory.learner.networks.users import import_networks
+from repertory.learner.parts import Parts
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.torch_state import torch_defaults
+from repertory.protos.data import Arrays
+from repertory.protos.spec import EnvSpec
 
 
 class StoredCritic:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
-from protos.data import Rows
-from protos.replay_pb2 import Array, Column
+from repertory.protos.data import Rows
+from repertory.protos.replay_pb2 import Array, Column
 
 DTYPES = {
     name: np.dtype(name).newbyteorder("<") for name in ("float32", "float64", "int64", "uint8")

@@ -2,7 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
-from protos import control_pb2 as protos_dot_control__pb2
+from repertory.protos import control_pb2 as repertory_dot_protos_dot_control__pb2
 
 
 class ControlStub(object):
@@ -21,23 +21,23 @@ class ControlStub(object):
         """
         self.Status = channel.unary_unary(
                 '/repertory.v1.Control/Status',
-                request_serializer=protos_dot_control__pb2.StatusRequest.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.StatusReply.FromString,
+                request_serializer=repertory_dot_protos_dot_control__pb2.StatusRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
                 )
         self.Scale = channel.unary_unary(
                 '/repertory.v1.Control/Scale',
-                request_serializer=protos_dot_control__pb2.ScaleRequest.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.StatusReply.FromString,
+                request_serializer=repertory_dot_protos_dot_control__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
                 )
         self.Noise = channel.unary_unary(
                 '/repertory.v1.Control/Noise',
-                request_serializer=protos_dot_control__pb2.NoiseRequest.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.StatusReply.FromString,
+                request_serializer=repertory_dot_protos_dot_control__pb2.NoiseRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
                 )
         self.Stop = channel.unary_unary(
                 '/repertory.v1.Control/Stop',
-                request_serializer=protos_dot_control__pb2.StopRequest.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.StatusReply.FromString,
+                request_serializer=repertory_dot_protos_dot_control__pb2.StopRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
                 )
 
 
@@ -81,23 +81,23 @@ def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
-                    request_deserializer=protos_dot_control__pb2.StatusRequest.FromString,
-                    response_serializer=protos_dot_control__pb2.StatusReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_control__pb2.StatusRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_control__pb2.StatusReply.SerializeToString,
             ),
             'Scale': grpc.unary_unary_rpc_method_handler(
                     servicer.Scale,
-                    request_deserializer=protos_dot_control__pb2.ScaleRequest.FromString,
-                    response_serializer=protos_dot_control__pb2.StatusReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_control__pb2.ScaleRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_control__pb2.StatusReply.SerializeToString,
             ),
             'Noise': grpc.unary_unary_rpc_method_handler(
                     servicer.Noise,
-                    request_deserializer=protos_dot_control__pb2.NoiseRequest.FromString,
-                    response_serializer=protos_dot_control__pb2.StatusReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_control__pb2.NoiseRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_control__pb2.StatusReply.SerializeToString,
             ),
             'Stop': grpc.unary_unary_rpc_method_handler(
                     servicer.Stop,
-                    request_deserializer=protos_dot_control__pb2.StopRequest.FromString,
-                    response_serializer=protos_dot_control__pb2.StatusReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_control__pb2.StopRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_control__pb2.StatusReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -126,8 +126,8 @@ class Control(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Status',
-            protos_dot_control__pb2.StatusRequest.SerializeToString,
-            protos_dot_control__pb2.StatusReply.FromString,
+            repertory_dot_protos_dot_control__pb2.StatusRequest.SerializeToString,
+            repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -143,8 +143,8 @@ class Control(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Scale',
-            protos_dot_control__pb2.ScaleRequest.SerializeToString,
-            protos_dot_control__pb2.StatusReply.FromString,
+            repertory_dot_protos_dot_control__pb2.ScaleRequest.SerializeToString,
+            repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -160,8 +160,8 @@ class Control(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Noise',
-            protos_dot_control__pb2.NoiseRequest.SerializeToString,
-            protos_dot_control__pb2.StatusReply.FromString,
+            repertory_dot_protos_dot_control__pb2.NoiseRequest.SerializeToString,
+            repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -177,7 +177,7 @@ class Control(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Stop',
-            protos_dot_control__pb2.StopRequest.SerializeToString,
-            protos_dot_control__pb2.StatusReply.FromString,
+            repertory_dot_protos_dot_control__pb2.StopRequest.SerializeToString,
+            repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from protos.rows import Schema
-from protos.spec import EnvSpec
+from repertory.protos.rows import Schema
+from repertory.protos.spec import EnvSpec
 
 # Every row stays reachable, and no sum overflows.
 MIN_PRIORITY, MAX_PRIORITY = 1e-8, 1e30

@@ -1,4 +1,4 @@
-from protos import replay_pb2 as _replay_pb2
+from repertory.protos import replay_pb2 as _replay_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message

@@ -2,7 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
-from protos import gateway_pb2 as protos_dot_gateway__pb2
+from repertory.protos import gateway_pb2 as repertory_dot_protos_dot_gateway__pb2
 
 
 class GatewayStub(object):
@@ -21,18 +21,18 @@ class GatewayStub(object):
         """
         self.Describe = channel.unary_unary(
                 '/repertory.v1.Gateway/Describe',
-                request_serializer=protos_dot_gateway__pb2.DescribeRequest.SerializeToString,
-                response_deserializer=protos_dot_gateway__pb2.DescribeReply.FromString,
+                request_serializer=repertory_dot_protos_dot_gateway__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_gateway__pb2.DescribeReply.FromString,
                 )
         self.Join = channel.unary_unary(
                 '/repertory.v1.Gateway/Join',
-                request_serializer=protos_dot_gateway__pb2.JoinRequest.SerializeToString,
-                response_deserializer=protos_dot_gateway__pb2.JoinReply.FromString,
+                request_serializer=repertory_dot_protos_dot_gateway__pb2.JoinRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_gateway__pb2.JoinReply.FromString,
                 )
         self.Exchange = channel.unary_unary(
                 '/repertory.v1.Gateway/Exchange',
-                request_serializer=protos_dot_gateway__pb2.ExchangeRequest.SerializeToString,
-                response_deserializer=protos_dot_gateway__pb2.ExchangeReply.FromString,
+                request_serializer=repertory_dot_protos_dot_gateway__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_gateway__pb2.ExchangeReply.FromString,
                 )
 
 
@@ -71,18 +71,18 @@ def add_GatewayServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
-                    request_deserializer=protos_dot_gateway__pb2.DescribeRequest.FromString,
-                    response_serializer=protos_dot_gateway__pb2.DescribeReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_gateway__pb2.DescribeRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_gateway__pb2.DescribeReply.SerializeToString,
             ),
             'Join': grpc.unary_unary_rpc_method_handler(
                     servicer.Join,
-                    request_deserializer=protos_dot_gateway__pb2.JoinRequest.FromString,
-                    response_serializer=protos_dot_gateway__pb2.JoinReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_gateway__pb2.JoinRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_gateway__pb2.JoinReply.SerializeToString,
             ),
             'Exchange': grpc.unary_unary_rpc_method_handler(
                     servicer.Exchange,
-                    request_deserializer=protos_dot_gateway__pb2.ExchangeRequest.FromString,
-                    response_serializer=protos_dot_gateway__pb2.ExchangeReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_gateway__pb2.ExchangeRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_gateway__pb2.ExchangeReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -111,8 +111,8 @@ class Gateway(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Gateway/Describe',
-            protos_dot_gateway__pb2.DescribeRequest.SerializeToString,
-            protos_dot_gateway__pb2.DescribeReply.FromString,
+            repertory_dot_protos_dot_gateway__pb2.DescribeRequest.SerializeToString,
+            repertory_dot_protos_dot_gateway__pb2.DescribeReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -128,8 +128,8 @@ class Gateway(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Gateway/Join',
-            protos_dot_gateway__pb2.JoinRequest.SerializeToString,
-            protos_dot_gateway__pb2.JoinReply.FromString,
+            repertory_dot_protos_dot_gateway__pb2.JoinRequest.SerializeToString,
+            repertory_dot_protos_dot_gateway__pb2.JoinReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -145,7 +145,7 @@ class Gateway(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Gateway/Exchange',
-            protos_dot_gateway__pb2.ExchangeRequest.SerializeToString,
-            protos_dot_gateway__pb2.ExchangeReply.FromString,
+            repertory_dot_protos_dot_gateway__pb2.ExchangeRequest.SerializeToString,
+            repertory_dot_protos_dot_gateway__pb2.ExchangeReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -2,7 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
-from protos import replay_pb2 as protos_dot_replay__pb2
+from repertory.protos import replay_pb2 as repertory_dot_protos_dot_replay__pb2
 
 
 class ReplayStub(object):
@@ -21,43 +21,43 @@ class ReplayStub(object):
         """
         self.Insert = channel.unary_unary(
                 '/repertory.v1.Replay/Insert',
-                request_serializer=protos_dot_replay__pb2.InsertRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.ShardStats.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.InsertRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.ShardStats.FromString,
                 )
         self.Sample = channel.unary_unary(
                 '/repertory.v1.Replay/Sample',
-                request_serializer=protos_dot_replay__pb2.SampleRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.SampleReply.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.SampleRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.SampleReply.FromString,
                 )
         self.UpdatePriorities = channel.unary_unary(
                 '/repertory.v1.Replay/UpdatePriorities',
-                request_serializer=protos_dot_replay__pb2.UpdatePrioritiesRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.ShardStats.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.UpdatePrioritiesRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.ShardStats.FromString,
                 )
         self.Export = channel.unary_unary(
                 '/repertory.v1.Replay/Export',
-                request_serializer=protos_dot_replay__pb2.ExportRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.ExportReply.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.ExportRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.ExportReply.FromString,
                 )
         self.Priorities = channel.unary_unary(
                 '/repertory.v1.Replay/Priorities',
-                request_serializer=protos_dot_replay__pb2.ExportRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.ExportReply.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.ExportRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.ExportReply.FromString,
                 )
         self.Follow = channel.unary_unary(
                 '/repertory.v1.Replay/Follow',
-                request_serializer=protos_dot_replay__pb2.FollowRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.FollowReply.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.FollowRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.FollowReply.FromString,
                 )
         self.Frames = channel.unary_unary(
                 '/repertory.v1.Replay/Frames',
-                request_serializer=protos_dot_replay__pb2.FramesRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.FramesReply.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.FramesRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.FramesReply.FromString,
                 )
         self.Stats = channel.unary_unary(
                 '/repertory.v1.Replay/Stats',
-                request_serializer=protos_dot_replay__pb2.StatsRequest.SerializeToString,
-                response_deserializer=protos_dot_replay__pb2.ShardStats.FromString,
+                request_serializer=repertory_dot_protos_dot_replay__pb2.StatsRequest.SerializeToString,
+                response_deserializer=repertory_dot_protos_dot_replay__pb2.ShardStats.FromString,
                 )
 
 
@@ -132,43 +132,43 @@ def add_ReplayServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Insert': grpc.unary_unary_rpc_method_handler(
                     servicer.Insert,
-                    request_deserializer=protos_dot_replay__pb2.InsertRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.ShardStats.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.InsertRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.ShardStats.SerializeToString,
             ),
             'Sample': grpc.unary_unary_rpc_method_handler(
                     servicer.Sample,
-                    request_deserializer=protos_dot_replay__pb2.SampleRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.SampleReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.SampleRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.SampleReply.SerializeToString,
             ),
             'UpdatePriorities': grpc.unary_unary_rpc_method_handler(
                     servicer.UpdatePriorities,
-                    request_deserializer=protos_dot_replay__pb2.UpdatePrioritiesRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.ShardStats.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.UpdatePrioritiesRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.ShardStats.SerializeToString,
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
-                    request_deserializer=protos_dot_replay__pb2.ExportRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.ExportReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.ExportRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.ExportReply.SerializeToString,
             ),
             'Priorities': grpc.unary_unary_rpc_method_handler(
                     servicer.Priorities,
-                    request_deserializer=protos_dot_replay__pb2.ExportRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.ExportReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.ExportRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.ExportReply.SerializeToString,
             ),
             'Follow': grpc.unary_unary_rpc_method_handler(
                     servicer.Follow,
-                    request_deserializer=protos_dot_replay__pb2.FollowRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.FollowReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.FollowRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.FollowReply.SerializeToString,
             ),
             'Frames': grpc.unary_unary_rpc_method_handler(
                     servicer.Frames,
-                    request_deserializer=protos_dot_replay__pb2.FramesRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.FramesReply.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.FramesRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.FramesReply.SerializeToString,
             ),
             'Stats': grpc.unary_unary_rpc_method_handler(
                     servicer.Stats,
-                    request_deserializer=protos_dot_replay__pb2.StatsRequest.FromString,
-                    response_serializer=protos_dot_replay__pb2.ShardStats.SerializeToString,
+                    request_deserializer=repertory_dot_protos_dot_replay__pb2.StatsRequest.FromString,
+                    response_serializer=repertory_dot_protos_dot_replay__pb2.ShardStats.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -197,8 +197,8 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Insert',
-            protos_dot_replay__pb2.InsertRequest.SerializeToString,
-            protos_dot_replay__pb2.ShardStats.FromString,
+            repertory_dot_protos_dot_replay__pb2.InsertRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.ShardStats.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -214,8 +214,8 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Sample',
-            protos_dot_replay__pb2.SampleRequest.SerializeToString,
-            protos_dot_replay__pb2.SampleReply.FromString,
+            repertory_dot_protos_dot_replay__pb2.SampleRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.SampleReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -231,8 +231,8 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/UpdatePriorities',
-            protos_dot_replay__pb2.UpdatePrioritiesRequest.SerializeToString,
-            protos_dot_replay__pb2.ShardStats.FromString,
+            repertory_dot_protos_dot_replay__pb2.UpdatePrioritiesRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.ShardStats.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -248,8 +248,8 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Export',
-            protos_dot_replay__pb2.ExportRequest.SerializeToString,
-            protos_dot_replay__pb2.ExportReply.FromString,
+            repertory_dot_protos_dot_replay__pb2.ExportRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.ExportReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -265,8 +265,8 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Priorities',
-            protos_dot_replay__pb2.ExportRequest.SerializeToString,
-            protos_dot_replay__pb2.ExportReply.FromString,
+            repertory_dot_protos_dot_replay__pb2.ExportRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.ExportReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -282,8 +282,8 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Follow',
-            protos_dot_replay__pb2.FollowRequest.SerializeToString,
-            protos_dot_replay__pb2.FollowReply.FromString,
+            repertory_dot_protos_dot_replay__pb2.FollowRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.FollowReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -299,8 +299,8 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Frames',
-            protos_dot_replay__pb2.FramesRequest.SerializeToString,
-            protos_dot_replay__pb2.FramesReply.FromString,
+            repertory_dot_protos_dot_replay__pb2.FramesRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.FramesReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -316,7 +316,7 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/repertory.v1.Replay/Stats',
-            protos_dot_replay__pb2.StatsRequest.SerializeToString,
-            protos_dot_replay__pb2.ShardStats.FromString,
+            repertory_dot_protos_dot_replay__pb2.StatsRequest.SerializeToString,
+            repertory_dot_protos_dot_replay__pb2.ShardStats.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

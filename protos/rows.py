@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from protos.spec import MASK, DiscreteActions, EnvSpec
+from repertory.protos.spec import MASK, DiscreteActions, EnvSpec
 
 T = TypeVar("T")
 

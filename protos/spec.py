@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import PositiveInt
 
-from protos.actions import Actions, BoxActions, DiscreteActions, Frozen, Path, subscripts
+from repertory.protos.actions import Actions, BoxActions, DiscreteActions, Frozen, Path, subscripts
 
 __all__ = ["BoxActions", "DiscreteActions", "EnvSpec", "Layout", "Leaf", "MaskSource", "Shapes"]
 

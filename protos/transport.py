@@ -12,8 +12,8 @@ from typing import Any
 
 import grpc
 
-from protos.support.errors import InputError
-from protos.support.heap import keep_freed_memory
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.heap import keep_freed_memory
 
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_CONCURRENT_CALLS = 8192

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from protos.actions import ActionPart, BoxActions, action_parts, subscripts
-from protos.spec import EnvSpec, Leaf
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
+from repertory.protos.actions import ActionPart, BoxActions, action_parts, subscripts
+from repertory.protos.spec import EnvSpec, Leaf
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
 
 MAX_LINES = 6
 _MAX_LISTED = 8

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from actors.evaluator import Evaluation
-    from protos.support.errors import InputError
+    from repertory.actors.evaluator import Evaluation
     from repertory.config.loading import load_config
     from repertory.config.schema import Config
     from repertory.errors import RunFailedError
     from repertory.export import export_onnx
     from repertory.plotting import plot
     from repertory.policy import Policy, evaluate, load_policy, record_dataset, record_video
+    from repertory.protos.support.errors import InputError
     from repertory.result import (
         Curve,
         Curves,
@@ -52,10 +52,10 @@ _HOMES = {
     "Config": "repertory.config.schema",
     "Curve": "repertory.result",
     "Curves": "repertory.result",
-    "Evaluation": "actors.evaluator",
+    "Evaluation": "repertory.actors.evaluator",
     "EvaluationReport": "repertory.result",
     "Group": "repertory.studies.comparison",
-    "InputError": "protos.support.errors",
+    "InputError": "repertory.protos.support.errors",
     "Policy": "repertory.policy",
     "Result": "repertory.result",
     "RunFailedError": "repertory.errors",
@@ -80,8 +80,4 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'repertory' has no attribute {name!r}")
-    from repertory.shadowing import find_shadow
-
-    if problem := find_shadow():
-        raise ImportError(problem)
     return getattr(import_module(_HOMES[name]), name)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from actors.adders.adder import Adder
-from actors.adders.hindsight import HindsightAdder
-from actors.adders.n_step import NStepAdder
-from actors.adders.sequences import SequenceAdder
-from actors.envs.environments import Environments
-from learner.sizes import sequence_layout
-from protos.spec import EnvSpec
+from repertory.actors.adders.adder import Adder
+from repertory.actors.adders.hindsight import HindsightAdder
+from repertory.actors.adders.n_step import NStepAdder
+from repertory.actors.adders.sequences import SequenceAdder
+from repertory.actors.envs.environments import Environments
 from repertory.config.schema import Config
+from repertory.learner.sizes import sequence_layout
+from repertory.protos.spec import EnvSpec
 
 
 def plain_adder(config: Config, spec: EnvSpec, streams: int) -> Adder:

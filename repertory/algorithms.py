@@ -3,17 +3,17 @@
 docs/own-algorithm.md describes them, and examples/tqc.py uses them.
 """
 
-from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
-from learner.algorithms.actor_critic import ActorCritic
-from learner.algorithms.ddpg import DDPG
-from learner.algorithms.dqn import DQN
-from learner.algorithms.hybrid_sac import HybridSAC
-from learner.algorithms.sac import SAC, GaussianPolicy, LogTemperature
-from learner.algorithms.td3 import TD3
-from learner.losses import squashed_gaussian, td_loss
-from learner.networks import DeterministicPolicy, PolicyNetwork, critics, policy_body
-from learner.networks.layers import Observation, policy_view
-from learner.settings import (
+from repertory.learner.algorithm import Algorithm, Batch, Context, Due, Outcome
+from repertory.learner.algorithms.actor_critic import ActorCritic
+from repertory.learner.algorithms.ddpg import DDPG
+from repertory.learner.algorithms.dqn import DQN
+from repertory.learner.algorithms.hybrid_sac import HybridSAC
+from repertory.learner.algorithms.sac import SAC, GaussianPolicy, LogTemperature
+from repertory.learner.algorithms.td3 import TD3
+from repertory.learner.losses import squashed_gaussian, td_loss
+from repertory.learner.networks import DeterministicPolicy, PolicyNetwork, critics, policy_body
+from repertory.learner.networks.layers import Observation, policy_view
+from repertory.learner.settings import (
     AlgorithmSettings,
     CriticSettings,
     DDPGSettings,
@@ -23,9 +23,9 @@ from learner.settings import (
     SACSettings,
     TD3Settings,
 )
-from learner.trainable import Follower, Trainable
-from protos.spec import EnvSpec
-from protos.support.settings import Count, Natural, Positive, Real, ShapesNetworks, Share
+from repertory.learner.trainable import Follower, Trainable
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.settings import Count, Natural, Positive, Real, ShapesNetworks, Share
 
 __all__ = [
     "DDPG",

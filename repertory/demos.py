@@ -4,16 +4,16 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from actors.datasets.reading import Dataset
-from learner.sizes import row_schema
-from protos.data import Rows, concatenate, count_rows
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
+from repertory.actors.datasets.reading import Dataset
 from repertory.adders import plain_adder
 from repertory.config.schema import Config
+from repertory.learner.sizes import row_schema
 from repertory.memory import Need, require_room
+from repertory.protos.data import Rows, concatenate, count_rows
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.memory import available_bytes
 from repertory.store.archive import DamagedFileError, read_archive, write_archive
-from replay_server.memory import available_bytes
 
 logger = logging.getLogger(__name__)
 

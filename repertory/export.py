@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from actors.envs.action_codec import middle_and_radius
-from learner.torch_state import torch_defaults
-from protos.actions import ActionPart, BoxActions, action_columns, action_parts, dotted
-from protos.spec import MASK, STATE, VECTOR, EnvSpec, Leaf
-from protos.support.errors import InputError
-from protos.support.extras import require
+from repertory.actors.envs.action_codec import middle_and_radius
+from repertory.learner.torch_state import torch_defaults
 from repertory.policy import Policy
+from repertory.protos.actions import ActionPart, BoxActions, action_columns, action_parts, dotted
+from repertory.protos.spec import MASK, STATE, VECTOR, EnvSpec, Leaf
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.extras import require
 from repertory.store.directory import write_output
 
 OPSET = 18

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from replay_server.memory import available_bytes
+from repertory.replay_server.memory import available_bytes
 
 # A sweep gives each of its runs the same number of bytes by this, so that their defaults agree.
 MEMORY_SHARE_VARIABLE = "REPERTORY_MEMORY_SHARE"

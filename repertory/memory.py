@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from actors.exploration.noise import PinkNoise
-from learner.settings import CriticSettings, DQNSettings
-from learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint, row_schema
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
+from repertory.actors.exploration.noise import PinkNoise
 from repertory.config.schema import Config
-from replay_server.memory import available_bytes, require_memory
+from repertory.learner.settings import CriticSettings, DQNSettings
+from repertory.learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint, row_schema
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.memory import available_bytes, require_memory
 
 # The driver holds the last snapshot, and writing it to a file copies it twice.
 _SNAPSHOT_COPIES = 3

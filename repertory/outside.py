@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 
-from actors.envs.environments import read_task
-from actors.settings import EnvSettings
-from protos import gateway_pb2 as pb
-from protos.data import Rows
-from protos.spec import EnvSpec
-from protos.transport import Access
+from repertory.actors.envs.environments import read_task
+from repertory.actors.settings import EnvSettings
 from repertory.backends.remote import wire
 from repertory.backends.remote.connection import Connection, TermsChangedError
 from repertory.backends.remote.dialer import Dialer, RunEndedError
 from repertory.config.other_env import other_env
 from repertory.config.schema import Config, merge
 from repertory.errors import RunFailedError
+from repertory.protos import gateway_pb2 as pb
+from repertory.protos.data import Rows
+from repertory.protos.spec import EnvSpec
+from repertory.protos.transport import Access
 from repertory.roles.actor import ActorRole
 from repertory.roles.evaluator import EvaluatorRole
 from repertory.roles.messages import RolloutReport

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from protos.support.errors import InputError
-from protos.support.extras import require
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.extras import require
 from repertory.result import RETURN, Curve, load_task_curves
 from repertory.store.directory import RunDirectory, write_output
 from repertory.studies.groups import (

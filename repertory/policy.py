@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from actors.envs.action_codec import ActionCodec
-from actors.envs.encoding import FrameStack
-from learner.acting import ActingPolicy
-from learner.valuing import StoredCritic
-from protos.data import Arrays
-from protos.spec import STATE
-from protos.support.errors import InputError
-from protos.wording import differences
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.encoding import FrameStack
 from repertory.config.other_env import other_env
+from repertory.learner.acting import ActingPolicy
+from repertory.learner.valuing import StoredCritic
 from repertory.policy_inputs import PolicyInputs
+from repertory.protos.data import Arrays
+from repertory.protos.spec import STATE
+from repertory.protos.support.errors import InputError
+from repertory.protos.wording import differences
 from repertory.scoring import evaluate, record_dataset, record_video
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from actors.envs import masks
-from actors.envs.encoding import ObservationEncoder, from_tensor
-from actors.envs.observer import item_of
-from protos.data import Arrays
-from protos.spec import MASK, EnvSpec
-from protos.support.errors import InputError
+from repertory.actors.envs import masks
+from repertory.actors.envs.encoding import ObservationEncoder, from_tensor
+from repertory.actors.envs.observer import item_of
+from repertory.protos.data import Arrays
+from repertory.protos.spec import MASK, EnvSpec
+from repertory.protos.support.errors import InputError
 
 
 class PolicyInputs:

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 import gymnasium as gym
 import numpy as np
 
-from actors.datasets.recording import play_episode, require_free_id, write_dataset
-from actors.envs.copies import Copies, Purpose, draw_seed
-from actors.envs.environments import Environments, Expected
-from actors.envs.seeding import global_generators_restored
-from actors.evaluator import Evaluation, Evaluator
-from actors.settings import EvalSettings
-from actors.video import FORMATS, Camera, Filming
-from protos.support.errors import InputError
-from protos.support.extras import require
-from protos.support.notices import forget_warnings
-from protos.wording import require_same_spaces
+from repertory.actors.datasets.recording import play_episode, require_free_id, write_dataset
+from repertory.actors.envs.copies import Copies, Purpose, draw_seed
+from repertory.actors.envs.environments import Environments, Expected
+from repertory.actors.envs.seeding import global_generators_restored
+from repertory.actors.evaluator import Evaluation, Evaluator
+from repertory.actors.settings import EvalSettings
+from repertory.actors.video import FORMATS, Camera, Filming
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.extras import require
+from repertory.protos.support.notices import forget_warnings
+from repertory.protos.wording import require_same_spaces
 from repertory.store.directory import write_output
 
 if TYPE_CHECKING:

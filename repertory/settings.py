@@ -3,13 +3,8 @@
 Config(env=Env(id="Pendulum-v1"), algo=TD3(lr=3e-4), run=Run(env_steps=50_000))
 """
 
-from actors.settings import EnvSettings as Env
-from actors.settings import ExplorationSettings as Exploration
-from learner.settings import DDPGSettings as DDPG
-from learner.settings import DQNSettings as DQN
-from learner.settings import HybridSACSettings as HybridSAC
-from learner.settings import SACSettings as SAC
-from learner.settings import TD3Settings as TD3
+from repertory.actors.settings import EnvSettings as Env
+from repertory.actors.settings import ExplorationSettings as Exploration
 from repertory.config.sections import ActorsSection as Actors
 from repertory.config.sections import CheckpointSection as Checkpoint
 from repertory.config.sections import ClusterSection as Cluster
@@ -19,6 +14,11 @@ from repertory.config.sections import MetricsSection as Metrics
 from repertory.config.sections import PacingSection as Pacing
 from repertory.config.sections import ReplaySection as Replay
 from repertory.config.sections import RunSection as Run
+from repertory.learner.settings import DDPGSettings as DDPG
+from repertory.learner.settings import DQNSettings as DQN
+from repertory.learner.settings import HybridSACSettings as HybridSAC
+from repertory.learner.settings import SACSettings as SAC
+from repertory.learner.settings import TD3Settings as TD3
 
 __all__ = [
     "DDPG",

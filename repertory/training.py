@@ -9,17 +9,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from learner.errors import DivergedError
-from protos.support.errors import InputError
-from protos.support.heap import collector_paused
-from protos.support.notices import forget_warnings
-from protos.support.tracebacks import modules_in
 from repertory.backends.ray.launch import cancel_launch, joins_a_cluster
 from repertory.config.loading import Source, load_config
 from repertory.config.schema import Config
 from repertory.driver.signals import SignalWatch
 from repertory.errors import RunFailedError
+from repertory.learner.errors import DivergedError
 from repertory.monitor.terminal import TerminalSink
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.notices import forget_warnings
+from repertory.protos.support.tracebacks import modules_in
 from repertory.result import EvaluationReport, Result
 from repertory.store.directory import RunDirectory, anchor, fresh_name
 from repertory.store.mirror import Mirror
@@ -113,9 +113,9 @@ def _train(
 
 def _check_environment(config: Config) -> None:
     """So that a mistyped id need not wait for Ray to start."""
-    from actors.envs.factory import locate
-    from actors.envs.offscreen import prepare_offscreen
-    from protos.support.extras import require
+    from repertory.actors.envs.factory import locate
+    from repertory.actors.envs.offscreen import prepare_offscreen
+    from repertory.protos.support.extras import require
 
     if config.eval.video_every_s:
         require("av")

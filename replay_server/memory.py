@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -8,7 +8,7 @@ import json
 from functools import lru_cache
 from typing import NamedTuple
 
-from protos.codec import MalformedError
+from repertory.protos.codec import MalformedError
 
 MAX_ORIGIN_CHARACTERS = 4096
 # Starts a value that stands for a long or secret one.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from protos.data import MAX_PRIORITY, MIN_PRIORITY, Recency
-from replay_server.sum_tree import SumTree
+from repertory.protos.data import MAX_PRIORITY, MIN_PRIORITY, Recency
+from repertory.replay_server.sum_tree import SumTree
 
 
 class UniformSampler:

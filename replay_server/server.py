@@ -7,12 +7,12 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from protos import replay_pb2 as pb
-from protos import replay_pb2_grpc
-from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
-from protos.data import Recency
-from protos.transport import Access, open_server
-from replay_server.shard import Chunk, Shard
+from repertory.protos import replay_pb2 as pb
+from repertory.protos import replay_pb2_grpc
+from repertory.protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
+from repertory.protos.data import Recency
+from repertory.protos.transport import Access, open_server
+from repertory.replay_server.shard import Chunk, Shard
 
 
 def _rpc(method: Callable[[Any, Any], Any]) -> Callable[..., Any]:

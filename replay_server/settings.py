@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
-from protos.data import Recency
-from protos.support.settings import AsList, Count, Natural, Rate, Section, Share
+from repertory.protos.data import Recency
+from repertory.protos.support.settings import AsList, Count, Natural, Rate, Section, Share
 
 Address = Annotated[str, StringConstraints(pattern=r"^[\w.:\[\]-]+:\d{1,5}$")]
 Name = Annotated[

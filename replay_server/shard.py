@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protos.codec import MalformedError
-from protos.data import FIRST_PRIORITY, Recency, Rows, count_rows
-from protos.replay_pb2 import ShardStats
-from protos.rows import are_sequences, are_transitions
-from protos.transport import MAX_MESSAGE_BYTES
-from replay_server.origin import after_insert
-from replay_server.samplers import PrioritizedSampler, UniformSampler, draw_ages
-from replay_server.storage import Storage
+from repertory.protos.codec import MalformedError
+from repertory.protos.data import FIRST_PRIORITY, Recency, Rows, count_rows
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.protos.rows import are_sequences, are_transitions
+from repertory.protos.transport import MAX_MESSAGE_BYTES
+from repertory.replay_server.origin import after_insert
+from repertory.replay_server.samplers import PrioritizedSampler, UniformSampler, draw_ages
+from repertory.replay_server.storage import Storage
 
 MAX_WRITERS = 65_536
 MAX_WRITER_NAME = 64

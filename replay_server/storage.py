@@ -5,9 +5,9 @@ from hashlib import sha256
 
 import numpy as np
 
-from protos.codec import MalformedError
-from protos.data import Rows, count_bytes, count_rows
-from protos.rows import Schema
+from repertory.protos.codec import MalformedError
+from repertory.protos.data import Rows, count_bytes, count_rows
+from repertory.protos.rows import Schema
 
 _RECENT_PLANES = 8192
 _POINTER_BYTES = 8

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from learner.algorithms import ALGORITHMS
-from protos.support.settings import Fixed
 from repertory import Config
 from repertory.config.schema import section_types
+from repertory.learner.algorithms import ALGORITHMS
 from repertory.monitor import prometheus
+from repertory.protos.support.settings import Fixed
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- What follows is generated from the code by `make generate`. -->\n"

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from actors.envs.environments import Step
-from protos.data import Rows
+from repertory.actors.envs.environments import Step
+from repertory.protos.data import Rows
 
 
 class Adder(Protocol):

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actors.adders.adder import Adder
-from actors.envs.encoding import ObservationEncoder
-from actors.envs.environments import Environments, Step
-from actors.envs.episodes import read_success
-from actors.envs.goals import GoalStep, find_goal_function
-from protos.data import Arrays, Rows, concatenate, count_bytes, to_rows
-from protos.spec import DESIRED_GOAL, EnvSpec
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
+from repertory.actors.adders.adder import Adder
+from repertory.actors.envs.encoding import ObservationEncoder
+from repertory.actors.envs.environments import Environments, Step
+from repertory.actors.envs.episodes import read_success
+from repertory.actors.envs.goals import GoalStep, find_goal_function
+from repertory.protos.data import Arrays, Rows, concatenate, count_bytes, to_rows
+from repertory.protos.spec import DESIRED_GOAL, EnvSpec
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
 
 # A longer episode is relabelled in pieces, so that what waits for its end is bounded.
 MAX_WAITING_STEPS, MAX_WAITING_BYTES = 1000, 256 * 2**20

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from actors.envs.environments import Step
-from protos.data import Arrays, Rows, to_rows
-from protos.support.settings import ReturnSettings
+from repertory.actors.envs.environments import Step
+from repertory.protos.data import Arrays, Rows, to_rows
+from repertory.protos.support.settings import ReturnSettings
 
 
 class RewardStandardizer:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from actors.envs.environments import Step
-from protos.data import Rows, concatenate
-from protos.rows import SequenceLayout
+from repertory.actors.envs.environments import Step
+from repertory.protos.data import Rows, concatenate
+from repertory.protos.rows import SequenceLayout
 
 
 class SequenceAdder:

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from actors.adders.adder import Adder
-from actors.envs.action_codec import ActionCodec
-from actors.envs.dm_adapter import DISCOUNT
-from actors.envs.encoding import FrameStack
-from actors.envs.environments import Step
-from actors.envs.observer import Observer, item_of
-from actors.envs.simulator import EXECUTED_ACTION
-from actors.envs.spaces import describe
-from actors.settings import EnvSettings
-from protos.data import Rows
-from protos.spec import EnvSpec, MaskSource
-from protos.support.errors import InputError
-from protos.support.extras import missing_extra, require
-from protos.wording import differences
+from repertory.actors.adders.adder import Adder
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.dm_adapter import DISCOUNT
+from repertory.actors.envs.encoding import FrameStack
+from repertory.actors.envs.environments import Step
+from repertory.actors.envs.observer import Observer, item_of
+from repertory.actors.envs.simulator import EXECUTED_ACTION
+from repertory.actors.envs.spaces import describe
+from repertory.actors.settings import EnvSettings
+from repertory.protos.data import Rows
+from repertory.protos.spec import EnvSpec, MaskSource
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.extras import missing_extra, require
+from repertory.protos.wording import differences
 
 # Where a data set keeps a mask that its environment gives by a method.
 RECORDED_MASK = "action_mask"

@@ -10,13 +10,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from actors.datasets.reading import RECORDED_MASK
-from actors.envs import calls, masks
-from actors.envs.dm_adapter import DISCOUNT
-from actors.envs.episodes import read_success
-from actors.envs.simulator import EXECUTED_ACTION
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
+from repertory.actors.datasets.reading import RECORDED_MASK
+from repertory.actors.envs import calls, masks
+from repertory.actors.envs.dm_adapter import DISCOUNT
+from repertory.actors.envs.episodes import read_success
+from repertory.actors.envs.simulator import EXECUTED_ACTION
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
 
 
 class RawPolicy(Protocol):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from actors.envs.encoding import as_array, reach
-from protos.actions import (
+from repertory.actors.envs.encoding import as_array, reach
+from repertory.protos.actions import (
     ActionPart,
     Actions,
     BoxActions,
@@ -16,7 +16,7 @@ from protos.actions import (
     action_columns,
     subscripts,
 )
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 
 
 class ActionCodec:

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import TypeAdapter, ValidationError
 
-from actors.settings import EnvSettings
-from protos.actions import (
+from repertory.actors.settings import EnvSettings
+from repertory.protos.actions import (
     Actions,
     BoxActions,
     ChoiceActions,
@@ -18,7 +18,7 @@ from protos.actions import (
     Path,
     subscripts,
 )
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 
 # Simulators write "no limit" as float32's maximum, or as some other huge number.
 MAX_ACTION_BOUND = 1e9

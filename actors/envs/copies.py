@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from actors import heartbeat
-from actors.envs.factory import import_env_modules, make_env
-from actors.envs.multi_agent import is_multi_agent, known_agents
-from actors.envs.seeding import seed_global_generators
-from actors.envs.spaces import describe
-from actors.envs.wrappers import layers, warn_of_wrappers
-from actors.settings import EnvSettings
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
-from protos.wording import differences, require_same_spaces
+from repertory.actors import heartbeat
+from repertory.actors.envs.factory import import_env_modules, make_env
+from repertory.actors.envs.multi_agent import is_multi_agent, known_agents
+from repertory.actors.envs.seeding import seed_global_generators
+from repertory.actors.envs.spaces import describe
+from repertory.actors.envs.wrappers import layers, warn_of_wrappers
+from repertory.actors.settings import EnvSettings
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
+from repertory.protos.wording import differences, require_same_spaces
 
 
 class Purpose(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 
 # The key in `info` of a step's own discount, which multiplies γ.
 DISCOUNT = "repertory.discount"

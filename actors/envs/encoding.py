@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from protos.actions import Path, subscripts
-from protos.data import Arrays
-from protos.spec import MASK, EnvSpec, Leaf
-from protos.support.errors import InputError
+from repertory.protos.actions import Path, subscripts
+from repertory.protos.data import Arrays
+from repertory.protos.spec import MASK, EnvSpec, Leaf
+from repertory.protos.support.errors import InputError
 
 
 def reach(value: Any, path: Path, root: str) -> Any:

@@ -6,12 +6,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from actors.envs import calls
-from actors.envs.action_codec import ActionCodec
-from actors.envs.dm_adapter import DISCOUNT
-from actors.envs.observer import Observed, Observer
-from actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
-from protos.data import Arrays
+from repertory.actors.envs import calls
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.dm_adapter import DISCOUNT
+from repertory.actors.envs.observer import Observed, Observer
+from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
+from repertory.protos.data import Arrays
 
 
 class EnvList:

@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from actors.envs.action_codec import ActionCodec
-from actors.envs.copies import Copies, Purpose, draw_seed
-from actors.envs.encoding import FrameStack
-from actors.envs.env_list import EnvList
-from actors.envs.episodes import Episode, read_info, read_success
-from actors.envs.faults import FaultWatch
-from actors.envs.goals import GoalStep, assess_goals
-from actors.envs.multi_agent import MultiAgentSimulator
-from actors.envs.observer import Observer
-from actors.envs.simulator import EXECUTED_ACTION, Simulator, SimulatorStep
-from actors.envs.vector import VectorSimulator
-from actors.envs.wrappers import declared_step_limit
-from actors.settings import EnvSettings
-from protos.data import Arrays
-from protos.spec import EnvSpec, Task
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
-from protos.wording import require_same_spaces
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.copies import Copies, Purpose, draw_seed
+from repertory.actors.envs.encoding import FrameStack
+from repertory.actors.envs.env_list import EnvList
+from repertory.actors.envs.episodes import Episode, read_info, read_success
+from repertory.actors.envs.faults import FaultWatch
+from repertory.actors.envs.goals import GoalStep, assess_goals
+from repertory.actors.envs.multi_agent import MultiAgentSimulator
+from repertory.actors.envs.observer import Observer
+from repertory.actors.envs.simulator import EXECUTED_ACTION, Simulator, SimulatorStep
+from repertory.actors.envs.vector import VectorSimulator
+from repertory.actors.envs.wrappers import declared_step_limit
+from repertory.actors.settings import EnvSettings
+from repertory.protos.data import Arrays
+from repertory.protos.spec import EnvSpec, Task
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
+from repertory.protos.wording import require_same_spaces
 
 _TRAINING = Purpose()
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from actors.envs.calls import as_number
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
+from repertory.actors.envs.calls import as_number
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
 
 SUCCESS_KEYS = ("is_success", "success")
 

@@ -11,19 +11,19 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
-from actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
-from actors.envs.multi_agent import is_multi_agent
-from actors.envs.offscreen import prepare_offscreen
-from actors.envs.pixels import Pixels
-from actors.envs.repeat import ActionRepeat
-from actors.envs.suites import find_parallel_env, prepare_suite, quieten_mujoco
-from actors.envs.wrappers import extend_time_limits
-from actors.settings import REMOTE, EnvSettings
-from protos.support import definitions
-from protos.support.errors import InputError
-from protos.support.extras import missing_extra
-from protos.support.hints import nearest
-from protos.support.references import find_callable, import_module, users_modules_first
+from repertory.actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
+from repertory.actors.envs.multi_agent import is_multi_agent
+from repertory.actors.envs.offscreen import prepare_offscreen
+from repertory.actors.envs.pixels import Pixels
+from repertory.actors.envs.repeat import ActionRepeat
+from repertory.actors.envs.suites import find_parallel_env, prepare_suite, quieten_mujoco
+from repertory.actors.envs.wrappers import extend_time_limits
+from repertory.actors.settings import REMOTE, EnvSettings
+from repertory.protos.support import definitions
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.extras import missing_extra
+from repertory.protos.support.hints import nearest
+from repertory.protos.support.references import find_callable, import_module, users_modules_first
 
 # Stricter than for settings, since many unrelated ids share a few letters.
 _NEAR_ID = 0.8

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from actors.envs.simulator import SimulatorStep
-from protos.data import Arrays
-from protos.spec import MASK, EnvSpec
+from repertory.actors.envs.simulator import SimulatorStep
+from repertory.protos.data import Arrays
+from repertory.protos.spec import MASK, EnvSpec
 
 MAX_DROPS_IN_A_ROW = 5
 # An episode that lasted this long shows that the environment mostly works.

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from actors.envs import calls
-from actors.envs.multi_agent import is_multi_agent, known_agents
-from actors.envs.wrappers import layers
-from protos.spec import ACHIEVED_GOAL, DESIRED_GOAL, EnvSpec, Goals
+from repertory.actors.envs import calls
+from repertory.actors.envs.multi_agent import is_multi_agent, known_agents
+from repertory.actors.envs.wrappers import layers
+from repertory.protos.spec import ACHIEVED_GOAL, DESIRED_GOAL, EnvSpec, Goals
 
 # Steps at random in which a wrapper may show that it changes rewards or goals.
 TRIAL_STEPS = 32

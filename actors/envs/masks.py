@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from actors.envs.encoding import as_array, from_tensor
-from protos.actions import Actions, NestedActions, Path
-from protos.spec import MaskSource
-from protos.support.errors import InputError
+from repertory.actors.envs.encoding import as_array, from_tensor
+from repertory.protos.actions import Actions, NestedActions, Path
+from repertory.protos.spec import MaskSource
+from repertory.protos.support.errors import InputError
 
 KEYS = ("action_mask", "action_masks")
 METHOD = "action_masks"

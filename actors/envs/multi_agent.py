@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from actors.envs import calls
-from actors.envs.action_codec import ActionCodec
-from actors.envs.observer import Observed, Observer
-from actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep
-from protos.data import Arrays
-from protos.support.errors import InputError
+from repertory.actors.envs import calls
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.observer import Observed, Observer
+from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep
+from repertory.protos.data import Arrays
+from repertory.protos.support.errors import InputError
 
 # Room for the agents of an environment that does not list its `possible_agents`.
 UNLISTED_AGENTS = 64

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from actors.envs import masks
-from actors.envs.encoding import ObservationEncoder, from_tensor, reach
-from actors.settings import EnvSettings
-from protos.actions import Path, dotted, subscripts
-from protos.data import Arrays
-from protos.spec import MASK, EnvSpec, MaskSource
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
+from repertory.actors.envs import masks
+from repertory.actors.envs.encoding import ObservationEncoder, from_tensor, reach
+from repertory.actors.settings import EnvSettings
+from repertory.protos.actions import Path, dotted, subscripts
+from repertory.protos.data import Arrays
+from repertory.protos.spec import MASK, EnvSpec, MaskSource
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
 
 # So many observations are compared with their space's keys and bounds, and no more.
 CHECKED_OBSERVATIONS = 32

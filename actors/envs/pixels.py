@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from actors.envs import masks
-from actors.envs.dm_adapter import DmEnvAdapter
-from protos.support.errors import InputError
+from repertory.actors.envs import masks
+from repertory.actors.envs.dm_adapter import DmEnvAdapter
+from repertory.protos.support.errors import InputError
 
 
 class Pixels(gym.ObservationWrapper):

@@ -5,8 +5,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from actors.envs.dm_adapter import DISCOUNT
-from actors.envs.simulator import EXECUTED_ACTION
+from repertory.actors.envs.dm_adapter import DISCOUNT
+from repertory.actors.envs.simulator import EXECUTED_ACTION
 
 
 class ActionRepeat(gym.Wrapper):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from protos.data import Arrays
+from repertory.protos.data import Arrays
 
 # The key of `info` with the action that was really taken, where something overrode the policy.
 EXECUTED_ACTION = "executed_action"

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from actors.envs.action_spaces import children, describe_actions, unsupported
-from actors.settings import EnvSettings
-from protos.actions import Path, dotted, subscripts
-from protos.spec import EnvSpec, Leaf
-from protos.support.errors import InputError
-from protos.wording import numbers
+from repertory.actors.envs.action_spaces import children, describe_actions, unsupported
+from repertory.actors.settings import EnvSettings
+from repertory.protos.actions import Path, dotted, subscripts
+from repertory.protos.spec import EnvSpec, Leaf
+from repertory.protos.support.errors import InputError
+from repertory.protos.wording import numbers
 
 MIN_IMAGE_SIDE = 5
 MIN_GREY_IMAGE_SIDE = 16

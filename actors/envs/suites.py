@@ -11,10 +11,10 @@ from typing import Any
 
 import gymnasium as gym
 
-from protos.support.errors import InputError
-from protos.support.extras import missing_extra
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.extras import missing_extra
 
-logger = logging.getLogger("repertory.actors")
+logger = logging.getLogger(__name__)
 
 
 def prepare_suite(env_id: str) -> Callable[..., Any] | None:

@@ -9,13 +9,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from actors.envs import calls
-from actors.envs.action_codec import ActionCodec
-from actors.envs.encoding import as_array
-from actors.envs.observer import Observer, item_of
-from actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
-from protos.data import Arrays
-from protos.support.errors import InputError
+from repertory.actors.envs import calls
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.encoding import as_array
+from repertory.actors.envs.observer import Observer, item_of
+from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
+from repertory.protos.data import Arrays
+from repertory.protos.support.errors import InputError
 
 _FINAL_KEYS = ("final_obs", "final_observation")
 

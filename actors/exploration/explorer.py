@@ -2,11 +2,16 @@
 
 import numpy as np
 
-from actors.exploration.noise import GaussianNoise, HeldNoise, OrnsteinUhlenbeckNoise, PinkNoise
-from actors.settings import ExplorationSettings
-from protos.actions import Actions, DiscreteActions
-from protos.data import Arrays
-from protos.spec import NOISE
+from repertory.actors.exploration.noise import (
+    GaussianNoise,
+    HeldNoise,
+    OrnsteinUhlenbeckNoise,
+    PinkNoise,
+)
+from repertory.actors.settings import ExplorationSettings
+from repertory.protos.actions import Actions, DiscreteActions
+from repertory.protos.data import Arrays
+from repertory.protos.spec import NOISE
 
 
 class Explorer:

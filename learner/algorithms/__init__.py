@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from learner.settings import (
+from repertory.learner.settings import (
     AlgorithmSettings,
     CriticSettings,
     DDPGSettings,
@@ -13,11 +13,11 @@ from learner.settings import (
     SACSettings,
     TD3Settings,
 )
-from protos.actions import ActionKind
-from protos.spec import EnvSpec
+from repertory.protos.actions import ActionKind
+from repertory.protos.spec import EnvSpec
 
 if TYPE_CHECKING:
-    from learner.algorithm import Algorithm
+    from repertory.learner.algorithm import Algorithm
 
 
 class Lazy(NamedTuple):
@@ -61,11 +61,11 @@ class Entry:
         return iter((self.algorithm, self.defaults))
 
 
-TD3 = Lazy("learner.algorithms.td3:TD3", TD3Settings, "continuous")
-SAC = Lazy("learner.algorithms.sac:SAC", SACSettings, "continuous")
-DDPG = Lazy("learner.algorithms.ddpg:DDPG", DDPGSettings, "continuous")
-HYBRID_SAC = Lazy("learner.algorithms.hybrid_sac:HybridSAC", HybridSACSettings, "mixed")
-DQN = Lazy("learner.algorithms.dqn:DQN", DQNSettings, "discrete")
+TD3 = Lazy("repertory.learner.algorithms.td3:TD3", TD3Settings, "continuous")
+SAC = Lazy("repertory.learner.algorithms.sac:SAC", SACSettings, "continuous")
+DDPG = Lazy("repertory.learner.algorithms.ddpg:DDPG", DDPGSettings, "continuous")
+HYBRID_SAC = Lazy("repertory.learner.algorithms.hybrid_sac:HybridSAC", HybridSACSettings, "mixed")
+DQN = Lazy("repertory.learner.algorithms.dqn:DQN", DQNSettings, "discrete")
 
 # With one critic and one-step returns, only LayerNorm keeps values from running away.
 _DDPG = {"n_step": 1, "critic_layer_norm": True}
@@ -106,7 +106,9 @@ def find_entry(name: str) -> Entry:
     """By a name in the registry, or by the `module:Class` of a user's own."""
     if name in ALGORITHMS:
         return ALGORITHMS[name]
-    from learner.algorithms.users import users_entry  # It imports torch, as the user's class does.
+    from repertory.learner.algorithms.users import (
+        users_entry,  # It imports torch, as the user's class does.
+    )
 
     return users_entry(name)
 

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from learner.algorithm import Algorithm, Batch, Context, Metrics
-from learner.networks import critics
-from learner.networks.layers import Observation
-from learner.settings import DDPGSettings, SACSettings, TD3Settings
-from learner.trainable import Follower, Trainable
-from learner.values import make_values
+from repertory.learner.algorithm import Algorithm, Batch, Context, Metrics
+from repertory.learner.networks import critics
+from repertory.learner.networks.layers import Observation
+from repertory.learner.settings import DDPGSettings, SACSettings, TD3Settings
+from repertory.learner.trainable import Follower, Trainable
+from repertory.learner.values import make_values
 
 
 class ActorCritic(Algorithm):

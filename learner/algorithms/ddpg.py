@@ -1,11 +1,11 @@
 """DDPG (Lillicrap et al., 2016). With n-step returns it is D3PG, and with a categorical critic
 as well, D4PG (Barth-Maron et al., 2018)."""
 
-from learner.algorithm import Batch, Context, Due, Outcome
-from learner.algorithms.actor_critic import ActorCritic
-from learner.networks import DeterministicPolicy
-from learner.settings import DDPGSettings
-from learner.trainable import Follower
+from repertory.learner.algorithm import Batch, Context, Due, Outcome
+from repertory.learner.algorithms.actor_critic import ActorCritic
+from repertory.learner.networks import DeterministicPolicy
+from repertory.learner.settings import DDPGSettings
+from repertory.learner.trainable import Follower
 
 
 class DDPG(ActorCritic):

@@ -10,14 +10,21 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from learner.algorithm import Algorithm, Batch, Context, Due, Outcome
-from learner.networks import PolicyNetwork, user_module
-from learner.networks.choices import Choices
-from learner.networks.layers import Dense, Encoder, Mlp, NoisyDense, Observation, policy_view
-from learner.settings import DQNSettings
-from learner.trainable import Follower, Trainable
-from learner.values import make_values
-from protos.spec import MASK, EnvSpec
+from repertory.learner.algorithm import Algorithm, Batch, Context, Due, Outcome
+from repertory.learner.networks import PolicyNetwork, user_module
+from repertory.learner.networks.choices import Choices
+from repertory.learner.networks.layers import (
+    Dense,
+    Encoder,
+    Mlp,
+    NoisyDense,
+    Observation,
+    policy_view,
+)
+from repertory.learner.settings import DQNSettings
+from repertory.learner.trainable import Follower, Trainable
+from repertory.learner.values import make_values
+from repertory.protos.spec import MASK, EnvSpec
 
 
 class QNetwork(PolicyNetwork):

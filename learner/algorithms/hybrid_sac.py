@@ -11,16 +11,16 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from learner.algorithm import Algorithm, Batch, Context, Due, Metrics, Outcome
-from learner.algorithms.sac import LOG_STD_RANGE, LOG_TEMPERATURE_RANGE, LogTemperature
-from learner.losses import squashed_gaussian, td_loss
-from learner.networks import PolicyNetwork, critics, exploration_noise, policy_body
-from learner.networks.choices import Choices
-from learner.networks.layers import Mlp, Observation, policy_view
-from learner.settings import HybridSACSettings
-from learner.sizes import body_outputs, critic_outputs
-from learner.trainable import Follower, Trainable
-from protos.spec import MASK, EnvSpec
+from repertory.learner.algorithm import Algorithm, Batch, Context, Due, Metrics, Outcome
+from repertory.learner.algorithms.sac import LOG_STD_RANGE, LOG_TEMPERATURE_RANGE, LogTemperature
+from repertory.learner.losses import squashed_gaussian, td_loss
+from repertory.learner.networks import PolicyNetwork, critics, exploration_noise, policy_body
+from repertory.learner.networks.choices import Choices
+from repertory.learner.networks.layers import Mlp, Observation, policy_view
+from repertory.learner.settings import HybridSACSettings
+from repertory.learner.sizes import body_outputs, critic_outputs
+from repertory.learner.trainable import Follower, Trainable
+from repertory.protos.spec import MASK, EnvSpec
 
 # The share of exploring steps that choose at random. A softmax alone all but drops an option that
 # starts badly, and the critics then never see enough of it to learn better.

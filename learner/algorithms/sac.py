@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-from learner.algorithm import Batch, Context, Due, Outcome
-from learner.algorithms.actor_critic import ActorCritic
-from learner.losses import squashed_gaussian
-from learner.networks import PolicyNetwork, exploration_noise, policy_body
-from learner.networks.layers import Observation, policy_view
-from learner.settings import SACSettings
-from learner.trainable import Follower, Trainable
-from protos.spec import EnvSpec
+from repertory.learner.algorithm import Batch, Context, Due, Outcome
+from repertory.learner.algorithms.actor_critic import ActorCritic
+from repertory.learner.losses import squashed_gaussian
+from repertory.learner.networks import PolicyNetwork, exploration_noise, policy_body
+from repertory.learner.networks.layers import Observation, policy_view
+from repertory.learner.settings import SACSettings
+from repertory.learner.trainable import Follower, Trainable
+from repertory.protos.spec import EnvSpec
 
 LOG_STD_RANGE = (-20.0, 2.0)
 LOG_TEMPERATURE_RANGE = (-16.0, 2.0)

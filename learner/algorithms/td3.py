@@ -1,10 +1,10 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
-from learner.algorithm import Batch, Context, Due, Outcome
-from learner.algorithms.actor_critic import ActorCritic
-from learner.networks import DeterministicPolicy
-from learner.settings import TD3Settings
-from learner.trainable import Follower
+from repertory.learner.algorithm import Batch, Context, Due, Outcome
+from repertory.learner.algorithms.actor_critic import ActorCritic
+from repertory.learner.networks import DeterministicPolicy
+from repertory.learner.settings import TD3Settings
+from repertory.learner.trainable import Follower
 
 
 class TD3(ActorCritic):

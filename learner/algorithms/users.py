@@ -4,13 +4,13 @@ import inspect
 import typing
 from typing import Any
 
-from learner.algorithm import Algorithm
-from learner.algorithms import ALGORITHMS, Entry
-from learner.networks import PolicyNetwork
-from learner.settings import AlgorithmSettings
-from protos.actions import ActionKind
-from protos.support.errors import InputError
-from protos.support.references import find_callable
+from repertory.learner.algorithm import Algorithm
+from repertory.learner.algorithms import ALGORITHMS, Entry
+from repertory.learner.networks import PolicyNetwork
+from repertory.learner.settings import AlgorithmSettings
+from repertory.protos.actions import ActionKind
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.references import find_callable
 
 
 def users_entry(reference: str) -> Entry:
@@ -18,7 +18,9 @@ def users_entry(reference: str) -> Entry:
     found = _checked(find_callable(reference, "algo.name"), reference)
     kin = (name for name, entry in ALGORITHMS.items() if issubclass(found, entry.algorithm))
     family = next(kin, "")
-    own = (kind for kind in found.Settings.__mro__ if kind.__module__ != "learner.settings")
+    own = (
+        kind for kind in found.Settings.__mro__ if kind.__module__ != "repertory.learner.settings"
+    )
     declared = frozenset(
         key for kind in own if issubclass(kind, AlgorithmSettings) for key in kind.__annotations__
     )

@@ -1,13 +1,13 @@
 """Policy and critic networks, and their layers."""
 
-from learner.networks.models import (
+from repertory.learner.networks.models import (
     DeterministicPolicy,
     PolicyNetwork,
     critics,
     exploration_noise,
     policy_body,
 )
-from learner.networks.users import user_module
+from repertory.learner.networks.users import user_module
 
 __all__ = [
     "DeterministicPolicy",

@@ -5,7 +5,7 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor, nn
 
-from protos.actions import Actions, DiscreteActions
+from repertory.protos.actions import Actions, DiscreteActions
 
 # Finite, so that a choice with no legal option still gives numbers.
 _ILLEGAL = torch.finfo(torch.float32).min

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from learner.settings import Activation, AlgorithmSettings, Initializer
-from learner.sizes import convolution_plan, dense_plan
-from protos.spec import CRITIC, MASK, NOISE, VECTOR, Shapes
+from repertory.learner.settings import Activation, AlgorithmSettings, Initializer
+from repertory.learner.sizes import convolution_plan, dense_plan
+from repertory.protos.spec import CRITIC, MASK, NOISE, VECTOR, Shapes
 
 Observation = dict[str, Tensor]
 

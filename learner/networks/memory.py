@@ -6,12 +6,12 @@ A state is [B, S]: the GRU's, then 1 if there has been an action, and then that 
 import torch
 from torch import Tensor, nn
 
-from learner.networks.choices import Choices
-from learner.networks.layers import Dense, Observation, normalized
-from learner.networks.pixels import EncodedPolicy, SharedEncoder
-from learner.settings import AlgorithmSettings
-from learner.sizes import feature_count
-from protos.spec import STATE, VECTOR, EnvSpec
+from repertory.learner.networks.choices import Choices
+from repertory.learner.networks.layers import Dense, Observation, normalized
+from repertory.learner.networks.pixels import EncodedPolicy, SharedEncoder
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.sizes import feature_count
+from repertory.protos.spec import STATE, VECTOR, EnvSpec
 
 
 class Memory(nn.Module):

@@ -6,10 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from learner.networks.layers import Dense, Encoder, Mlp, Observation, critic_view, policy_view
-from learner.networks.users import user_module
-from learner.settings import AlgorithmSettings, CriticSettings
-from protos.spec import NOISE, EnvSpec
+from repertory.learner.networks.layers import (
+    Dense,
+    Encoder,
+    Mlp,
+    Observation,
+    critic_view,
+    policy_view,
+)
+from repertory.learner.networks.users import user_module
+from repertory.learner.settings import AlgorithmSettings, CriticSettings
+from repertory.protos.spec import NOISE, EnvSpec
 
 
 class PolicyNetwork(nn.Module, ABC):

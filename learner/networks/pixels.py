@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from learner.networks.layers import Dense, Observation, convolutions, normalized
-from learner.networks.models import PolicyNetwork
-from learner.settings import AlgorithmSettings
-from learner.sizes import convolution_plan, image_features
-from protos.spec import VECTOR, EnvSpec
+from repertory.learner.networks.layers import Dense, Observation, convolutions, normalized
+from repertory.learner.networks.models import PolicyNetwork
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.sizes import convolution_plan, image_features
+from repertory.protos.spec import VECTOR, EnvSpec
 
 
 class SharedEncoder(nn.Module):

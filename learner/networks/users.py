@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learner.settings import AlgorithmSettings, CriticSettings
-from learner.sizes import UserWeights, body_outputs, critic_outputs, encoded
-from learner.torch_state import seeded_initializers
-from protos.spec import EnvSpec, Shapes
-from protos.support.errors import InputError
-from protos.support.references import find_callable, users_modules_first
-from protos.support.tracebacks import users_frames
+from repertory.learner.settings import AlgorithmSettings, CriticSettings
+from repertory.learner.sizes import UserWeights, body_outputs, critic_outputs, encoded
+from repertory.learner.torch_state import seeded_initializers
+from repertory.protos.spec import EnvSpec, Shapes
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.references import find_callable, users_modules_first
+from repertory.protos.support.tracebacks import users_frames
 
 
 def import_networks(settings: AlgorithmSettings) -> None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from protos.support.heap import collector_paused
+from repertory.protos.support.heap import collector_paused
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from functools import partial
 
 import torch
 
-from learner.recording.operations import Operation, tensors
-from learner.recording.torch_calls import Call
+from repertory.learner.recording.operations import Operation, tensors
+from repertory.learner.recording.torch_calls import Call
 
 MAX_AHEAD = 16
 MAX_ELEMENTS = 2**16

@@ -56,7 +56,7 @@ def global_random_state() -> Any:
 
 def is_users(kind: type) -> bool:
     package = kind.__module__.partition(".")[0]
-    return package not in ("learner", "torch", *sys.stdlib_module_names)
+    return package not in ("repertory", "torch", *sys.stdlib_module_names)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from learner.recording.compiler.targets import Target, host_targets
-from learner.recording.draws import DrawQueue
-from learner.recording.operations import Operation, address, addresses, tensors
-from learner.recording.torch_calls import Call, in_sequence, torch_steps
-from protos.support.errors import InputError
+from repertory.learner.recording.compiler.targets import Target, host_targets
+from repertory.learner.recording.draws import DrawQueue
+from repertory.learner.recording.operations import Operation, address, addresses, tensors
+from repertory.learner.recording.torch_calls import Call, in_sequence, torch_steps
+from repertory.protos.support.errors import InputError
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ def record(
         result = function()
     if target is None:
         return Replay([in_sequence(torch_steps(tape.operations))], result)
-    from learner.recording.compiler.program import compile_steps
+    from repertory.learner.recording.compiler.program import compile_steps
 
     draws = DrawQueue(tape.operations) if DrawQueue.suits(tape.operations) else None
     operations = draws.operations if draws else tape.operations

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from learner.recording.operations import Operation, addresses, tensors
+from repertory.learner.recording.operations import Operation, addresses, tensors
 
 Call = Callable[[], Any]
 

@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from learner.algorithm import Due, Metrics, Outcome
-from learner.recording.cuda import capture
-from learner.recording.draws import MAX_AHEAD
-from learner.recording.tape import Replay, TapeFullError, find_target, record
+from repertory.learner.algorithm import Due, Metrics, Outcome
+from repertory.learner.recording.cuda import capture
+from repertory.learner.recording.draws import MAX_AHEAD
+from repertory.learner.recording.tape import Replay, TapeFullError, find_target, record
 
-logger = logging.getLogger("repertory.learner")
+logger = logging.getLogger(__name__)
 
 # Recorded kernels round in their own way, and Adam makes a whole step of a gradient that is only
 # rounding noise. So the error is summed over a network, and may be this share of its change.

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.sources.extremes import LargestRewards
-from learner.sources.samplers import UniformSampler
-from learner.sources.source import BatchSource, Columns, Draw, Survey
-from learner.sources.table import Table
-from protos.data import Rows, count_rows
-from protos.rows import Schema
+from repertory.learner.sources.extremes import LargestRewards
+from repertory.learner.sources.samplers import UniformSampler
+from repertory.learner.sources.source import BatchSource, Columns, Draw, Survey
+from repertory.learner.sources.table import Table
+from repertory.protos.data import Rows, count_rows
+from repertory.protos.rows import Schema
 
 
 class Demonstrations:

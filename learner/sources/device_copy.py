@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.errors import DivergedError
-from learner.sources.extremes import LargestRewards, ObservationPeaks
-from learner.sources.frames import FramePool
-from learner.sources.samplers import PrioritizedSampler, UniformSampler
-from learner.sources.source import Columns
-from learner.sources.table import Table
-from protos.data import Recency, Rows, Tail, count_rows
-from protos.rows import Column, Schema
-from protos.support.errors import InputError
+from repertory.learner.errors import DivergedError
+from repertory.learner.sources.extremes import LargestRewards, ObservationPeaks
+from repertory.learner.sources.frames import FramePool
+from repertory.learner.sources.samplers import PrioritizedSampler, UniformSampler
+from repertory.learner.sources.source import Columns
+from repertory.learner.sources.table import Table
+from repertory.protos.data import Recency, Rows, Tail, count_rows
+from repertory.protos.rows import Column, Schema
+from repertory.protos.support.errors import InputError
 
 # Room for frames beyond those expected: the first of each episode, and of each env's oldest stack.
 SPARE_FRAMES = 1.08

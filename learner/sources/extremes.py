@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from protos.data import Arrays, Rows
-from protos.rows import OBSERVATION_ROLES
-from protos.spec import VECTOR
+from repertory.protos.data import Arrays, Rows
+from repertory.protos.rows import OBSERVATION_ROLES
+from repertory.protos.spec import VECTOR
 
 KEPT = 64
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.sources.source import empty, upload
-from protos.rows import Column
-from protos.support.errors import InputError
+from repertory.learner.sources.source import empty, upload
+from repertory.protos.rows import Column
+from repertory.protos.support.errors import InputError
 
 # On the host: an entry in a dict, a digest and a count of uses.
 _BOOKKEEPING_BYTES = 128

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.sources.device_copy import DeviceCopy
-from learner.sources.source import BatchSource, Draw, Survey
-from protos.data import ReplayCopy
+from repertory.learner.sources.device_copy import DeviceCopy
+from repertory.learner.sources.source import BatchSource, Draw, Survey
+from repertory.protos.data import ReplayCopy
 
 # A sample now and then stands for all the rows drawn between. The statistics cover all draws so
 # far, and so move ever more slowly: the gaps grow, in steps of the first, to an eighth of those.

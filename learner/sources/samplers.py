@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.sources.source import upload
-from protos.data import FIRST_PRIORITY, MAX_PRIORITY, MIN_PRIORITY
+from repertory.learner.sources.source import upload
+from repertory.protos.data import FIRST_PRIORITY, MAX_PRIORITY, MIN_PRIORITY
 
 # A wide tree is a shallow one, and each level costs a few kernels.
 FAN_OUT = 16

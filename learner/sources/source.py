@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protos.data import Arrays
+from repertory.protos.data import Arrays
 
 # The row schema's columns by name, each [N, ...].
 Columns = dict[str, Tensor]

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.sources.source import Columns, empty, upload
-from protos.data import Rows
-from protos.rows import Column, Schema
+from repertory.learner.sources.source import Columns, empty, upload
+from repertory.protos.data import Rows
+from repertory.protos.rows import Column, Schema
 
 
 class Table:

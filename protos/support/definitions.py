@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 
 PREFIX = "__main__:"
 _DEPTH = 8

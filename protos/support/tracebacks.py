@@ -3,8 +3,7 @@
 import traceback
 from types import FrameType
 
-PACKAGES = ("learner", "actors", "replay_server", "protos")
-_NOT_THEIRS = {"repertory", *PACKAGES, "importlib", "_frozen_importlib", "contextlib"}
+_NOT_THEIRS = {"repertory", "importlib", "_frozen_importlib", "contextlib"}
 
 
 def modules_in(error: BaseException) -> list[str]:

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from protos.transport import Access
 from repertory.backends.clock import Clock
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import RemoteLink
 from repertory.roles.messages import Answer
-from replay_server.client.links import RemoteLink
 
 T = TypeVar("T")
 

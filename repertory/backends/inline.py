@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 from threadpoolctl import threadpool_limits
 
-from actors.envs.seeding import global_generators_restored
-from actors.heartbeat import Pulse, StepAbandoned, listening
+from repertory.actors.envs.seeding import global_generators_restored
+from repertory.actors.heartbeat import Pulse, StepAbandoned, listening
 
 logger = logging.getLogger(__name__)
 

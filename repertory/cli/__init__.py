@@ -10,17 +10,14 @@ from typing import NoReturn
 
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE, cancel_launch, launch_early
 from repertory.errors import RunFailedError
-from repertory.shadowing import find_shadow
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if problem := find_shadow():
-        _fail(problem, 2)
     # gRPC's own log repeats, with less context, errors that are reported here anyway.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # As this imports `protos`, it also sets variables that the fork server must inherit.
-    from protos.support import references
-    from protos.support.errors import InputError
+    from repertory.protos.support import references
+    from repertory.protos.support.errors import InputError
 
     # The user's modules may lie in the current directory.
     references.first_folders[:] = [str(Path.cwd())]

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-from protos.support.heap import collector_paused
 from repertory.cli.control import Certificate, Run
 from repertory.cli.policies import EnvAssignments
+from repertory.protos.support.heap import collector_paused
 
 
 def actor(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from protos.support.heap import collector_paused
+from repertory.protos.support.heap import collector_paused
 
 if TYPE_CHECKING:
     from repertory.policy import Policy

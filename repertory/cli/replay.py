@@ -20,12 +20,12 @@ def replay_server(
     import numpy as np
     from pydantic import ValidationError
 
-    from protos.support.errors import InputError
     from repertory.control.access import required_token, server_access
-    from replay_server.memory import available_bytes, require_memory
-    from replay_server.server import ShardServer
-    from replay_server.settings import ReplaySettings
-    from replay_server.shard import MIN_ROW_BYTES, Shard
+    from repertory.protos.support.errors import InputError
+    from repertory.replay_server.memory import available_bytes, require_memory
+    from repertory.replay_server.server import ShardServer
+    from repertory.replay_server.settings import ReplaySettings
+    from repertory.replay_server.shard import MIN_ROW_BYTES, Shard
 
     given = {"capacity": capacity, "alpha": alpha, "prioritized": prioritized, "warmup_rows": 1}
     try:

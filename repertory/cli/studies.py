@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from protos.support.errors import InputError
 from repertory.cli.train import given_by
 from repertory.errors import RunFailedError
+from repertory.protos.support.errors import InputError
 
 if TYPE_CHECKING:
     from repertory.studies.comparison import Group

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from protos.support.heap import collector_paused
 from repertory.config.presets import describe_presets
+from repertory.protos.support.heap import collector_paused
 
 
 def _value(metavar: str, help: str) -> Any:
@@ -77,7 +77,7 @@ def train_or_show(
     config = load_config(source, **changes)
     is_open = config.algo.name == "auto" or config.run.defaults != "plain"
     if (is_open or config.algorithm.has_memory) and not config.is_remote:
-        from actors.envs.environments import read_task
+        from repertory.actors.envs.environments import read_task
         from repertory.machine import this_machine
 
         config = config.fitted_to(read_task(config.env), this_machine())

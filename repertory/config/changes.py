@@ -6,11 +6,11 @@ Each setting says so itself, with a `protos.support.settings.Fixed` in its annot
 from collections.abc import Iterator
 from typing import Any
 
-from actors.settings import EnvSettings
-from learner.settings import AlgorithmSettings
-from protos.support.errors import InputError
-from protos.support.settings import Fixed, Section
+from repertory.actors.settings import EnvSettings
 from repertory.config.schema import Config
+from repertory.learner.settings import AlgorithmSettings
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.settings import Fixed, Section
 
 
 def fixed_settings(kind: type[Section]) -> dict[str, Fixed]:

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from learner.algorithms import find_entry
-from learner.settings import AlgorithmSettings, CriticSettings, SACSettings
-from protos.spec import VECTOR, Goals, Leaf, Task
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
+from repertory.learner.algorithms import find_entry
+from repertory.learner.settings import AlgorithmSettings, CriticSettings, SACSettings
 from repertory.machine import Machine
+from repertory.protos.spec import VECTOR, Goals, Leaf, Task
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
 
 if TYPE_CHECKING:
     from repertory.config.schema import Config

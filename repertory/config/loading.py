@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from actors.settings import FORMAT_1_ENV
-from protos.support.definitions import PREFIX
-from protos.support.errors import InputError
-from protos.support.hints import nearest
-from protos.support.settings import ShapesNetworks
+from repertory.actors.settings import FORMAT_1_ENV
 from repertory.config import yaml_text
 from repertory.config.changes import cannot_change, check_resume, fixed_settings
 from repertory.config.presets import preset_files
 from repertory.config.schema import Config, Layer, algorithm_name, as_layer, merge
+from repertory.protos.support.definitions import PREFIX
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.hints import nearest
+from repertory.protos.support.settings import ShapesNetworks
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.mirror import Mirror
 

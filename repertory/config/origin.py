@@ -4,13 +4,13 @@ import hashlib
 import json
 from typing import Any
 
-from learner.sizes import sequence_layout
-from protos.replay_pb2 import ShardStats
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
-from protos.support.settings import ReturnSettings
 from repertory.config.schema import Config
-from replay_server.origin import DIGEST_PREFIX, Origin, conflict
+from repertory.learner.sizes import sequence_layout
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.settings import ReturnSettings
+from repertory.replay_server.origin import DIGEST_PREFIX, Origin, conflict
 
 _MAX_SHOWN_CHARACTERS = 100
 # Arguments may hold passwords.

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from actors.settings import REMOTE, EnvSettings
-from protos.support import definitions
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
+from repertory.actors.settings import REMOTE, EnvSettings
 from repertory.config.loading import parse_assignments
 from repertory.config.schema import Config, as_layer, merge
+from repertory.protos.support import definitions
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
 
 
 def other_env(settings: EnvSettings, changes: Any) -> EnvSettings:

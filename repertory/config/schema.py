@@ -13,20 +13,20 @@ from pydantic import (
     model_validator,
 )
 
-from actors.settings import REMOTE, EnvSettings, ExplorationSettings, Wrapper
-from learner.algorithms import ALGORITHMS, DEFAULTS, default_algorithm, find_entry
-from learner.settings import AlgorithmSettings
-from learner.sizes import frame_sharing, row_schema
-from protos.rows import stride_of
-from protos.spec import EnvSpec, Task
-from protos.support.definitions import reference_to
-from protos.support.errors import InputError
-from protos.support.hints import nearest
-from protos.support.settings import Section
+from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings, Wrapper
 from repertory.config import sections
 from repertory.config.defaults import fitted_defaults, hindsight_goals
+from repertory.learner.algorithms import ALGORITHMS, DEFAULTS, default_algorithm, find_entry
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.sizes import frame_sharing, row_schema
 from repertory.machine import Machine
-from replay_server.storage import stored_row_bytes
+from repertory.protos.rows import stride_of
+from repertory.protos.spec import EnvSpec, Task
+from repertory.protos.support.definitions import reference_to
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.hints import nearest
+from repertory.protos.support.settings import Section
+from repertory.replay_server.storage import stored_row_bytes
 
 Layer = dict[str, dict[str, Any]]
 

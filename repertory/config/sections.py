@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from actors.settings import EvalSettings
-from protos.support.settings import (
+from repertory.actors.settings import EvalSettings
+from repertory.control.limits import MAX_ACTORS
+from repertory.protos.support.settings import (
     AsKeyword,
     AsList,
     AsNumber,
@@ -19,8 +20,7 @@ from protos.support.settings import (
     Real,
     Section,
 )
-from repertory.control.limits import MAX_ACTORS
-from replay_server.settings import ReplaySettings
+from repertory.replay_server.settings import ReplaySettings
 
 DEFAULT_ENV_STEPS = 1_000_000
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from yaml.reader import ReaderError
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 
 MAX_BYTES = 64 * 2**10
 MAX_DEPTH = 16

@@ -6,8 +6,8 @@ import secrets
 import ssl
 from pathlib import Path
 
-from protos.support.errors import InputError
-from protos.transport import Access
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access
 
 TOKEN_VARIABLE = "REPERTORY_TOKEN"
 

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import grpc
 
-from protos import control_pb2 as pb
-from protos import control_pb2_grpc
-from protos.support.errors import InputError
-from protos.transport import Access, explain_failure, open_channel
 from repertory.control.access import given_token, read_pem, required_token
 from repertory.control.limits import ENDED_STATUSES
 from repertory.errors import RunFailedError
+from repertory.protos import control_pb2 as pb
+from repertory.protos import control_pb2_grpc
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access, explain_failure, open_channel
 from repertory.store.directory import RunDirectory
 
 logger = logging.getLogger(__name__)

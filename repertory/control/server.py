@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import grpc
 
-from protos import control_pb2 as pb
-from protos import control_pb2_grpc
-from protos.support.errors import InputError
-from protos.transport import SERVER_THREADS, Access, open_server
 from repertory.backends.remote.gateway import Gateway
 from repertory.backends.remote.wire import MAX_REQUEST_BYTES
 from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
+from repertory.protos import control_pb2 as pb
+from repertory.protos import control_pb2_grpc
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import SERVER_THREADS, Access, open_server
 
 MAX_WAITERS = 16
 

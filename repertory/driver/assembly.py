@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 
 import psutil
 
-from protos.transport import join_address, reachable_address
 from repertory.backends.clock import SystemClock
 from repertory.backends.remote.gateway import Gateway
 from repertory.backends.remote.roster import Roster
@@ -23,6 +22,7 @@ from repertory.monitor.monitor import Monitor, Sink
 from repertory.monitor.prometheus import PrometheusSink
 from repertory.monitor.status import Endpoints
 from repertory.monitor.trackers.sink import TrackerSink
+from repertory.protos.transport import join_address, reachable_address
 from repertory.store.directory import RunDirectory
 from repertory.store.mirror import Mirror
 

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 
-from protos.data import Rows
-from protos.spec import EnvSpec
-from protos.support.notices import warn_once
 from repertory.backends.clock import Clock, Jobs
 from repertory.config.loading import to_yaml
 from repertory.config.schema import Config
 from repertory.demos import keep_demos, load_demos
 from repertory.errors import RunFailedError
 from repertory.monitor.status import SaveStatus
+from repertory.protos.data import Rows
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.notices import warn_once
+from repertory.replay_server.client.links import Link
 from repertory.store.checkpoints import Checkpoint, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.env_changes import Changes, record_changes
@@ -21,7 +22,6 @@ from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
 from repertory.store.policy_series import PolicySeries
 from repertory.store.saved_replay import SavedReplay
-from replay_server.client.links import Link
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from protos.spec import Task
 from repertory.backends.base import Backend
 from repertory.driver.controllers.actors import ActorController
 from repertory.driver.controllers.evaluator import EvaluatorController
@@ -24,6 +23,7 @@ from repertory.driver.wind_up import WindUp
 from repertory.errors import RunFailedError
 from repertory.machine import Machine, this_machine
 from repertory.monitor.status import FleetStatus
+from repertory.protos.spec import Task
 
 if TYPE_CHECKING:
     from repertory.roles.actor import ActorRole

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from actors.envs.episodes import Episode, TaskReport
-from actors.evaluator import Evaluation
-from protos.support.errors import InputError
+from repertory.actors.envs.episodes import Episode, TaskReport
+from repertory.actors.evaluator import Evaluation
 from repertory.config.schema import Config
 from repertory.driver.weights import Version
+from repertory.protos.support.errors import InputError
 
 logger = logging.getLogger(__name__)
 

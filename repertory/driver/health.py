@@ -4,8 +4,8 @@ import logging
 import math
 from collections import deque
 
-from actors.evaluator import Evaluation
-from learner.settings import AlgorithmSettings, CriticSettings, DeterministicSettings
+from repertory.actors.evaluator import Evaluation
+from repertory.learner.settings import AlgorithmSettings, CriticSettings, DeterministicSettings
 from repertory.roles.messages import LearningReport
 
 logger = logging.getLogger(__name__)

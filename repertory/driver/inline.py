@@ -9,13 +9,13 @@ from repertory.driver.wind_up import SHARED_CHECKPOINT_WAIT_S
 from repertory.errors import RunFailedError
 from repertory.machine import this_machine
 from repertory.monitor.status import FleetStatus, WorkerStatus
+from repertory.replay_server.client.links import Link, LocalLink
+from repertory.replay_server.memory import available_bytes
 from repertory.roles.actor import ActorRole
 from repertory.roles.evaluator import EvaluatorRole
 from repertory.roles.learner import LearnerRole
 from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, RolloutOrder
 from repertory.roles.worker import identify
-from replay_server.client.links import Link, LocalLink
-from replay_server.memory import available_bytes
 
 ROUND_ENV_STEPS = 256
 UNPACED_ROUND_UPDATES = 16

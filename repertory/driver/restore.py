@@ -5,14 +5,14 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from learner.settings import AlgorithmSettings
-from protos.data import Arrays
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
-from protos.wording import bound_differences, differences, require_same_spaces
 from repertory.config.changes import check_warm_start
 from repertory.config.defaults import SHAPING
 from repertory.config.schema import Config
+from repertory.learner.settings import AlgorithmSettings
+from repertory.protos.data import Arrays
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
+from repertory.protos.wording import bound_differences, differences, require_same_spaces
 from repertory.store.archive import DamagedFileError
 from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
 from repertory.store.contents import SUMMARY

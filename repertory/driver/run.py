@@ -6,13 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from actors.evaluator import Evaluation
-from protos.data import Rows
-from protos.replay_pb2 import ShardStats
-from protos.spec import Goals, Task
-from protos.support.errors import InputError
-from protos.transport import Access
-from protos.wording import describe_reading
+from repertory.actors.evaluator import Evaluation
 from repertory.backends.clock import Clock
 from repertory.backends.remote.roster import Roster
 from repertory.config.idle import idle_settings
@@ -32,6 +26,12 @@ from repertory.machine import Machine
 from repertory.memory import require_room_for_embedded_run
 from repertory.monitor.monitor import Monitor
 from repertory.monitor.status import FleetStatus, Status
+from repertory.protos.data import Rows
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.protos.spec import Goals, Task
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access
+from repertory.protos.wording import describe_reading
 from repertory.result import EvaluationReport
 from repertory.roles.messages import LastRows, LearningReport, RolloutReport
 from repertory.roles.plan import Plan

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from protos.support.errors import InputError
 from repertory.config.schema import Config
-from replay_server.memory import available_bytes
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.memory import available_bytes
 
 # Memory of its own that an actor takes with the smallest environment.
 LEAST_ACTOR_BYTES = 50e6

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from protos.support.errors import InputError
 from repertory.backends.base import Backend, Death, Handle, Request
 from repertory.config.sections import ClusterSection
 from repertory.driver.calls import Deadline, recorded
 from repertory.errors import RunFailedError
+from repertory.protos.support.errors import InputError
 from repertory.roles.messages import Answer, Identity
 from repertory.roles.worker import Worker
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from protos.data import Arrays, Weights
 from repertory.backends.clock import Clock
 from repertory.config.schema import Config
 from repertory.driver.restore import StoredState
 from repertory.driver.state import RunState
+from repertory.protos.data import Arrays, Weights
 from repertory.roles.messages import LearningReport
 
 SNAPSHOT_EVERY_S = 4.0

@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry, Histogram, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from protos.support.errors import InputError
 from repertory.monitor.status import Status
+from repertory.protos.support.errors import InputError
 
 # deploy/prometheus/targets.yml lists these, so that Prometheus finds every run by itself.
 PORTS = range(9464, 9496)

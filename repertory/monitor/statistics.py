@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from actors.envs.episodes import Episode, TaskReport
-from protos.replay_pb2 import ShardStats
+from repertory.actors.envs.episodes import Episode, TaskReport
 from repertory.monitor.status import WAITS, Measures, Moment, Record
+from repertory.protos.replay_pb2 import ShardStats
 from repertory.result import EvaluationReport
 from repertory.roles.messages import LearningReport, RolloutReport
 

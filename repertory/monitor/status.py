@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from protos.replay_pb2 import ShardStats
+from repertory.protos.replay_pb2 import ShardStats
 from repertory.store.checkpoints import Totals
 
 SUMMARY_FORMAT = 1

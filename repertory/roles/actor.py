@@ -6,23 +6,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from actors.actor import Actor, Writer
-from actors.envs.copies import Purpose
-from actors.envs.environments import Environments, Expected, read_task
-from actors.exploration.explorer import Explorer
-from actors.heartbeat import StepAbandoned
-from actors.policy_state import PolicyState
-from learner.acting import RolloutPolicy
-from learner.networks.users import import_networks
-from protos.data import Weights
-from protos.support.errors import InputError
+from repertory.actors.actor import Actor, Writer
+from repertory.actors.envs.copies import Purpose
+from repertory.actors.envs.environments import Environments, Expected, read_task
+from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.heartbeat import StepAbandoned
+from repertory.actors.policy_state import PolicyState
 from repertory.adders import actors_adder
+from repertory.learner.acting import RolloutPolicy
+from repertory.learner.networks.users import import_networks
 from repertory.memory import require_room_for_actor
+from repertory.protos.data import Weights
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.client.links import Link
+from repertory.replay_server.client.writer import ReplayWriter
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.messages import LEAVE_WAIT_S, LastRows, RolloutOrder, RolloutReport
 from repertory.roles.plan import Plan
-from replay_server.client.links import Link
-from replay_server.client.writer import ReplayWriter
 
 SEND_WAIT_S = 0.1
 

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from protos.transport import Access
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import Link, RemoteLink
 from repertory.roles.messages import Addresses
-from replay_server.client.links import Link, RemoteLink
 
 # How long a role sleeps when replay is not ready for it.
 POLL_S = 0.001

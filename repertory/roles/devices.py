@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import math
 import time
 from dataclasses import replace
 
-from actors.envs.copies import Purpose
-from actors.envs.environments import Environments, Expected
-from actors.evaluator import Evaluation, Evaluator
-from actors.video import Camera, Filming
-from learner.acting import ActingPolicy, RolloutPolicy
-from learner.networks.users import import_networks
-from protos.data import Weights
+from repertory.actors.envs.copies import Purpose
+from repertory.actors.envs.environments import Environments, Expected
+from repertory.actors.evaluator import Evaluation, Evaluator
+from repertory.actors.video import Camera, Filming
+from repertory.learner.acting import ActingPolicy, RolloutPolicy
+from repertory.learner.networks.users import import_networks
+from repertory.protos.data import Weights
 from repertory.roles.plan import Plan
 
 logger = logging.getLogger(__name__)

@@ -9,23 +9,27 @@ from typing import TypeVar
 
 import torch
 
-from actors import heartbeat
-from actors.envs.seeding import seed_global_generators
-from learner.learner import Learner
-from learner.networks.users import check_user_networks, count_user_weights, import_networks
-from learner.sizes import footprint
-from learner.sources.device_copy import OutgrownError
-from learner.torch_state import torch_defaults
-from protos.data import Arrays, Rows
-from protos.support.errors import InputError
 from repertory import memory
+from repertory.actors import heartbeat
+from repertory.actors.envs.seeding import seed_global_generators
+from repertory.learner.learner import Learner
+from repertory.learner.networks.users import (
+    check_user_networks,
+    count_user_weights,
+    import_networks,
+)
+from repertory.learner.sizes import footprint
+from repertory.learner.sources.device_copy import OutgrownError
+from repertory.learner.torch_state import torch_defaults
+from repertory.protos.data import Arrays, Rows
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.client.links import Link
+from repertory.replay_server.client.tails import ShardChangedError
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.devices import has_usable_gpu
 from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, LearningReport
 from repertory.roles.plan import Plan
 from repertory.roles.sources import SourceChooser, free_bytes
-from replay_server.client.links import Link
-from replay_server.client.tails import ShardChangedError
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from actors.envs.episodes import Episode
-from protos.data import Arrays
+from repertory.actors.envs.episodes import Episode
+from repertory.protos.data import Arrays
 
 # How long a role that leaves waits for replay to take its last rows or priorities.
 LEAVE_WAIT_S = 8.0

@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from protos.spec import EnvSpec
-from protos.transport import Access
 from repertory.config.origin import row_origin
 from repertory.config.schema import Config
+from repertory.protos.spec import EnvSpec
+from repertory.protos.transport import Access
+from repertory.replay_server.memory import require_memory
+from repertory.replay_server.shard import Shard
 from repertory.store.checkpoints import ROLES
-from replay_server.memory import require_memory
-from replay_server.shard import Shard
 
 
 @dataclass(frozen=True)

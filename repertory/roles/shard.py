@@ -1,8 +1,8 @@
 """The shard's role: one replay shard, served over gRPC. Its process imports no torch."""
 
-from protos.transport import reachable_address
+from repertory.protos.transport import reachable_address
+from repertory.replay_server.server import ShardServer
 from repertory.roles.plan import Plan
-from replay_server.server import ShardServer
 
 
 class ShardRole:

@@ -7,28 +7,28 @@ import numpy as np
 import psutil
 import torch
 
-from learner.sizes import frame_sharing, row_schema
-from learner.sources.demos import Demonstrations, MixedSource
-from learner.sources.device_copy import CopyPlan, DeviceCopy
-from learner.sources.resident import ResidentReplay
-from learner.sources.source import BatchSource
-from learner.sources.streamed import StreamedReplay, batches_per_sample
-from protos.data import Rows
-from protos.replay_pb2 import ShardStats
-from protos.support.errors import InputError
-from protos.transport import MAX_MESSAGE_BYTES
+from repertory.learner.sizes import frame_sharing, row_schema
+from repertory.learner.sources.demos import Demonstrations, MixedSource
+from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
+from repertory.learner.sources.resident import ResidentReplay
+from repertory.learner.sources.source import BatchSource
+from repertory.learner.sources.streamed import StreamedReplay, batches_per_sample
 from repertory.memory import in_units
-from repertory.roles.plan import Plan
-from replay_server.client.links import (
+from repertory.protos.data import Rows
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import MAX_MESSAGE_BYTES
+from repertory.replay_server.client.links import (
     CALL_TIMEOUT_S,
     Link,
     ShardOutdatedError,
     ShardUnavailableError,
 )
-from replay_server.client.reader import ReplayReader
-from replay_server.client.tails import TailReader
-from replay_server.memory import available_bytes
-from replay_server.storage import stored_row_bytes
+from repertory.replay_server.client.reader import ReplayReader
+from repertory.replay_server.client.tails import TailReader
+from repertory.replay_server.memory import available_bytes
+from repertory.replay_server.storage import stored_row_bytes
+from repertory.roles.plan import Plan
 
 # `auto` leaves the rest of the free memory to the networks, the actors and other programs.
 AUTO_SHARE = 0.75

@@ -14,13 +14,13 @@ from typing import Any
 import psutil
 from threadpoolctl import threadpool_limits
 
-from actors import heartbeat
-from protos.support import references
-from protos.support.errors import InputError
-from protos.support.heap import collector_paused
+from repertory.actors import heartbeat
+from repertory.protos.support import references
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.heap import collector_paused
+from repertory.replay_server.memory import available_bytes
 from repertory.roles.cores import core_wait_s, usable_cores
 from repertory.roles.messages import HEARTBEAT_EVERY_S, Answer, Identity
-from replay_server.memory import available_bytes
 
 # Where processes share cores, the learner is the one that must not wait.
 _NICENESS = 4

@@ -12,8 +12,8 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from protos.data import Arrays
-from protos.support.errors import InputError
+from repertory.protos.data import Arrays
+from repertory.protos.support.errors import InputError
 from repertory.store.directory import write_atomically
 
 FORMAT = 1

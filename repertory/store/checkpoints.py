@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
 
-from protos.data import Arrays
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
+from repertory.protos.data import Arrays
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
 from repertory.store.archive import NEWEST_FORMATS, DamagedFileError, read_archive, write_archive
 from repertory.store.contents import CHECKPOINT, checkpoint_header
 

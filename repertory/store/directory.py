@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 from repertory.store import summary
 from repertory.store.contents import (
     CHANGES,

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 from repertory.store.contents import (
     CHECKPOINT,
     CHUNK,

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 from repertory.store.contents import FOLDERS, IDENTITY, PARTIAL_SUFFIX, local_names
 from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.fetching import Staging

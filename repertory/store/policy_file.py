@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from actors.settings import FORMAT_1_ENV, EnvSettings
-from learner.settings import AlgorithmSettings
-from protos.data import Weights
-from protos.spec import EnvSpec
+from repertory.actors.settings import FORMAT_1_ENV, EnvSettings
 from repertory.config.schema import read_algorithm
+from repertory.learner.settings import AlgorithmSettings
+from repertory.protos.data import Weights
+from repertory.protos.spec import EnvSpec
 from repertory.store.archive import NEWEST_FORMATS, DamagedFileError, read_archive, write_archive
 
 

@@ -6,8 +6,8 @@ import shutil
 from bisect import bisect_right
 from pathlib import Path
 
-from protos.data import count_bytes
-from protos.support.errors import InputError
+from repertory.protos.data import count_bytes
+from repertory.protos.support.errors import InputError
 from repertory.store.contents import EARLIER_POLICY
 from repertory.store.policy_file import StoredPolicy, write_policy
 

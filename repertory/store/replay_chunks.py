@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from protos.data import Arrays, Rows, concatenate, count_bytes, count_rows
-from protos.rows import Schema
-from protos.support.errors import InputError
+from repertory.protos.data import Arrays, Rows, concatenate, count_bytes, count_rows
+from repertory.protos.rows import Schema
+from repertory.protos.support.errors import InputError
 from repertory.store.archive import read_archive
 from repertory.store.replay_manifest import Segment
 

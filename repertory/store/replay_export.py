@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from protos.data import FIRST_PRIORITY, Arrays, count_bytes, count_rows
-from protos.replay_pb2 import ShardStats
-from protos.rows import Schema
+from repertory.protos.data import FIRST_PRIORITY, Arrays, count_bytes, count_rows
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.protos.rows import Schema
+from repertory.replay_server.client.links import CALL_TIMEOUT_S, Link, ShardUnavailableError
 from repertory.store.archive import write_archive
 from repertory.store.replay_chunks import KIND, PRIORITY, ChunkBuilder
 from repertory.store.replay_manifest import Segment, newest
-from replay_server.client.links import CALL_TIMEOUT_S, Link, ShardUnavailableError
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, BaseModel, NonNegativeInt
 from safetensors import SafetensorError, safe_open
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 from repertory.store.contents import CHUNK, FORMAT_1_CHUNK
 
 logger = logging.getLogger(__name__)

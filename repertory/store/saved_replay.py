@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from repertory.replay_server.client.links import Link, ShardRefusedError, ShardUnavailableError
 from repertory.store.contents import PARTIAL_SUFFIX, REPLAY
 from repertory.store.directory import write_atomically
 from repertory.store.replay_chunks import read_batches
@@ -27,7 +28,6 @@ from repertory.store.replay_manifest import (
     newest,
     read_manifest,
 )
-from replay_server.client.links import Link, ShardRefusedError, ShardUnavailableError
 
 
 class RestoredRows(NamedTuple):

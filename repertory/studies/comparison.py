@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from protos.support.errors import InputError
+from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory
 from repertory.studies import groups
 from repertory.studies.statistics import bootstrap_interval, interquartile_mean

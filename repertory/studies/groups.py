@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from protos.support.errors import InputError
 from repertory.config import yaml_text
+from repertory.protos.support.errors import InputError
 from repertory.store.contents import IDENTITY
 from repertory.store.directory import RunDirectory
 

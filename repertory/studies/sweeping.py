@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from protos.support.errors import InputError
 from repertory.backends.base import Cluster, Resources
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE
 from repertory.backends.ray.reaper import Reaper
@@ -21,11 +20,12 @@ from repertory.config.schema import Config
 from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
 from repertory.machine import MEMORY_SHARE_VARIABLE
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.memory import available_bytes
 from repertory.roles.cores import usable_cores
 from repertory.store.directory import RunDirectory
 from repertory.studies.groups import SWEEP_FILES
 from repertory.studies.trials import Trial, claim_folder, memory_share
-from replay_server.memory import available_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from protos.support.errors import InputError
 from repertory.config.loading import load_config, parse_assignments
 from repertory.config.schema import Config, Layer, merge
+from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory, write_output
 from repertory.studies.groups import SWEEP_FILES
 

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from protos import replay_pb2 as pb
-from protos import replay_pb2_grpc
-from protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
-from protos.data import Recency, Rows
-from protos.support.errors import InputError
-from protos.transport import Access, explain_failure, open_channel
-from replay_server.shard import Chunk, Page, Shard, ShardSample
+from repertory.protos import replay_pb2 as pb
+from repertory.protos import replay_pb2_grpc
+from repertory.protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
+from repertory.protos.data import Recency, Rows
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access, explain_failure, open_channel
+from repertory.replay_server.shard import Chunk, Page, Shard, ShardSample
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protos.data import Recency, Sample, concatenate
-from protos.replay_pb2 import ShardStats
-from replay_server.client.links import Link, LocalLink, answer
-from replay_server.shard import ShardSample
+from repertory.protos.data import Recency, Sample, concatenate
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.replay_server.client.links import Link, LocalLink, answer
+from repertory.replay_server.shard import ShardSample
 
 LATE_AFTER_S = 0.5
 PROBE_EVERY_S = 0.02

@@ -9,10 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from protos.data import ReplayCopy, Tail, count_rows
-from protos.replay_pb2 import ShardStats
-from replay_server.client.links import Link, LocalLink, ShardOutdatedError, ShardUnavailableError
-from replay_server.shard import Page
+from repertory.protos.data import ReplayCopy, Tail, count_rows
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.replay_server.client.links import (
+    Link,
+    LocalLink,
+    ShardOutdatedError,
+    ShardUnavailableError,
+)
+from repertory.replay_server.shard import Page
 
 # A call costs each side about as much as two small updates, and actors send no more often.
 ASK_EVERY_S, ASK_EVERY_S_WHILE_COLD = 0.1, 0.02

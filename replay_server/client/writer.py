@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from protos.data import Rows, count_rows
-from protos.replay_pb2 import ShardStats
-from replay_server.client.links import Link, ShardUnavailableError
+from repertory.protos.data import Rows, count_rows
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.replay_server.client.links import Link, ShardUnavailableError
 
 MAX_QUEUED_BATCHES = 4
 RETRY_AFTER_S = 0.5

@@ -3,14 +3,14 @@ from unittest import mock
 
 import numpy as np
 
-from actors.actor import Actor
-from actors.adders.n_step import NStepAdder
-from actors.envs.environments import Environments
-from actors.envs.spaces import describe
-from actors.exploration.explorer import Explorer
-from actors.settings import EnvSettings, ExplorationSettings
-from protos.data import concatenate
-from protos.support.settings import ReturnSettings
+from repertory.actors.actor import Actor
+from repertory.actors.adders.n_step import NStepAdder
+from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.spaces import describe
+from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.settings import EnvSettings, ExplorationSettings
+from repertory.protos.data import concatenate
+from repertory.protos.support.settings import ReturnSettings
 from tests.users_envs import Custom
 
 

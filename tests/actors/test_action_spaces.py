@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from actors.envs.action_codec import ActionCodec
-from actors.envs.faults import FaultyEpisodesError
-from actors.envs.masks import as_bits, flatten_mask
-from actors.exploration.explorer import Explorer
-from actors.settings import ExplorationSettings
-from protos.rows import Schema
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.faults import FaultyEpisodesError
+from repertory.actors.envs.masks import as_bits, flatten_mask
+from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.settings import ExplorationSettings
+from repertory.protos.rows import Schema
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
 from tests.actors.support import collect, custom, spec_of, users_env
 from tests.users_envs import ACTIONS, UNIT
 

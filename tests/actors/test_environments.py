@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from actors.envs.action_codec import ActionCodec
-from actors.envs.encoding import ObservationEncoder
-from actors.envs.environments import Environments
-from actors.envs.faults import FaultyEpisodesError
-from actors.evaluator import Evaluator
-from actors.settings import EnvSettings
-from protos.data import blank_rows
-from protos.support.errors import InputError
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.encoding import ObservationEncoder
+from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.faults import FaultyEpisodesError
+from repertory.actors.evaluator import Evaluator
+from repertory.actors.settings import EnvSettings
+from repertory.protos.data import blank_rows
+from repertory.protos.support.errors import InputError
 from tests.actors.support import collect, environments, make_actor, spec_of
 from tests.envs import OBSERVATIONS, UNIT
 

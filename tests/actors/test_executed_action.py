@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from actors.envs.environments import Environments
-from actors.settings import EnvSettings
-from protos.support.errors import InputError
+from repertory.actors.envs.environments import Environments
+from repertory.actors.settings import EnvSettings
+from repertory.protos.support.errors import InputError
 from tests.actors.support import collect, custom
 
 

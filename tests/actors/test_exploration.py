@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from actors.exploration.explorer import Explorer
-from actors.settings import ExplorationSettings
-from protos.spec import BoxActions, DiscreteActions
+from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.settings import ExplorationSettings
+from repertory.protos.spec import BoxActions, DiscreteActions
 
 BOX = BoxActions(shape=(2,), dtype="float32", low=(0, -10), high=(1, -2))
 ENVS = 200

@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.actor import Actor
-from actors.adders import hindsight
-from actors.adders.hindsight import HindsightAdder
-from actors.adders.n_step import NStepAdder
-from actors.envs.environments import Environments, read_task
-from actors.exploration.explorer import Explorer
-from actors.settings import EnvSettings, ExplorationSettings
-from protos.data import concatenate, count_rows
-from protos.support.settings import ReturnSettings
 from repertory import Config, InputError, load_config
+from repertory.actors.actor import Actor
+from repertory.actors.adders import hindsight
+from repertory.actors.adders.hindsight import HindsightAdder
+from repertory.actors.adders.n_step import NStepAdder
+from repertory.actors.envs.environments import Environments, read_task
+from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.settings import EnvSettings, ExplorationSettings
+from repertory.protos.data import concatenate, count_rows
+from repertory.protos.support.settings import ReturnSettings
 from tests.actors.support import ListWriter
 
 GAMMA = 0.5

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from actors.envs.environments import Environments
-from actors.envs.episodes import TaskReport
-from actors.evaluator import Evaluator
-from actors.settings import EnvSettings
-from protos.support.errors import InputError
+from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.episodes import TaskReport
+from repertory.actors.evaluator import Evaluator
+from repertory.actors.settings import EnvSettings
+from repertory.protos.support.errors import InputError
 from tests.actors.support import collect, users_env
 
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.adders.n_step import NStepAdder, RewardStandardizer
-from actors.envs.environments import Step
-from protos.data import count_rows
-from protos.support.settings import ReturnSettings
+from repertory.actors.adders.n_step import NStepAdder, RewardStandardizer
+from repertory.actors.envs.environments import Step
+from repertory.protos.data import count_rows
+from repertory.protos.support.settings import ReturnSettings
 from tests.actors.support import collect, environments
 
 

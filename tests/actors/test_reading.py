@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from protos.spec import EnvSpec
-from protos.support.errors import InputError
-from protos.wording import describe_reading, require_same_spaces
+from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import InputError
+from repertory.protos.wording import describe_reading, require_same_spaces
 from tests.actors.support import collect, spec_of, users_env
 from tests.users_envs import ACTIONS, UNIT, Privileged
 

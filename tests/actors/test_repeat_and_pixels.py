@@ -3,10 +3,10 @@ import logging
 import numpy as np
 import pytest
 
-from actors.envs.environments import Environments, read_task
-from actors.settings import EnvSettings
-from protos.support.errors import InputError
 from repertory import Config
+from repertory.actors.envs.environments import Environments, read_task
+from repertory.actors.settings import EnvSettings
+from repertory.protos.support.errors import InputError
 from tests.actors.support import collect
 
 

@@ -6,18 +6,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.actor import Actor
-from actors.adders.n_step import NStepAdder
-from actors.adders.sequences import SequenceAdder
-from actors.envs.environments import Environments
-from actors.exploration.explorer import Explorer
-from actors.settings import EnvSettings, ExplorationSettings
-from learner.acting import RolloutPolicy
-from learner.parts import Parts
-from learner.settings import SACSettings
-from learner.sizes import row_schema, sequence_layout
-from protos.data import concatenate
-from protos.rows import Schema, by_role
+from repertory.actors.actor import Actor
+from repertory.actors.adders.n_step import NStepAdder
+from repertory.actors.adders.sequences import SequenceAdder
+from repertory.actors.envs.environments import Environments
+from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.settings import EnvSettings, ExplorationSettings
+from repertory.learner.acting import RolloutPolicy
+from repertory.learner.parts import Parts
+from repertory.learner.settings import SACSettings
+from repertory.learner.sizes import row_schema, sequence_layout
+from repertory.protos.data import concatenate
+from repertory.protos.rows import Schema, by_role
 from tests.actors.support import ListWriter
 
 ENVS = [

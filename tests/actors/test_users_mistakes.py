@@ -9,13 +9,13 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actors.envs.copies import Purpose
-from actors.envs.environments import Environments
-from actors.envs.episodes import TaskReport
-from actors.settings import EnvSettings
-from protos.support import references
-from protos.support.errors import InputError
+from repertory.actors.envs.copies import Purpose
+from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.episodes import TaskReport
+from repertory.actors.settings import EnvSettings
 from repertory.config.loading import load_config, parse_assignments
+from repertory.protos.support import references
+from repertory.protos.support.errors import InputError
 from tests import users_envs
 from tests.actors.support import collect, custom, users_env
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from protos.spec import Task
 from repertory import Config, load_config
 from repertory.config.loading import to_yaml
 from repertory.machine import Machine
+from repertory.protos.spec import Task
 from repertory.store.directory import RunDirectory
 from tests.actors.support import spec_of
 

@@ -1,11 +1,11 @@
 import itertools
 
-from actors.envs.episodes import Episode
-from actors.evaluator import Evaluation
-from protos.data import Weights
 from repertory import Config
+from repertory.actors.envs.episodes import Episode
+from repertory.actors.evaluator import Evaluation
 from repertory.driver.evaluations import EvaluationSchedule
 from repertory.driver.weights import Version
+from repertory.protos.data import Weights
 
 COST = 5000
 

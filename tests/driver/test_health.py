@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import repertory
-from actors.evaluator import Evaluation
+from repertory.actors.evaluator import Evaluation
 from repertory.config.schema import read_algorithm
 from repertory.driver.health import HealthWatch
 from repertory.roles.messages import LearningReport

@@ -2,11 +2,11 @@
 
 import pytest
 
-from protos.support.errors import InputError
 from repertory import Config
 from repertory.backends.base import Node, Resources
 from repertory.driver import scale_limits
 from repertory.driver.placement import matches
+from repertory.protos.support.errors import InputError
 from tests.simulation.scenarios import Env, nodes
 
 STARVING = {"env": Env(step_s=0.05), "replay": {"warmup_rows": 40}}

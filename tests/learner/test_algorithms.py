@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from learner.acting import ActingPolicy
-from learner.algorithms import ALGORITHMS
-from learner.errors import DivergedError
-from protos.support.errors import InputError
-from protos.support.settings import ReturnSettings
+from repertory.learner.acting import ActingPolicy
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.errors import DivergedError
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.settings import ReturnSettings
 from tests.learner import reference
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 

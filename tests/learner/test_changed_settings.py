@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import repertory
-from learner.algorithms import ALGORITHMS
 from repertory import InputError
+from repertory.learner.algorithms import ALGORITHMS
 from tests.learner.support import same
 
 FOLLOW = "tests.compatibility.envs:Follow"

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from learner.algorithm import Batch, Due
-from learner.algorithms import default_algorithm
-from learner.learner import Learner
-from learner.networks.choices import Choices
-from learner.networks.layers import Encoder
-from protos.actions import ChoiceActions
-from protos.spec import EnvSpec, MaskSource
+from repertory.learner.algorithm import Batch, Due
+from repertory.learner.algorithms import default_algorithm
+from repertory.learner.learner import Learner
+from repertory.learner.networks.choices import Choices
+from repertory.learner.networks.layers import Encoder
+from repertory.protos.actions import ChoiceActions
+from repertory.protos.spec import EnvSpec, MaskSource
 from tests.learner.support import VECTOR, RandomReplay, settings_for, streamed
 
 SIZES = (2, 2, 5, 3, 3)

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import graphs
-from learner import values
-from learner.algorithms import ALGORITHMS
-from learner.recording.cuda import REHEARSALS, capture
+from repertory.learner import values
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.recording.cuda import REHEARSALS, capture
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, trained
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
@@ -173,7 +173,8 @@ def test_the_command_for_a_gpu_fails_when_a_recording_is_wrong(monkeypatch, tmp_
     graphs.main(arguments)
     assert "| True |" in capsys.readouterr().out
     monkeypatch.setattr(
-        "learner.recording.update.record", lambda eager, target: mock.Mock(return_value=eager())
+        "repertory.learner.recording.update.record",
+        lambda eager, target: mock.Mock(return_value=eager()),
     )
     with pytest.raises(SystemExit, match="td3 on HalfCheetah"):
         graphs.main(arguments)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from benchmarks.made_up import made_up_tail
-from learner.algorithms import ALGORITHMS
-from learner.recording.tape import Tape
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.recording.tape import Tape
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 
 CASES = [(name, leaves) for name in ALGORITHMS for leaves in [(VECTOR,), (VECTOR, IMAGE)]]
@@ -47,7 +47,7 @@ def test_long_launches_in_any_calls_equal_single_eager_updates(name, resident, m
 def test_updates_are_recorded_before_any_row_has_come(monkeypatch):
     learner, _ = make_learner("td3", resident=0.5, target_period=3)
     assert len(learner.source.copy) == 0
-    monkeypatch.setattr("learner.recording.update.record", None)
+    monkeypatch.setattr("repertory.learner.recording.update.record", None)
     assert learner.step(12) == 12
     assert learner.update.enabled
 

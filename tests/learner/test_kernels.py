@@ -11,13 +11,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from learner.recording.compiler import program
-from learner.recording.compiler.fusion import Kernel
-from learner.recording.compiler.jit import Jit
-from learner.recording.compiler.program import NativeRun, generate, plan_kernels
-from learner.recording.compiler.targets import INSTRUCTION_SETS, host_targets
-from learner.recording.operations import tensors
-from learner.recording.tape import Tape, record
+from repertory.learner.recording.compiler import program
+from repertory.learner.recording.compiler.fusion import Kernel
+from repertory.learner.recording.compiler.jit import Jit
+from repertory.learner.recording.compiler.program import NativeRun, generate, plan_kernels
+from repertory.learner.recording.compiler.targets import INSTRUCTION_SETS, host_targets
+from repertory.learner.recording.operations import tensors
+from repertory.learner.recording.tape import Tape, record
 from tests.learner.support import make_learner
 
 HOST = host_targets()[0]

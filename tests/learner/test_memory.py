@@ -11,14 +11,14 @@ from gymnasium import spaces
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import repertory
-from learner import learner as learner_module
-from learner.algorithms import ALGORITHMS
-from learner.networks.users import count_user_weights
-from learner.recording.operations import tensors
-from learner.sizes import footprint
-from learner.sources.resident import SURVEY_BYTES
-from protos.spec import Leaf
 from repertory import InputError, memory
+from repertory.learner import learner as learner_module
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.networks.users import count_user_weights
+from repertory.learner.recording.operations import tensors
+from repertory.learner.sizes import footprint
+from repertory.learner.sources.resident import SURVEY_BYTES
+from repertory.protos.spec import Leaf
 from tests.actors.support import spec_of
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, settings_for, spec_for, trained
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from learner.optimizers import FusedAdam, make_optimizer
+from repertory.learner.optimizers import FusedAdam, make_optimizer
 from tests.learner.support import settings_for
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from learner.scaling import ObservationScaler, RewardScaler
-from learner.sources.extremes import KEPT, LargestRewards, ObservationPeaks
-from protos.spec import Layout, Leaf
+from repertory.learner.scaling import ObservationScaler, RewardScaler
+from repertory.learner.sources.extremes import KEPT, LargestRewards, ObservationPeaks
+from repertory.protos.spec import Layout, Leaf
 
 SENSORS = Layout((Leaf(path=("arm",), kind="real", shape=(3,)),), 1)
 

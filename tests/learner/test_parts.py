@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from learner.algorithm import Batch
-from learner.losses import project, squashed_gaussian, td_loss
-from learner.scaling import ObservationScaler, RewardScaler
-from learner.settings import CategoricalSettings
-from learner.sources.source import importance_weights
-from learner.values import CategoricalValues
-from protos.spec import Leaf
+from repertory.learner.algorithm import Batch
+from repertory.learner.losses import project, squashed_gaussian, td_loss
+from repertory.learner.scaling import ObservationScaler, RewardScaler
+from repertory.learner.settings import CategoricalSettings
+from repertory.learner.sources.source import importance_weights
+from repertory.learner.values import CategoricalValues
+from repertory.protos.spec import Leaf
 from tests.learner.support import IMAGE, RandomReplay, spec_for, streamed
 
 CPU = torch.device("cpu")

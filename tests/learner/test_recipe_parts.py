@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from learner.acting import ActingPolicy
-from learner.networks.pixels import randomly_shifted
-from learner.scaling import ObservationScaler
-from protos.spec import Leaf
+from repertory.learner.acting import ActingPolicy
+from repertory.learner.networks.pixels import randomly_shifted
+from repertory.learner.scaling import ObservationScaler
+from repertory.protos.spec import Leaf
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 
 EVERY_PART = {"residual": True, "random_shift": 1, "final_lr": 0, "leaves": (VECTOR, IMAGE)}

@@ -10,17 +10,17 @@ import pytest
 import torch
 
 from benchmarks.made_up import resident_replay
-from learner.acting import ActingPolicy, RolloutPolicy
-from learner.algorithms import ALGORITHMS
-from learner.learner import Learner
-from learner.recording.compiler import jit, program
-from learner.recording.compiler.jit import Jit, ObjectCache
-from learner.recording.compiler.program import NativeRun
-from learner.recording.compiler.targets import host_targets
-from learner.recording.tape import HostSyncError, Tape, find_target, record
-from learner.recording.torch_calls import torch_steps
-from protos.data import Recency, blank_rows
-from protos.support.errors import InputError
+from repertory.learner.acting import ActingPolicy, RolloutPolicy
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.learner import Learner
+from repertory.learner.recording.compiler import jit, program
+from repertory.learner.recording.compiler.jit import Jit, ObjectCache
+from repertory.learner.recording.compiler.program import NativeRun
+from repertory.learner.recording.compiler.targets import host_targets
+from repertory.learner.recording.tape import HostSyncError, Tape, find_target, record
+from repertory.learner.recording.torch_calls import torch_steps
+from repertory.protos.data import Recency, blank_rows
+from repertory.protos.support.errors import InputError
 from tests.learner.support import (
     BATCH,
     CASES,

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from learner.networks.users import check_user_networks
-from protos.support.errors import InputError
+from repertory.learner.networks.users import check_user_networks
+from repertory.protos.support.errors import InputError
 from tests.learner.support import make_learner, settings_for, spec_for, trained
 from tests.networks import Policy
 

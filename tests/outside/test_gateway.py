@@ -11,20 +11,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.envs.environments import read_task
 from benchmarks.runs import eventually
-from learner.sizes import row_schema
-from protos import gateway_pb2 as pb
-from protos.gateway_pb2_grpc import GatewayStub
-from protos.support.errors import InputError
-from protos.transport import Access, open_channel
 from repertory import Config
+from repertory.actors.envs.environments import read_task
 from repertory.backends.clock import SystemClock
 from repertory.backends.remote import connection, outbox, roster, wire
 from repertory.backends.remote.dialer import Dialer
 from repertory.backends.remote.gateway import Gateway
 from repertory.control.client import NoAnswerError, RunClient
 from repertory.control.server import Commands, ControlServer
+from repertory.learner.sizes import row_schema
+from repertory.protos import gateway_pb2 as pb
+from repertory.protos.gateway_pb2_grpc import GatewayStub
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access, open_channel
 from repertory.roles.messages import RolloutReport
 from repertory.roles.plan import Plan
 

@@ -12,13 +12,13 @@ import grpc
 import pytest
 
 from benchmarks.runs import eventually
-from protos import control_pb2 as pb
-from protos.control_pb2_grpc import ControlStub
-from protos.support.errors import InputError
-from protos.transport import Access, open_channel
 from repertory.cli import main
 from repertory.control import client
 from repertory.control.server import MAX_WAITERS, Commands, ControlServer
+from repertory.protos import control_pb2 as pb
+from repertory.protos.control_pb2_grpc import ControlStub
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access, open_channel
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
 from tests.system.support import COUNTER, ROOT, start

@@ -14,12 +14,12 @@ import typer
 
 import repertory
 from benchmarks.runs import fresh_return, summary
-from learner.algorithms import ALGORITHMS
 from repertory.cli import main
 from repertory.cli.app import app
 from repertory.config import yaml_text
 from repertory.config.loading import parse_assignments
 from repertory.config.schema import section_types
+from repertory.learner.algorithms import ALGORITHMS
 from repertory.settings import DQN, TD3, Env, Run
 from tests.system.support import ROOT, train_inline
 

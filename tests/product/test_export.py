@@ -11,11 +11,11 @@ from gymnasium import spaces
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import repertory
-from actors.envs.encoding import ObservationEncoder
-from actors.settings import EnvSettings
-from learner.algorithms import ALGORITHMS
-from learner.learner import Learner
-from protos.data import Weights
+from repertory.actors.envs.encoding import ObservationEncoder
+from repertory.actors.settings import EnvSettings
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.learner import Learner
+from repertory.protos.data import Weights
 from repertory.store.policy_file import StoredPolicy, write_policy
 from tests.actors.support import spec_of
 from tests.learner.support import RandomReplay, settings_for, spec_for, streamed

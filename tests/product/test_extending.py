@@ -7,16 +7,16 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from repertory.protos.settings import Share
 
 import repertory
-from actors.envs.environments import read_task
-from learner.algorithm import Algorithm, Outcome
-from learner.algorithms import ALGORITHMS, Entry
-from learner.networks import DeterministicPolicy
-from learner.settings import AlgorithmSettings
-from learner.trainable import Trainable
-from protos.settings import Share
 from repertory import algorithms as rl
+from repertory.actors.envs.environments import read_task
+from repertory.learner.algorithm import Algorithm, Outcome
+from repertory.learner.algorithms import ALGORITHMS, Entry
+from repertory.learner.networks import DeterministicPolicy
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.trainable import Trainable
 from repertory.settings import Env
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.journal import read_journal

@@ -8,10 +8,10 @@ import pytest
 from gymnasium.error import DependencyNotInstalled
 
 import repertory
-from actors.envs.environments import Environments, Expected
-from actors.envs.factory import make_env
-from actors.settings import EnvSettings
-from actors.video import Camera
+from repertory.actors.envs.environments import Environments, Expected
+from repertory.actors.envs.factory import make_env
+from repertory.actors.settings import EnvSettings
+from repertory.actors.video import Camera
 from tests.system.support import ROOT, require, train_inline
 
 

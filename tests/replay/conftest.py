@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from replay_server.client.links import LocalLink, RemoteLink
-from replay_server.server import ShardServer
-from replay_server.shard import Shard
+from repertory.replay_server.client.links import LocalLink, RemoteLink
+from repertory.replay_server.server import ShardServer
+from repertory.replay_server.shard import Shard
 from tests.replay.support import ACCESS
 
 

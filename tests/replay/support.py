@@ -1,7 +1,7 @@
 import numpy as np
 
-from protos.data import to_rows
-from protos.transport import Access
+from repertory.protos.data import to_rows
+from repertory.protos.transport import Access
 
 ACCESS = Access("secret")
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from benchmarks.runs import eventually
-from learner.sources.source import importance_weights
-from protos.data import to_rows
-from replay_server.client.links import ShardRefusedError
-from replay_server.client.reader import ReplayReader
-from replay_server.client.writer import ReplayWriter
+from repertory.learner.sources.source import importance_weights
+from repertory.protos.data import to_rows
+from repertory.replay_server.client.links import ShardRefusedError
+from repertory.replay_server.client.reader import ReplayReader
+from repertory.replay_server.client.writer import ReplayWriter
 from tests.replay.support import numbered, numbers_of
 
 

@@ -3,12 +3,12 @@
 import pytest
 
 from benchmarks.runs import eventually
-from protos.spec import BoxActions, EnvSpec, Leaf
-from protos.support.errors import InputError
 from repertory.config.origin import require_same_origin, row_origin
 from repertory.config.schema import Config
-from replay_server.client.links import ShardRefusedError
-from replay_server.client.writer import ReplayWriter
+from repertory.protos.spec import BoxActions, EnvSpec, Leaf
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.client.links import ShardRefusedError
+from repertory.replay_server.client.writer import ReplayWriter
 from tests.replay.support import numbered
 
 BASE = Config(env={"id": "A-v0", "kwargs": {"g": 10, "m": 1}}, algo={"name": "td3", "n_step": 3})

@@ -9,19 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.runs import eventually
-from learner.errors import DivergedError
-from learner.sources.device_copy import CopyPlan, DeviceCopy, OutgrownError
-from learner.sources.resident import ResidentReplay
-from learner.sources.samplers import PrioritizedSampler, UniformSampler
-from protos.data import Recency, count_rows, to_rows
-from protos.rows import Schema
-from protos.support.errors import InputError
-from replay_server.client import tails
-from replay_server.client.links import LocalLink
-from replay_server.client.reader import ReplayReader
-from replay_server.client.tails import ShardChangedError, TailReader
-from replay_server.client.writer import ReplayWriter
-from replay_server.shard import PAGES_WITH_FRAMES, Shard
+from repertory.learner.errors import DivergedError
+from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy, OutgrownError
+from repertory.learner.sources.resident import ResidentReplay
+from repertory.learner.sources.samplers import PrioritizedSampler, UniformSampler
+from repertory.protos.data import Recency, count_rows, to_rows
+from repertory.protos.rows import Schema
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.client import tails
+from repertory.replay_server.client.links import LocalLink
+from repertory.replay_server.client.reader import ReplayReader
+from repertory.replay_server.client.tails import ShardChangedError, TailReader
+from repertory.replay_server.client.writer import ReplayWriter
+from repertory.replay_server.shard import PAGES_WITH_FRAMES, Shard
 from tests.actors.support import environments, make_actor
 from tests.replay.support import numbered, numbers_of
 

@@ -10,15 +10,19 @@ import pytest
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from protos import replay_pb2 as pb
-from protos.codec import MalformedError, read_rows, write_rows
-from protos.data import Recency
-from protos.support.errors import InputError
-from protos.transport import MAX_MESSAGE_BYTES, Access, open_channel
 from repertory.control.access import server_access
-from replay_server.client.links import RemoteLink, ShardRefusedError, ShardUnavailableError
-from replay_server.server import ShardServer
-from replay_server.shard import Shard
+from repertory.protos import replay_pb2 as pb
+from repertory.protos.codec import MalformedError, read_rows, write_rows
+from repertory.protos.data import Recency
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import MAX_MESSAGE_BYTES, Access, open_channel
+from repertory.replay_server.client.links import (
+    RemoteLink,
+    ShardRefusedError,
+    ShardUnavailableError,
+)
+from repertory.replay_server.server import ShardServer
+from repertory.replay_server.shard import Shard
 from tests.fuzzing import mutations
 from tests.replay.support import ACCESS, numbered
 
@@ -131,10 +135,10 @@ def test_a_process_that_serves_calls_can_fork_helpers_as_ray_does():
     """A new process, since forking this one, with all that it has loaded, is slow."""
     script = """
 import subprocess, numpy
-from protos.transport import Access
-from replay_server.client.links import RemoteLink
-from replay_server.server import ShardServer
-from replay_server.shard import Shard
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import RemoteLink
+from repertory.replay_server.server import ShardServer
+from repertory.replay_server.shard import Shard
 server = ShardServer(Shard(7, None, numpy.random.default_rng(0)), Access("secret"), "127.0.0.1")
 link = RemoteLink(server.address, Access("secret"))
 for _ in range(100):
@@ -148,8 +152,8 @@ server.close(0)
 
 def test_channels_ignore_proxy_settings(serve):
     script = (
-        "import sys; from replay_server.client.links import RemoteLink;"
-        "from protos.transport import Access;"
+        "import sys; from repertory.replay_server.client.links import RemoteLink;"
+        "from repertory.protos.transport import Access;"
         "print(RemoteLink(sys.argv[1], Access('secret')).stats().result().capacity)"
     )
     with socket.create_server(("127.0.0.1", 0)) as proxy:

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from learner.sources.source import importance_weights
-from protos.data import blank_rows
-from replay_server.shard import Shard
-from replay_server.storage import stored_row_bytes
-from replay_server.sum_tree import SumTree
+from repertory.learner.sources.source import importance_weights
+from repertory.protos.data import blank_rows
+from repertory.replay_server.shard import Shard
+from repertory.replay_server.storage import stored_row_bytes
+from repertory.replay_server.sum_tree import SumTree
 from tests.actors.support import environments, make_actor
 from tests.replay.support import numbered
 
@@ -64,7 +64,7 @@ def test_priorities_for_an_earlier_incarnation_are_ignored():
 def test_the_age_is_that_of_the_oldest_row(monkeypatch):
     shard = Shard(256, None, np.random.default_rng(0))
     for second in range(5):
-        monkeypatch.setattr("replay_server.shard.time.monotonic", lambda now=second: now)
+        monkeypatch.setattr("repertory.replay_server.shard.time.monotonic", lambda now=second: now)
         stats = shard.insert("a", second, numbered(0, 128))
     assert stats.age_s == 1
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks.runs import eventually
-from replay_server.client.reader import ReplayReader
-from replay_server.client.writer import MAX_QUEUED_BATCHES, ReplayWriter
-from replay_server.shard import Shard
+from repertory.replay_server.client.reader import ReplayReader
+from repertory.replay_server.client.writer import MAX_QUEUED_BATCHES, ReplayWriter
+from repertory.replay_server.shard import Shard
 from tests.replay.support import numbered, numbers_of
 
 

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from benchmarks.runs import eventually
-from protos import transport
-from protos.support.errors import InputError
 from repertory.config.schema import Config
-from replay_server.client.links import RemoteLink
-from replay_server.client.writer import ReplayWriter
-from replay_server.server import ShardServer
-from replay_server.shard import Shard
+from repertory.protos import transport
+from repertory.protos.support.errors import InputError
+from repertory.replay_server.client.links import RemoteLink
+from repertory.replay_server.client.writer import ReplayWriter
+from repertory.replay_server.server import ShardServer
+from repertory.replay_server.shard import Shard
 from tests.replay.support import ACCESS, numbered
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import repertory
 from benchmarks.runs import eventually
+from repertory.replay_server.client.links import LocalLink
 from repertory.roles.actor import ActorRole
 from repertory.roles.messages import RolloutOrder
 from repertory.roles.plan import Plan
-from replay_server.client.links import LocalLink
 from tests.replay.conftest import serve  # noqa: F401
 from tests.replay.support import ACCESS
 

@@ -6,14 +6,14 @@ import pytest
 
 import repertory
 from benchmarks.runs import eventually
-from protos.data import blank_rows
-from protos.spec import Leaf
+from repertory.protos.data import blank_rows
+from repertory.protos.spec import Leaf
+from repertory.replay_server import server
 from repertory.roles import learner as role_module
 from repertory.roles import sources
 from repertory.roles.learner import LearnerRole
 from repertory.roles.messages import LearningOrder
 from repertory.roles.plan import Plan
-from replay_server import server
 from tests.learner.support import RandomReplay, spec_for
 from tests.replay.conftest import serve  # noqa: F401
 from tests.replay.support import ACCESS

@@ -6,8 +6,8 @@ from functools import partial
 
 from repertory.backends.base import Cluster, Death, Heartbeat, Resources
 from repertory.driver.placement import matches
+from repertory.replay_server.client.links import CALL_TIMEOUT_S, LocalLink, ShardUnavailableError
 from repertory.roles.messages import HEARTBEAT_EVERY_S, Answer, Identity
-from replay_server.client.links import CALL_TIMEOUT_S, LocalLink, ShardUnavailableError
 from tests.simulation.roles import ROLES, HangError
 
 LATENCY_S = 0.002

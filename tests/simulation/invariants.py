@@ -6,14 +6,14 @@ from collections import Counter
 
 import numpy as np
 
-from protos.data import count_rows
 from repertory.driver.rate_limiter import LEAD_TURNS
+from repertory.protos.data import count_rows
+from repertory.replay_server.client.links import LocalLink
+from repertory.replay_server.shard import Shard
 from repertory.roles.messages import Answer, LearningReport, RolloutReport
 from repertory.store.checkpoints import Totals, latest_checkpoint
 from repertory.store.policy_file import read_policy
 from repertory.store.saved_replay import SavedReplay
-from replay_server.client.links import LocalLink
-from replay_server.shard import Shard
 
 # In simulated seconds, without the driver's pauses.
 HORIZON_S = 400

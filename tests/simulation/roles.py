@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from actors.envs.episodes import Episode
-from actors.evaluator import Evaluation
-from protos.data import blank_rows
-from protos.spec import BoxActions, EnvSpec, Leaf, Task
+from repertory.actors.envs.episodes import Episode
+from repertory.actors.evaluator import Evaluation
+from repertory.protos.data import blank_rows
+from repertory.protos.spec import BoxActions, EnvSpec, Leaf, Task
 from repertory.roles.messages import LastRows, LearningReport, RolloutReport
 
 SPEC = EnvSpec(

@@ -9,8 +9,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from unittest.mock import patch
 
-from protos.support.errors import InputError
-from protos.transport import Access
 from repertory.backends.base import Node, Resources
 from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
@@ -21,6 +19,8 @@ from repertory.driver.scale_limits import ScaleLimits
 from repertory.driver.signals import SignalWatch
 from repertory.errors import RunFailedError
 from repertory.monitor.monitor import Monitor
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access
 from repertory.store import directory, replay_export
 from repertory.store.directory import RunDirectory
 from tests.simulation.backend import FakeBackend

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from benchmarks.made_up import HALF_CHEETAH
+from repertory.replay_server.client.links import LocalLink
+from repertory.replay_server.shard import Shard
 from repertory.store.checkpoints import Checkpoint, Totals, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.mirror import Mirror
 from repertory.store.opening import open_run
 from repertory.store.saved_replay import SavedReplay
-from replay_server.client.links import LocalLink
-from replay_server.shard import Shard
 from tests.replay.support import numbered
 
 RELEASED = Path(__file__).parents[1] / "compatibility" / "838c2bc"

@@ -9,14 +9,14 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from protos.data import concatenate, count_rows, to_rows
-from protos.support.errors import InputError
-from protos.transport import Access
+from repertory.protos.data import concatenate, count_rows, to_rows
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import RemoteLink, ShardUnavailableError
+from repertory.replay_server.server import ShardServer
+from repertory.replay_server.shard import Shard
 from repertory.store import archive, directory, replay_export, saved_replay
 from repertory.store.saved_replay import SavedReplay
-from replay_server.client.links import RemoteLink, ShardUnavailableError
-from replay_server.server import ShardServer
-from replay_server.shard import Shard
 from tests.replay.support import numbered, numbers_of
 from tests.store.support import (
     RELEASED,
@@ -371,8 +371,8 @@ import sys
 from pathlib import Path
 from repertory.store.saved_replay import SavedReplay
 from tests.replay.support import numbered
-from replay_server.client.links import LocalLink
-from replay_server.shard import Shard
+from repertory.replay_server.client.links import LocalLink
+from repertory.replay_server.shard import Shard
 
 folder, link = Path(sys.argv[1]), LocalLink(Shard(10**6, None, None))
 (folder / "00000001.safetensors").write_bytes(bytes(500_000))

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from benchmarks.runs import COMMAND, eventually
-from protos.support.errors import InputError
 from repertory.backends.base import Cluster, Node, Resources
+from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory, write_output
 from repertory.store.journal import parse_records
 from repertory.studies import sweeping

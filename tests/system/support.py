@@ -10,7 +10,7 @@ import pytest
 
 import repertory
 from benchmarks.runs import COMMAND, LiveRun
-from protos.data import concatenate
+from repertory.protos.data import concatenate
 from repertory.store.replay_chunks import read_batches
 from repertory.store.replay_manifest import read_manifest
 

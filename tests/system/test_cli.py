@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from repertory.cli import main
-from tests.system.support import COUNTER, cli
+from tests.system.support import COUNTER
 
 
 @pytest.fixture
@@ -89,14 +89,6 @@ def test_train_eval_and_status(command):
     assert "finished: reached 600" in command("status run")[1]
     assert "is not live: it is finished" in command("scale run 3")[2]
     assert command("stop run --wait")[1].startswith("Finished at 6")
-
-
-@pytest.mark.parametrize("file", ["learner.py", "protos/__init__.py"])
-def test_a_file_that_shadows_one_of_our_packages_is_named(tmp_path, file):
-    (tmp_path / file).parent.mkdir(exist_ok=True)
-    (tmp_path / file).touch()
-    result = cli("train", "--env", "Pendulum-v1", "--inline", cwd=tmp_path)
-    assert (result.returncode, f"{tmp_path / file} hides" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,13 @@ import torch
 from minari.data_collector import EpisodeBuffer
 
 import repertory
-from actors.envs.environments import read_task
-from learner.sources.demos import Demonstrations, MixedSource
-from learner.sources.source import Draw
-from protos.data import blank_rows
 from repertory import Config, InputError
+from repertory.actors.envs.environments import read_task
 from repertory.cli import main
 from repertory.demos import load_demos
+from repertory.learner.sources.demos import Demonstrations, MixedSource
+from repertory.learner.sources.source import Draw
+from repertory.protos.data import blank_rows
 from tests.sparse_envs import Lock
 from tests.system.support import SMALL, saved_rows, survive_kills_and_resume, train_inline
 

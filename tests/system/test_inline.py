@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import repertory
-from learner.algorithms import ALGORITHMS
 from repertory import InputError, RunFailedError
+from repertory.learner.algorithms import ALGORITHMS
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.journal import read_journal
 from tests.system.support import (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import repertory
-from learner.algorithms import ALGORITHMS
+from repertory.learner.algorithms import ALGORITHMS
 from repertory.store.journal import read_journal
 from tests.envs import OBSERVATIONS, Match
 

@@ -18,8 +18,8 @@ from benchmarks.runs import COMMAND, eventually, summary
 from repertory.control.access import server_access
 from repertory.control.client import RunClient
 from repertory.monitor.prometheus import PORTS
+from repertory.replay_server.client.links import RemoteLink
 from repertory.store.checkpoints import latest_checkpoint
-from replay_server.client.links import RemoteLink
 from tests.system.support import (
     COUNTER,
     IMPORTS,

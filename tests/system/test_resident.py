@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from protos.support.errors import InputError
 from repertory.driver import weights
+from repertory.protos.support.errors import InputError
 from repertory.roles import learner
 from repertory.store.checkpoints import latest_checkpoint
 from tests.learner.support import same

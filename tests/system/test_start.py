@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from learner.algorithms import ALGORITHMS
 from repertory.backends.ray.compat import shortened
+from repertory.learner.algorithms import ALGORITHMS
 from tests.system.support import (
     COUNTER,
     IMPORTS,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from learner.recording.compiler.views import Buffer
+from repertory.learner.recording.compiler.views import Buffer
 
 _LINE_BYTES = 64
 

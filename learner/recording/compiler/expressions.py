@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from learner.recording.compiler.views import Shape, View
+from repertory.learner.recording.compiler.views import Shape, View
 
 Axes = int | Iterable[int] | None
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")

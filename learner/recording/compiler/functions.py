@@ -6,7 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from learner.recording.compiler.expressions import Expr, Operand, UnsupportedError, apply, where
+from repertory.learner.recording.compiler.expressions import (
+    Expr,
+    Operand,
+    UnsupportedError,
+    apply,
+    where,
+)
 
 # log 2 in two parts. The first has so few bits that its multiples are exact.
 _LOG2_HIGH = 355 / 512

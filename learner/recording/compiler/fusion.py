@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from learner.recording.compiler.statements import Statement
-from learner.recording.compiler.views import Buffer, View
-from learner.recording.operations import Operation
+from repertory.learner.recording.compiler.statements import Statement
+from repertory.learner.recording.compiler.views import Buffer, View
+from repertory.learner.recording.operations import Operation
 
 # A product repeats its epilogue's code for each of its registers, so only short ones pay.
 MAX_EPILOGUE_COST = 8

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from learner.recording.compiler.expressions import Expr, UnsupportedError
-from learner.recording.compiler.views import View
+from repertory.learner.recording.compiler.expressions import Expr, UnsupportedError
+from repertory.learner.recording.compiler.views import View
 
 TYPES = {
     torch.float32: "float",

@@ -12,7 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from platformdirs import user_cache_path
 
-from learner.recording.compiler.targets import Target
+from repertory.learner.recording.compiler.targets import Target
 
 # A run makes about a hundred, of a few kilobytes each.
 MAX_CACHED_KERNELS = 20_000

@@ -4,10 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from learner.recording.compiler.expressions import Expr
-from learner.recording.compiler.ir import Function, Index, Vector, first_lanes, literals, splat
-from learner.recording.compiler.statements import Statement
-from learner.recording.compiler.views import View
+from repertory.learner.recording.compiler.expressions import Expr
+from repertory.learner.recording.compiler.ir import (
+    Function,
+    Index,
+    Vector,
+    first_lanes,
+    literals,
+    splat,
+)
+from repertory.learner.recording.compiler.statements import Statement
+from repertory.learner.recording.compiler.views import View
 
 
 class Lanes:

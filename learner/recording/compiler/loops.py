@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from learner.recording.compiler.fusion import Kernel
-from learner.recording.compiler.ir import Function, Index, Vector, splat
-from learner.recording.compiler.lanes import Lanes, is_scattered
-from learner.recording.compiler.statements import Statement
-from learner.recording.compiler.targets import Target
-from learner.recording.compiler.views import View
+from repertory.learner.recording.compiler.fusion import Kernel
+from repertory.learner.recording.compiler.ir import Function, Index, Vector, splat
+from repertory.learner.recording.compiler.lanes import Lanes, is_scattered
+from repertory.learner.recording.compiler.statements import Statement
+from repertory.learner.recording.compiler.targets import Target
+from repertory.learner.recording.compiler.views import View
 
 # A body as short as this waits on its accumulator, so it takes several vectors at a time.
 _SHORT_BODY, _VECTORS_AT_ONCE = 6, 4

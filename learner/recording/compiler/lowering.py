@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from learner.recording.compiler.expressions import Expr, UnsupportedError, constant, load
-from learner.recording.compiler.ir import TYPES, check_instruction
-from learner.recording.compiler.rules import Assignment, find_rule
-from learner.recording.compiler.statements import Statement
-from learner.recording.compiler.views import Buffer, View
-from learner.recording.operations import Operation, address
+from repertory.learner.recording.compiler.expressions import Expr, UnsupportedError, constant, load
+from repertory.learner.recording.compiler.ir import TYPES, check_instruction
+from repertory.learner.recording.compiler.rules import Assignment, find_rule
+from repertory.learner.recording.compiler.statements import Statement
+from repertory.learner.recording.compiler.views import Buffer, View
+from repertory.learner.recording.operations import Operation, address
 
 # What these ask for shows in the output.
 _IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out"}

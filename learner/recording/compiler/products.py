@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import torch
 
-from learner.recording.compiler.fusion import Kernel
-from learner.recording.compiler.ir import Function, Index, Vector, splat
-from learner.recording.compiler.lanes import Lanes, is_scattered
-from learner.recording.compiler.targets import Target
-from learner.recording.compiler.views import View
+from repertory.learner.recording.compiler.fusion import Kernel
+from repertory.learner.recording.compiler.ir import Function, Index, Vector, splat
+from repertory.learner.recording.compiler.lanes import Lanes, is_scattered
+from repertory.learner.recording.compiler.targets import Target
+from repertory.learner.recording.compiler.views import View
 
 _MAX_TILE_ROWS = 16
 # Steps along the inner axis: in one pass of the loop, and ahead of it for a prefetch.

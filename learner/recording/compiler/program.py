@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from learner.recording.compiler.arena import aligned_zeros, place_scratch
-from learner.recording.compiler.expressions import UnsupportedError
-from learner.recording.compiler.fusion import Kernel, TorchStep, fuse
-from learner.recording.compiler.ir import Function
-from learner.recording.compiler.jit import Jit, jit_for
-from learner.recording.compiler.loops import generate_loops
-from learner.recording.compiler.lowering import Lowering
-from learner.recording.compiler.products import generate_product
-from learner.recording.compiler.signature import kernel_signature, tape_signature
-from learner.recording.compiler.statements import Statement
-from learner.recording.compiler.targets import Target
-from learner.recording.compiler.views import View
-from learner.recording.operations import Operation, address, addresses, tensors
-from learner.recording.torch_calls import in_sequence, repeat_in_torch
+from repertory.learner.recording.compiler.arena import aligned_zeros, place_scratch
+from repertory.learner.recording.compiler.expressions import UnsupportedError
+from repertory.learner.recording.compiler.fusion import Kernel, TorchStep, fuse
+from repertory.learner.recording.compiler.ir import Function
+from repertory.learner.recording.compiler.jit import Jit, jit_for
+from repertory.learner.recording.compiler.loops import generate_loops
+from repertory.learner.recording.compiler.lowering import Lowering
+from repertory.learner.recording.compiler.products import generate_product
+from repertory.learner.recording.compiler.signature import kernel_signature, tape_signature
+from repertory.learner.recording.compiler.statements import Statement
+from repertory.learner.recording.compiler.targets import Target
+from repertory.learner.recording.compiler.views import View
+from repertory.learner.recording.operations import Operation, address, addresses, tensors
+from repertory.learner.recording.torch_calls import in_sequence, repeat_in_torch
 
 # Calls each kernel of a list of [code, table length, table...] that ends in a null pointer.
 _RUNNER = """

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learner.recording.compiler.fusion import Kernel
-from learner.recording.compiler.statements import Statement
-from learner.recording.compiler.views import View
-from learner.recording.operations import Operation, address
+from repertory.learner.recording.compiler.fusion import Kernel
+from repertory.learner.recording.compiler.statements import Statement
+from repertory.learner.recording.compiler.views import View
+from repertory.learner.recording.operations import Operation, address
 
 
 def tape_signature(

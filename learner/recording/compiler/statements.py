@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from learner.recording.compiler.expressions import Expr
-from learner.recording.compiler.views import Shape, View
+from repertory.learner.recording.compiler.expressions import Expr
+from repertory.learner.recording.compiler.views import Shape, View
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,9 +21,6 @@ from typing import Any, TypeVar, cast
 import ray
 from ray.exceptions import ActorUnavailableError, ActorUnschedulableError, RayError
 
-from protos.support import references
-from protos.support.errors import InputError
-from protos.transport import Access
 from repertory.backends.base import (
     Cluster,
     Death,
@@ -38,7 +35,10 @@ from repertory.backends.clock import SystemClock
 from repertory.backends.ray import compat
 from repertory.backends.ray.worker import RayWorker
 from repertory.errors import RunFailedError
-from replay_server.client.links import RemoteLink
+from repertory.protos.support import references
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import RemoteLink
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from protos.support import definitions
-from protos.support.errors import InputError
 from repertory.backends.ray.embedded import embedded_ray, shared_ray
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE, joins_a_cluster
 from repertory.backends.ray.shipping import defined_here, stage_local_code
 from repertory.config.schema import Config
+from repertory.protos.support import definitions
+from repertory.protos.support.errors import InputError
 
 if TYPE_CHECKING:
     from repertory.backends.ray.backend import RayBackend

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from unittest.mock import patch
 
-from protos.support.heap import collector_paused
 from repertory.backends.ray.compat import (
     on_loopback,
     quick_start,
@@ -18,6 +17,7 @@ from repertory.backends.ray.compat import (
 from repertory.backends.ray.launch import RAY_ENVIRONMENT, claim_launch, shielded
 from repertory.config.schema import Config
 from repertory.errors import RunFailedError
+from repertory.protos.support.heap import collector_paused
 
 logger = logging.getLogger(__name__)
 

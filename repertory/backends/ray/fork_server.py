@@ -24,7 +24,7 @@ WORKER_MODULES = (
     "ray",
     "repertory.backends.ray.worker",
     "repertory.roles.*",
-    "learner.algorithms.*",
+    "repertory.learner.algorithms.*",
 )
 # Threads do not survive a fork, so no library may start a pool.
 _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}

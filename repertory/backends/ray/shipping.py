@@ -14,10 +14,9 @@ from inspect import ismodule
 from pathlib import Path
 from typing import Any
 
-from protos.support import definitions
-from protos.support.errors import InputError
 from repertory.config.schema import Config
-from repertory.shadowing import PACKAGES
+from repertory.protos.support import definitions
+from repertory.protos.support.errors import InputError
 
 MAX_BYTES = 100 * 2**20
 # Ray would drop whatever the last two list, without a word.
@@ -83,7 +82,7 @@ def _modules_of_the_script() -> Iterator[str]:
 
 def _find_local(name: str) -> Path | None:
     """A top-level module or package that is importable here, and not because it is installed."""
-    if name in (*PACKAGES, "repertory") or name in sys.stdlib_module_names:
+    if name == "repertory" or name in sys.stdlib_module_names:
         return None
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
     for folder in (Path(entry).resolve() for entry in ("", *sys.path)):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import ray
 
-from protos.support import definitions
 from repertory.backends.ray import compat
+from repertory.protos.support import definitions
 from repertory.roles.messages import Identity
 from repertory.roles.worker import Worker
 

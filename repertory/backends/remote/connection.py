@@ -9,13 +9,13 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from actors.evaluator import Evaluation
-from protos import gateway_pb2 as pb
-from protos.data import Rows, Weights
-from protos.spec import Task
+from repertory.actors.evaluator import Evaluation
 from repertory.backends.remote import wire
 from repertory.backends.remote.dialer import Dialer, RunEndedError, UnknownCallerError
 from repertory.backends.remote.outbox import Outbox
+from repertory.protos import gateway_pb2 as pb
+from repertory.protos.data import Rows, Weights
+from repertory.protos.spec import Task
 from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
 
 # When a reply is this much later than usual, it is not pacing that holds the allowance back.

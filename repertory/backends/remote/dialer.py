@@ -8,11 +8,11 @@ from typing import Any
 
 import grpc
 
-from protos import gateway_pb2_grpc
-from protos.support.errors import InputError
-from protos.transport import Access, explain_failure, open_channel
 from repertory.backends.remote.wire import CALL_TIMEOUT_S
 from repertory.control.client import START_WAIT_S, NoAnswerError, RunClient
+from repertory.protos import gateway_pb2_grpc
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import Access, explain_failure, open_channel
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import grpc
 
-from protos import gateway_pb2 as pb
-from protos import gateway_pb2_grpc
-from protos.codec import MalformedError
-from protos.support.errors import InputError
-from protos.support.notices import warn_once
 from repertory.backends.remote import wire
 from repertory.backends.remote.roster import Roster
+from repertory.protos import gateway_pb2 as pb
+from repertory.protos import gateway_pb2_grpc
+from repertory.protos.codec import MalformedError
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.notices import warn_once
 
 _MAX_ID = 64
 

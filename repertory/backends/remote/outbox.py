@@ -4,9 +4,9 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from protos import gateway_pb2 as pb
-from protos.data import Rows, count_rows
 from repertory.backends.remote import wire
+from repertory.protos import gateway_pb2 as pb
+from repertory.protos.data import Rows, count_rows
 from repertory.roles.messages import RolloutReport
 
 MAX_BYTES = 64 * 2**20

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from actors.evaluator import Evaluation
-from protos import gateway_pb2 as pb
-from protos.data import Weights, count_bytes
-from protos.spec import Task
-from protos.support.errors import InputError
-from protos.wording import require_same_spaces
+from repertory.actors.evaluator import Evaluation
 from repertory.backends.clock import Clock
 from repertory.backends.remote import wire
 from repertory.config.schema import Config
+from repertory.protos import gateway_pb2 as pb
+from repertory.protos.data import Weights, count_bytes
+from repertory.protos.spec import Task
+from repertory.protos.support.errors import InputError
+from repertory.protos.wording import require_same_spaces
 from repertory.roles.plan import Plan
 
 logger = logging.getLogger(__name__)

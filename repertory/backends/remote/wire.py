@@ -8,15 +8,15 @@ import numpy as np
 import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
-from actors.envs.episodes import Episode
-from actors.evaluator import Evaluation
-from learner.sizes import row_schema
-from protos import gateway_pb2 as pb
-from protos.codec import MalformedError, read_rows, write_rows
-from protos.data import Rows, Weights, count_rows
-from protos.rows import Schema
-from protos.spec import MASK, Task
+from repertory.actors.envs.episodes import Episode
+from repertory.actors.evaluator import Evaluation
 from repertory.config.loading import to_sections
+from repertory.learner.sizes import row_schema
+from repertory.protos import gateway_pb2 as pb
+from repertory.protos.codec import MalformedError, read_rows, write_rows
+from repertory.protos.data import Rows, Weights, count_rows
+from repertory.protos.rows import Schema
+from repertory.protos.spec import MASK, Task
 from repertory.roles.messages import RolloutReport
 from repertory.roles.plan import Plan
 

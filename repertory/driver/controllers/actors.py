@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
-from protos.data import Weights
 from repertory.driver.calls import ORDERS_IN_FLIGHT, step_deadline
 from repertory.driver.controllers.outside import OutsideController
 from repertory.driver.controllers.shards import ShardController
@@ -18,6 +17,7 @@ from repertory.driver.run import Run
 from repertory.driver.stalls import Blockages, Wait, stall_limit
 from repertory.driver.supervisor import MAX_PINGS_PER_S, Slot, State
 from repertory.errors import RunFailedError
+from repertory.protos.data import Weights
 from repertory.roles.messages import RolloutOrder, RolloutReport
 
 if TYPE_CHECKING:

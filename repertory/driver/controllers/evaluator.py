@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from actors.evaluator import Evaluation
-from protos.data import Weights
+from repertory.actors.evaluator import Evaluation
 from repertory.backends.remote.roster import Job, Member
 from repertory.driver.calls import LEAVING, step_deadline
 from repertory.driver.fleet import Fleet
@@ -14,6 +13,7 @@ from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State
 from repertory.driver.weights import Version
+from repertory.protos.data import Weights
 from repertory.roles.cores import spare_cores
 
 if TYPE_CHECKING:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from protos.data import concatenate
 from repertory.backends.remote.roster import AWAY_AFTER_S, Bulletin, Member
 from repertory.driver.calls import Deadline
 from repertory.driver.controllers.shards import ShardController
@@ -16,8 +15,9 @@ from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.errors import RunFailedError
 from repertory.monitor.status import OutsideStatus
+from repertory.protos.data import concatenate
+from repertory.replay_server.client.writer import ReplayWriter
 from repertory.roles.messages import LastRows, RolloutReport
-from replay_server.client.writer import ReplayWriter
 
 # An allowance lasts at least this long, where pacing permits.
 ALLOWANCE_S = 2.0

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 
-from protos.replay_pb2 import ShardStats
 from repertory.backends.base import Backend
 from repertory.driver.run import Run
 from repertory.driver.supervisor import Supervisor
-from replay_server.client.links import RemoteLink, answer
+from repertory.protos.replay_pb2 import ShardStats
+from repertory.replay_server.client.links import RemoteLink, answer
 
 ASK_EVERY_S, ASK_EVERY_S_WHILE_AWAITED = 0.5, 0.05
 # A round ends without a shard that takes longer than this.

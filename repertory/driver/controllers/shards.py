@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from protos.support.errors import InputError
-from protos.transport import is_wildcard
 from repertory.backends.clock import Jobs
 from repertory.config.origin import require_same_origin
 from repertory.driver.calls import Deadline
@@ -18,7 +16,9 @@ from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State
 from repertory.errors import RunFailedError
-from replay_server.client.links import RemoteLink, ShardUnavailableError
+from repertory.protos.support.errors import InputError
+from repertory.protos.transport import is_wildcard
+from repertory.replay_server.client.links import RemoteLink, ShardUnavailableError
 
 if TYPE_CHECKING:
     from repertory.roles.shard import ShardRole

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from protos.support.extras import require
 from repertory.monitor.status import Status
+from repertory.protos.support.extras import require
 from repertory.store.directory import RunDirectory
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,13 @@
 """What each torch operation computes, as expressions. Any other operation runs through torch."""
 
-from learner.recording.compiler.rules import arithmetic, layers, movement, optimizers, reductions
-from learner.recording.compiler.rules.registry import Assignment, find_rule
+from repertory.learner.recording.compiler.rules import (
+    arithmetic,
+    layers,
+    movement,
+    optimizers,
+    reductions,
+)
+from repertory.learner.recording.compiler.rules.registry import Assignment, find_rule
 
 __all__ = [
     "Assignment",

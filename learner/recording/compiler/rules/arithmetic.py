@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from learner.recording.compiler import functions as fn
-from learner.recording.compiler.expressions import (
+from repertory.learner.recording.compiler import functions as fn
+from repertory.learner.recording.compiler.expressions import (
     COMPARISONS,
     Expr,
     Operand,
@@ -14,7 +14,7 @@ from learner.recording.compiler.expressions import (
     iota,
     where,
 )
-from learner.recording.compiler.rules.registry import (
+from repertory.learner.recording.compiler.rules.registry import (
     Assignment,
     Assignments,
     procedure,

@@ -2,9 +2,14 @@
 
 import math
 
-from learner.recording.compiler import functions as fn
-from learner.recording.compiler.expressions import Expr, UnsupportedError, where
-from learner.recording.compiler.rules.registry import Assignment, Assignments, procedure, rule
+from repertory.learner.recording.compiler import functions as fn
+from repertory.learner.recording.compiler.expressions import Expr, UnsupportedError, where
+from repertory.learner.recording.compiler.rules.registry import (
+    Assignment,
+    Assignments,
+    procedure,
+    rule,
+)
 
 Optional = Expr | None
 

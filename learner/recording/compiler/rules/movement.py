@@ -2,8 +2,13 @@
 
 from functools import partial
 
-from learner.recording.compiler.expressions import Expr, Operand, UnsupportedError, load
-from learner.recording.compiler.rules.registry import Assignment, Assignments, procedure, rule
+from repertory.learner.recording.compiler.expressions import Expr, Operand, UnsupportedError, load
+from repertory.learner.recording.compiler.rules.registry import (
+    Assignment,
+    Assignments,
+    procedure,
+    rule,
+)
 
 rule("clone", "_to_copy", "lift_fresh_copy")(lambda x: x)
 rule("copy")(lambda target, source, non_blocking=False: source)

@@ -4,10 +4,10 @@ from functools import partial
 
 import torch
 
-from learner.recording.compiler import functions as fn
-from learner.recording.compiler.expressions import Expr, Operand, UnsupportedError, load
-from learner.recording.compiler.rules.registry import Assignment, Assignments, procedure
-from learner.recording.compiler.views import View
+from repertory.learner.recording.compiler import functions as fn
+from repertory.learner.recording.compiler.expressions import Expr, Operand, UnsupportedError, load
+from repertory.learner.recording.compiler.rules.registry import Assignment, Assignments, procedure
+from repertory.learner.recording.compiler.views import View
 
 
 def adam(

@@ -5,8 +5,8 @@ from math import prod
 
 import torch
 
-from learner.recording.compiler import functions as fn
-from learner.recording.compiler.expressions import (
+from repertory.learner.recording.compiler import functions as fn
+from repertory.learner.recording.compiler.expressions import (
     Axes,
     Expr,
     UnsupportedError,
@@ -14,7 +14,7 @@ from learner.recording.compiler.expressions import (
     load,
     where,
 )
-from learner.recording.compiler.rules.registry import (
+from repertory.learner.recording.compiler.rules.registry import (
     Assignment,
     Assignments,
     procedure,

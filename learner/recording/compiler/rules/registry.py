@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch._ops import OpOverload
 
-from learner.recording.compiler.expressions import Expr, Operand, UnsupportedError
-from learner.recording.compiler.views import View
+from repertory.learner.recording.compiler.expressions import Expr, Operand, UnsupportedError
+from repertory.learner.recording.compiler.views import View
 
 
 class Assignment(NamedTuple):
