@@ -1,4 +1,4 @@
-"""The updates that a whole run makes, and its CPU seconds by role, against the first release."""
+"""The updates that a whole run makes, and its CPU seconds by role."""
 
 import argparse
 import time
@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from benchmarks.report import report, scratch_run
-from benchmarks.runs import VERSIONS, LiveRun, source_of, summary
+from benchmarks.runs import LiveRun, summary
 
 CASES = {"humanoid": "--env Humanoid-v5", "halfcheetah": "halfcheetah-sac --stop-return 4000"}
 ROLES = ("learner", "actor", "evaluator", "shard", "driver", "raylet", "GCS", "fork server")
@@ -26,14 +26,12 @@ def role_of(process: psutil.Process, driver: int) -> str:
     return {"raylet": "raylet", "gcs_server": "GCS"}.get(process.name(), "other")
 
 
-def measure(case: str, version: str, seconds: float) -> dict[str, Any]:
+def measure(case: str, seconds: float) -> dict[str, Any]:
     arguments = f"{CASES[case]} --seed 41 --time-limit {seconds}".split()
-    if version == "today":  # So that an update is the same work in both.
-        arguments += ["--set", "run.defaults=plain"]
-    run_dir, deadline = scratch_run(f"cpu-time-{case}-{version}"), time.monotonic() + seconds + 300
+    run_dir, deadline = scratch_run(f"cpu-time-{case}"), time.monotonic() + seconds + 300
     cpu_s: dict[int, float] = {}
     roles: dict[int, str] = {}
-    with LiveRun(arguments, run_dir, **source_of(version)) as run:
+    with LiveRun(arguments, run_dir) as run:
         while run.process.poll() is None and time.monotonic() < deadline:
             for process in run.processes():
                 with suppress(psutil.Error):
@@ -48,24 +46,16 @@ def measure(case: str, version: str, seconds: float) -> dict[str, Any]:
     for pid, spent_s in cpu_s.items():
         by_role[roles[pid]] += spent_s
     counts = {"updates": ended["updates"], "env steps": ended["env_steps"]}
-    row = {"case": case, "version": version, "seconds": ended["wall_s"], **counts}
+    row = {"case": case, "seconds": ended["wall_s"], **counts}
     return row | {"bottleneck": ended["bottleneck"], **by_role}
 
 
-def main(cases: Sequence[str], versions: Sequence[str], seconds: float) -> None:
-    rows = []
-    for case in cases:
-        found = {version: measure(case, version, seconds) for version in versions}
-        if case == "humanoid" and len(found) == len(VERSIONS):
-            today, release = (found[version] for version in VERSIONS)
-            today["updates / release's"] = today["updates"] / release["updates"]
-        rows += found.values()
-    report("cpu-time", rows)
+def main(cases: Sequence[str], seconds: float) -> None:
+    report("cpu-time", [measure(case, seconds) for case in cases])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--versions", nargs="+", choices=VERSIONS, default=VERSIONS)
     parser.add_argument("--seconds", type=float, default=180, help="each run's time limit")
     main(**vars(parser.parse_args()))

@@ -1,33 +1,32 @@
 """Updates per CPU second of the learner alone, on one thread, with rows of HalfCheetah's size.
 
-It compares with the first release, with Stable-Baselines3 where that is installed, and with the
-floor: the update's matrix products, at the rate of the fastest product on this machine.
+It compares with Stable-Baselines3 where that is installed, and with the floor: the update's matrix
+products, at the rate of the fastest product on this machine.
 """
 
-import json
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import learner_process, release
-from benchmarks.learner_process import ACTIONS, OBS, ROWS, make_role
 from benchmarks.report import report
 from benchmarks.timing import cpu_timed, rates, repeat
 from repertory import Config
 from repertory.learner.recording.tape import Tape, find_target, record
+from repertory.protos.actions import BoxActions, DiscreteActions
+from repertory.protos.spec import EnvSpec, Leaf
+from repertory.protos.transport import Access
+from repertory.replay_server.client.links import LocalLink
+from repertory.replay_server.shard import Shard
+from repertory.roles.learner import LearnerRole
 from repertory.roles.messages import LearningOrder
+from repertory.roles.plan import Plan
 
-ROOT = Path(__file__).parent.parent
+OBS, ACTIONS, ROWS = 17, 6, 100_000
 SIDE = 256
 WIDE, NARROW = {"hidden": [256, 256]}, {"hidden": [64, 64], "batch_size": 128}
 CASES: list[dict[str, Any]] = [
@@ -37,19 +36,21 @@ CASES: list[dict[str, Any]] = [
 ]
 
 
-@contextmanager
-def learner(source: Path, algo: dict[str, Any]) -> Iterator[Callable[[int], float]]:
-    """Makes updates with the code in `source`, and gives their CPU seconds."""
-    command = [sys.executable, "-P", learner_process.__file__, json.dumps(algo)]
-    environment = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
-
-        def update(count: int) -> float:
-            print(count, file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        yield update
+def make_role(algo: dict[str, object], graphs: bool = True) -> LearnerRole:
+    is_discrete, rng = algo["name"] in ("dqn", "rainbow"), np.random.default_rng(0)
+    box = BoxActions(shape=(ACTIONS,), dtype="float32", low=(-1,) * ACTIONS, high=(1,) * ACTIONS)
+    leaves = (Leaf(path=(), kind="real", shape=(OBS,)),)
+    spec = EnvSpec(leaves=leaves, actions=DiscreteActions(size=ACTIONS) if is_discrete else box)
+    shapes = {"obs.vector": [OBS], "next_obs.vector": [OBS], "action": [ACTIONS], "reward": []}
+    rows = {name: np.float32(rng.uniform(-1, 1, (ROWS, *shape))) for name, shape in shapes.items()}
+    rows["discount"] = np.full(ROWS, 0.97, np.float32)
+    if is_discrete:
+        rows["action"] = rng.integers(ACTIONS, size=ROWS)
+    config = Config(env="none", algo=algo, replay={"capacity": ROWS}, learner={"graphs": graphs})
+    shard = Shard(ROWS, config.replay.exponent, rng)
+    shard.insert("benchmark", 0, rows)
+    plan = Plan(config, spec, Access(""), 0)
+    return LearnerRole(plan, False, None, None, links={0: LocalLink(shard)})
 
 
 def peer(algo: Any) -> Callable[[int], None]:
@@ -101,15 +102,14 @@ def floor(algo: dict[str, Any], product: Callable[[], object]) -> Callable[[int]
 
 def measure(algo: dict[str, Any], product: Callable[[], object]) -> dict[str, Any]:
     settings = Config(env="none", algo=algo).algorithm
-    with ExitStack() as stack:
-        contenders = {
-            "ours": stack.enter_context(learner(ROOT, algo)),
-            "release": stack.enter_context(learner(release.checkout(), algo)),
-            "floor": cpu_timed(floor(algo, product)),
-        }
-        if find_spec("stable_baselines3") and "hidden" in algo:
-            contenders["SB3"] = cpu_timed(peer(settings))
-        found = rates(contenders)
+    role = make_role(algo)
+    contenders = {
+        "ours": lambda updates: role.run(LearningOrder(updates)),
+        "floor": floor(algo, product),
+    }
+    if find_spec("stable_baselines3") and "hidden" in algo:
+        contenders["SB3"] = peer(settings)
+    found = rates({name: cpu_timed(run) for name, run in contenders.items()})
     network = f"2×{settings.hidden[0]}" + ", LayerNorm" * settings.layer_norm
     ratios = {f"ours / {other}": found["ours"] / found[other] for other in list(found)[1:]}
     return (

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 TASK, MARK = "HalfCheetah-v5", 4000
 JUDGED_EVERY_ENV_STEPS = 12_800
+# Steps of every environment between two rounds of updates. SBX makes a round in one compiled call.
+ROUND_STEPS = 4
 
 
 class Peer(NamedTuple):
@@ -32,8 +34,23 @@ PEERS = {
 }
 
 
-def make_model(peer: Peer, seed: int) -> Any:
-    """Our settings are those of the first release's preset, so that retuning it moves no peer."""
+class Hyperparameters(NamedTuple):
+    """Of our preset, for the peers that share them."""
+
+    hidden: list[int]
+    critic_hidden: list[int]
+    batch_size: int
+    lr: float
+    gamma: float
+    tau: float
+    n_step: int
+    temperature: float
+    envs: int
+    warmup: int
+    samples_per_insert: float
+
+
+def make_model(peer: Peer, seed: int, ours: Hyperparameters) -> Any:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
@@ -42,15 +59,17 @@ def make_model(peer: Peer, seed: int) -> Any:
         return sac("MlpPolicy", TASK, seed=seed, device="cpu")
     return sac(
         "MlpPolicy",
-        VecNormalize(make_vec_env(TASK, 32, seed), norm_reward=False),
-        learning_starts=10_000,
-        learning_rate=2e-3,
-        tau=0.02,
-        batch_size=128,
-        train_freq=4,
-        gradient_steps=16,
-        ent_coef="auto_0.1",
-        policy_kwargs={"net_arch": {"pi": [64, 64], "qf": [128, 128]}},
+        VecNormalize(make_vec_env(TASK, ours.envs, seed), norm_reward=False),
+        learning_starts=ours.warmup,
+        learning_rate=ours.lr,
+        gamma=ours.gamma,
+        tau=ours.tau,
+        n_steps=ours.n_step,
+        batch_size=ours.batch_size,
+        train_freq=ROUND_STEPS,
+        gradient_steps=round(ours.samples_per_insert * ROUND_STEPS * ours.envs / ours.batch_size),
+        ent_coef=f"auto_{ours.temperature}",
+        policy_kwargs={"net_arch": {"pi": ours.hidden, "qf": ours.critic_hidden}},
         seed=seed,
         device="cpu",
     )
@@ -81,11 +100,13 @@ def choose_torch_threads(model: Any) -> None:
     torch.set_num_threads(min(seconds, key=seconds.__getitem__))
 
 
-def race(peer: Peer, seed: int, origin: float, limit_s: float) -> dict[str, Any]:
+def race(
+    peer: Peer, seed: int, origin: float, limit_s: float, ours: Hyperparameters
+) -> dict[str, Any]:
     """`origin` is `time.monotonic()` at the command. The curve holds (seconds, return)."""
     import gymnasium as gym
 
-    model, env, curve, passed = make_model(peer, seed), gym.make(TASK), [], False
+    model, env, curve, passed = make_model(peer, seed, ours), gym.make(TASK), [], False
     env.reset(seed=seed)
     if peer.library == "stable_baselines3":
         choose_torch_threads(model)
@@ -111,5 +132,6 @@ if __name__ == "__main__":
     parser.add_argument("seed", type=int)
     parser.add_argument("origin", type=float)
     parser.add_argument("limit_s", type=float)
+    parser.add_argument("ours", type=lambda text: Hyperparameters(*json.loads(text)))
     given = parser.parse_args()
-    print(json.dumps(race(PEERS[given.peer], given.seed, given.origin, given.limit_s)))
+    print(json.dumps(race(PEERS[given.peer], given.seed, given.origin, given.limit_s, given.ours)))

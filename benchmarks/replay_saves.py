@@ -37,9 +37,7 @@ class Save(NamedTuple):
 
 
 def start(run_dir: Path, *arguments: str) -> LiveRun:
-    return LiveRun(
-        [*ARGUMENTS.split(), *" ".join(arguments).split()], run_dir, **source_of("today")
-    )
+    return LiveRun([*ARGUMENTS.split(), *" ".join(arguments).split()], run_dir, **source_of())
 
 
 def last_save(folder: Path) -> Save:

@@ -1,4 +1,4 @@
-"""What resident replay costs in the learner's memory, and saves on the wire against the release.
+"""The memory of replay on the shards and in the learner's copy, and the traffic that it saves.
 
 The wire is the loopback interface, so run it under scripts/sealed, where nothing else uses that.
 """
@@ -13,7 +13,6 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks import release
 from benchmarks.made_up import ATARI, HALF_CHEETAH, made_up_tail
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun
@@ -73,11 +72,12 @@ def atari_batches() -> Iterator[tuple[Rows, int]]:
 
 
 def copy_memory(name: str, capacity: int) -> dict[str, Any]:
-    """How much this process grows as it copies full, prioritised shards."""
+    """How much this process grows as it fills prioritised shards, and then as it copies them."""
     spec, batches = (
         (ATARI, atari_batches()) if name == "Atari" else (HALF_CHEETAH, cheetah_batches())
     )
     capacities, rng = [capacity // SHARDS] * SHARDS, np.random.default_rng(0)
+    empty_bytes = psutil.Process().memory_info().rss
     links = {shard: LocalLink(Shard(rows, ALPHA, rng)) for shard, rows in enumerate(capacities)}
     inserted = raw_bytes = 0
     for link, (rows, size) in zip(cycle(links.values()), batches):
@@ -85,36 +85,37 @@ def copy_memory(name: str, capacity: int) -> dict[str, Any]:
         inserted, raw_bytes = inserted + count_rows(rows), raw_bytes + size
         if inserted >= capacity:
             break
-    before = psutil.Process().memory_info().rss
+    full_bytes = psutil.Process().memory_info().rss
     plan = CopyPlan(Schema.for_env(spec), capacities, ALPHA, spec.frame_stack)
     copy = DeviceCopy(plan, torch.device("cpu"))
     TailReader(links, capacities, ALPHA, 1).poll(copy)
-    held_bytes = psutil.Process().memory_info().rss - before
+    held_bytes = psutil.Process().memory_info().rss - full_bytes
     raw_bytes *= len(copy) / inserted
     return {
         "rows": name,
         "count": len(copy),
         "raw, MB": raw_bytes / 1e6,
+        "shards / raw": (full_bytes - empty_bytes) / raw_bytes,
         "held / raw": held_bytes / raw_bytes,
         # A GPU gives all of it at once.
         "reserved / raw": copy.plan.size_bytes / raw_bytes,
     }
 
 
-def wire_bytes_per_update(name: str, env_steps: int, **popen: Any) -> float:
+def wire_bytes_per_update(resident: bool, env_steps: int) -> float:
     """Of a whole run: inserts, batches or tails, the save of replay, and Ray's own traffic."""
     before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
     arguments = [*HUMANOID_RUN.split(), "--env-steps", env_steps]
-    with LiveRun(arguments, scratch_run(f"wire-{name}").resolve(), **popen) as run:
+    arguments += ["--set", f"learner.resident={resident}"]
+    with LiveRun(arguments, scratch_run("wire")) as run:
         updates = run.finish(3600)["updates"]
     return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / updates
 
 
 def wire(env_steps: int) -> dict[str, Any]:
-    ours, folder = wire_bytes_per_update("ours", env_steps), release.checkout()
-    old = wire_bytes_per_update("release", env_steps, cwd=folder, env={"PYTHONPATH": str(folder)})
-    sizes = {"ours, kB an update": ours / 1e3, "release, kB an update": old / 1e3}
-    return {"env steps": env_steps, **sizes, "release / ours": old / ours}
+    resident, streamed = (wire_bytes_per_update(each, env_steps) for each in (True, False))
+    sizes = {"resident, kB an update": resident / 1e3, "streamed, kB an update": streamed / 1e3}
+    return {"env steps": env_steps, **sizes, "streamed / resident": streamed / resident}
 
 
 def main() -> None:

@@ -9,19 +9,20 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
-from benchmarks import release
+from benchmarks.report import RESULTS
 from repertory.control.client import RunClient
 
 T = TypeVar("T")
 
 COMMAND = [sys.executable, "-m", "repertory"]
 FRESH_SEED = 1000
-VERSIONS = ("today", "release")
+ROOT = Path(__file__).resolve().parent.parent
 
 
 class Timing(NamedTuple):
@@ -41,10 +42,25 @@ def train(arguments: list[str], run_dir: Path, timeout_s: float = 3600) -> Timin
         return Timing(first_step_s, time.monotonic() - started)
 
 
-def source_of(version: str) -> dict[str, Any]:
-    """The options with which a `LiveRun` runs `today`'s code, or the first `release`."""
-    folder = release.checkout() if version == "release" else Path(__file__).resolve().parent.parent
+def source_of(revision: str | None = None) -> dict[str, Any]:
+    """The options with which a `LiveRun` runs a git revision, or else this checkout as it is."""
+    folder = _checkout(revision) if revision else ROOT
     return {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}
+
+
+def commit_of(revision: str) -> str:
+    command = ["git", "rev-parse", "--short", "--verify", "--end-of-options", revision]
+    if (found := subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)).returncode:
+        raise ValueError(f"git knows no revision {revision}")
+    return found.stdout.strip()
+
+
+@cache
+def _checkout(commit: str) -> Path:
+    (folder := (RESULTS / "revisions" / commit).resolve()).mkdir(parents=True, exist_ok=True)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT, timeout=60)
+    subprocess.run(["tar", "-x", "--skip-old-files"], input=archive, cwd=folder, check=True)
+    return folder
 
 
 def _has_stepped(run_dir: Path) -> bool:

@@ -1,6 +1,6 @@
-"""Seconds from the command to a solved small task with `--env` alone, against the first release.
+"""Seconds from the command to a solved small task with `--env` alone.
 
-The release gets as long as we took. A run of three times that shows whether the task stays solved.
+A run of three times as long shows whether the task stays solved.
 """
 
 import argparse
@@ -27,12 +27,12 @@ class Outcome(NamedTuple):
     fresh_return: float
 
 
-def train(env: str, seed: int, version: str, limit_s: float, *, stops: bool = True) -> Outcome:
+def train(env: str, seed: int, limit_s: float, *, stops: bool = True) -> Outcome:
     arguments = f"--env {env} --seed {seed} --time-limit {limit_s:.0f} --set replay.save=false"
     arguments += f" --stop-return {MARKS[env]}" if stops else ""
-    run_dir = scratch_run(f"{env}-{version}-{seed}")
+    run_dir = scratch_run(f"{env}-{seed}")
     started = time.monotonic()
-    with runs.LiveRun(arguments.split(), run_dir, **runs.source_of(version)) as run:
+    with runs.LiveRun(arguments.split(), run_dir) as run:
         is_solved = "return reached" in run.finish(limit_s + 300)["reason"]
         exit_s = time.monotonic() - started
     return Outcome(exit_s, exit_s if is_solved else math.inf, runs.fresh_return(run_dir, EPISODES))
@@ -41,13 +41,10 @@ def train(env: str, seed: int, version: str, limit_s: float, *, stops: bool = Tr
 def measure(env: str, seeds: Sequence[int]) -> dict[str, Any]:
     row: dict[str, Any] = defaultdict(list, task=env)
     for seed in seeds:
-        today = train(env, seed, "today", LIMIT_S)
-        release = train(env, seed, "release", today.exit_s)
-        longer = train(env, seed, "today", 3 * today.exit_s, stops=False)
-        row["seconds"].append(today.solved_s)
-        row["return"].append(today.fresh_return)
-        row["first release, seconds"].append(release.solved_s)
-        row["first release, return"].append(release.fresh_return)
+        first = train(env, seed, LIMIT_S)
+        longer = train(env, seed, 3 * first.exit_s, stops=False)
+        row["seconds"].append(first.solved_s)
+        row["return"].append(first.fresh_return)
         row["return after three times as long"].append(longer.fresh_return)
         print(dict(row), file=sys.stderr, flush=True)
     return row

@@ -1,5 +1,5 @@
 """Seconds from the command to the first update, with a tiny warm-up, and from the last update to
-the exit, against the first release.
+the exit.
 
 Both are seen from outside, by asking the run for its status. A run that ends on its time limit
 makes a last evaluation, and one that is stopped does not.
@@ -11,23 +11,23 @@ import time
 from collections import defaultdict
 
 from benchmarks.report import report, scratch_run
-from benchmarks.runs import VERSIONS, LiveRun, eventually, source_of
+from benchmarks.runs import LiveRun, eventually
 from repertory.control.client import RunClient
 
 ARGUMENTS = "halfcheetah-sac --set replay.warmup_rows=256"
-# Long enough for the release's evaluator to have started, or its start would count as the exit's.
+# Long enough for the evaluator to have started, or its start would count as the exit's.
 TRAINING_S = 12
 ASK_EVERY_S, DEADLINE_S = 0.02, 300
 
 
-def measure(version: str, ending: str) -> tuple[float, float]:
+def measure(ending: str) -> tuple[float, float]:
     """Returns the seconds of the start and of the exit."""
     limit_s = TRAINING_S if ending == "time limit" else DEADLINE_S
-    arguments, source = f"{ARGUMENTS} --time-limit {limit_s}".split(), source_of(version)
+    arguments = f"{ARGUMENTS} --time-limit {limit_s}".split()
     run_dir = scratch_run("start-and-exit")
     first_seen_at: dict[int, float] = {}  # By the number of updates.
     started = time.monotonic()
-    with LiveRun(arguments, run_dir, **source) as run:
+    with LiveRun(arguments, run_dir) as run:
         # The learner is built by then. Asking sooner would only slow the start.
         eventually((run_dir / "config.yaml").exists, DEADLINE_S)
         client, stop_at = RunClient(str(run_dir)), time.monotonic() + TRAINING_S
@@ -44,16 +44,15 @@ def measure(version: str, ending: str) -> tuple[float, float]:
 
 
 def main(rounds: int) -> None:
-    seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    seconds: dict[str, list[float]] = defaultdict(list)
     for ending in ["time limit", "stop"] * rounds:
-        for version in VERSIONS:
-            start_s, exit_s = measure(version, ending)
-            seconds["command to first update"][version].append(start_s)
-            seconds[f"last update to exit ({ending})"][version].append(exit_s)
-    rows = []
-    for span, found in seconds.items():
-        today_s, release_s = (statistics.median(found[version]) for version in VERSIONS)
-        rows.append({"seconds from": span, **found, "today / release": today_s / release_s})
+        start_s, exit_s = measure(ending)
+        seconds["command to first update"].append(start_s)
+        seconds[f"last update to exit ({ending})"].append(exit_s)
+    rows = [
+        {"from": span, "seconds": found, "median": statistics.median(found)}
+        for span, found in seconds.items()
+    ]
     report("start-and-exit", rows)
 
 

@@ -28,14 +28,13 @@ from repertory.store.directory import write_atomically
 PLANS = Path(__file__).parent / "plans"
 SEALED = Path(__file__).parent.parent / "scripts" / "sealed"
 JOURNAL = RESULTS / "suite.jsonl"
-RELEASE = "release"
 
 
 class Task(BaseModel):
-    """A score is 0 at `floor` and 1 at `reference`, which may be `release` for that variant's."""
+    """A score is 0 at `floor` and 1 at `reference`."""
 
     model_config = ConfigDict(extra="forbid")
-    reference: float | str
+    reference: float
     floor: float = 0
     arguments: str = ""
 
@@ -43,8 +42,8 @@ class Task(BaseModel):
 class Plan(BaseModel):
     """`variants` gives each one's arguments, which come after the plan's and before the task's.
 
-    The variant named `release` runs the first release. `jobs` runs go side by side, which suits
-    inline runs, since each uses one core.
+    With a `revision`, each is also run with the code of that commit. `jobs` runs go side by side,
+    which suits inline runs, since each uses one core.
     """
 
     model_config = ConfigDict(extra="forbid")
@@ -55,6 +54,7 @@ class Plan(BaseModel):
     arguments: str = ""
     tasks: dict[str, Task]
     variants: dict[str, str] = {"defaults": ""}
+    revision: str | None = None
 
 
 class Trial(NamedTuple):
@@ -63,12 +63,12 @@ class Trial(NamedTuple):
     seed: int
     arguments: list[str]
     episodes: int
+    revision: str | None
 
     @property
     def key(self) -> str:
         """All that decides its result, apart from today's code."""
-        version = RELEASE if self.variant == RELEASE else "today"
-        return shlex.join([version, str(self.episodes), *self.arguments])
+        return shlex.join([self.revision or "today", str(self.episodes), *self.arguments])
 
 
 def trials(plan: Plan) -> Iterator[Trial]:
@@ -78,7 +78,13 @@ def trials(plan: Plan) -> Iterator[Trial]:
             for variant, arguments in plan.variants.items():
                 common = "--env", env, "--seed", str(seed), "--time-limit", f"{plan.seconds:g}"
                 own = shlex.split(f"{plan.arguments} {arguments} {task.arguments}")
-                yield Trial(env, variant, seed, [*common, *own], plan.episodes)
+                yield (trial := Trial(env, variant, seed, [*common, *own], plan.episodes, None))
+                if revision := plan.revision:
+                    yield trial._replace(variant=f"{variant}@{revision}", revision=revision)
+
+
+def variants(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(trial.variant for trial in trials(plan)))
 
 
 def finished() -> dict[str, dict[str, Any]]:
@@ -88,7 +94,7 @@ def finished() -> dict[str, dict[str, Any]]:
 
 def measure(trial: Trial, timeout_s: float) -> dict[str, Any]:
     run_dir = scratch_run(f"{trial.task.replace('/', '-')}-{trial.variant}-{trial.seed}")
-    source = runs.source_of(RELEASE if trial.variant == RELEASE else "today")
+    source = runs.source_of(trial.revision)
     with runs.LiveRun([*trial.arguments, "--set", "replay.save=false"], run_dir, **source) as run:
         summary = run.finish(timeout_s)
     evaluations = load_curves(run_dir).evaluations
@@ -135,14 +141,12 @@ def table(plan: Plan, results: dict[str, dict[str, Any]]) -> list[dict[str, Any]
         if result := results.get(trial.key):
             returns.setdefault((trial.variant, trial.task), []).append(result["return"])
     rows = []
-    for variant in plan.variants:
+    for variant in variants(plan):
         row: dict[str, Any] = {"variant": variant}
         scores = []
         for env, task in plan.tasks.items():
-            given = task.reference
-            references = returns.get((given, env)) if isinstance(given, str) else [given]
-            if (own := returns.get((variant, env))) and references:
-                scores.append((fmean(own) - task.floor) / (fmean(references) - task.floor))
+            if own := returns.get((variant, env)):
+                scores.append((fmean(own) - task.floor) / (task.reference - task.floor))
                 row[env] = f"{scores[-1]:.2f} ({', '.join(f'{each:.5g}' for each in own)})"
         if len(scores) == len(plan.tasks):
             row |= {"mean": fmean(scores), "lowest": min(scores)}
@@ -160,12 +164,11 @@ def draw(plan: Plan, results: dict[str, dict[str, Any]]) -> Figure:
     lines = {}
     for trial in trials(plan):
         if result := results.get(trial.key):
-            color = f"C{list(plan.variants).index(trial.variant)}"
+            color = f"C{variants(plan).index(trial.variant)}"
             (lines[trial.variant],) = panels[trial.task].plot(*result["curve"], color=color)
     for env, panel in panels.items():
         panel.set(title=env, xlabel="seconds")
-        if not isinstance(reference := plan.tasks[env].reference, str):
-            lines["reference"] = panel.axhline(reference, color="gray", linestyle="--")
+        lines["reference"] = panel.axhline(plan.tasks[env].reference, color="gray", linestyle="--")
     figure.supylabel("evaluation return", fontsize="medium")
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=8, frameon=False)
     return figure
@@ -176,6 +179,7 @@ def read_plan(options: argparse.Namespace) -> Plan:
     plan = Plan(**yaml.safe_load(path.read_bytes()))
     plan.seconds = (options.seconds or plan.seconds) * options.stretch
     plan.seeds = options.seeds or plan.seeds
+    plan.revision = options.revision or plan.revision
     for field in "tasks", "variants":
         known = getattr(plan, field)
         if unknown := set(names := getattr(options, field) or known) - set(known):
@@ -192,6 +196,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, help="in place of the plan's")
     parser.add_argument("--seconds", type=float, help="for each run, in place of the plan's")
     parser.add_argument("--stretch", type=float, default=1, help="times the seconds")
+    parser.add_argument("--revision", type=runs.commit_of, help="also run this git revision")
     parser.add_argument("--again", action="store_true", help="forget these runs' results first")
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--background", action="store_true", help="run it sealed, and return")

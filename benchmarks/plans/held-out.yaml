@@ -1,10 +1,8 @@
-# Tasks that play no part in the choice of defaults, beside the first release. A floor is the mean
-# return of 20 episodes of random play.
+# Tasks that play no part in the choice of defaults. A floor is the mean return of 20 episodes of
+# random play. dm_control's returns end at 1,000. HumanoidStandup's have no end, so its reference is
+# what the defaults once reached.
 seconds: 300
 tasks:
-  dm_control/walker-run: {reference: release, floor: 23}
-  dm_control/quadruped-run: {reference: release, floor: 154}
-  HumanoidStandup-v5: {reference: release, floor: 33208}
-variants:
-  defaults: ""
-  release: ""
+  dm_control/walker-run: {reference: 1000, floor: 23}
+  dm_control/quadruped-run: {reference: 1000, floor: 154}
+  HumanoidStandup-v5: {reference: 231339, floor: 33208}

@@ -48,13 +48,13 @@ def test_a_plan_goes_on_where_it_stopped_and_tries_failed_runs_again(tmp_path):
     assert (tmp_path / suite.RESULTS / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_score_may_be_a_share_of_another_variants_gain():
-    tasks = {"A": {"reference": "old", "floor": 10}, "B": {"reference": "old", "floor": -10}}
-    plan = suite.Plan(seconds=1, tasks=tasks, variants={"old": "--old", "new": "--new"})
-    returns = {("A", "old"): 20, ("A", "new"): 90, ("B", "old"): 30, ("B", "new"): 10}
-    results = {t.key: {"return": returns[t.task, t.variant]} for t in suite.trials(plan)}
-    old, new = suite.table(plan, results)
-    assert old["mean"] == 1
+def test_a_revision_is_scored_beside_each_variant():
+    tasks = {"A": {"reference": 20, "floor": 10}, "B": {"reference": 30, "floor": -10}}
+    plan = suite.Plan(seconds=1, tasks=tasks, revision="abc")
+    returns = {("A", "abc"): 20, ("A", None): 90, ("B", "abc"): 30, ("B", None): 10}
+    results = {t.key: {"return": returns[t.task, t.revision]} for t in suite.trials(plan)}
+    new, old = suite.table(plan, results)
+    assert (old["variant"], old["mean"]) == ("defaults@abc", 1)
     assert (new["mean"], new["lowest"], new["geometric mean"]) == pytest.approx((4.25, 0.5, 2))
 
 
