@@ -5,10 +5,10 @@ import torch
 
 from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
 from repertory.learner.sources.resident import ResidentReplay
-from repertory.protos.actions import NestedActions
+from repertory.protos.actions import BoxActions, DiscreteActions, NestedActions
 from repertory.protos.data import Recency, ReplayCopy, Tail
 from repertory.protos.rows import Schema
-from repertory.protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
+from repertory.protos.spec import EnvSpec, Leaf
 
 
 def _robot(observations: int, actions: int) -> EnvSpec:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from repertory.protos.spec import MASK, DiscreteActions, EnvSpec
+from repertory.protos.actions import DiscreteActions
+from repertory.protos.spec import MASK, EnvSpec
 
 T = TypeVar("T")
 

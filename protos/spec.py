@@ -5,9 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import PositiveInt
 
-from repertory.protos.actions import Actions, BoxActions, DiscreteActions, Frozen, Path, subscripts
-
-__all__ = ["BoxActions", "DiscreteActions", "EnvSpec", "Layout", "Leaf", "MaskSource", "Shapes"]
+from repertory.protos.actions import Actions, Frozen, Path, subscripts
 
 VECTOR, MASK = "vector", "mask"
 # Unit normal draws [N, amounts] that an actor may hand a policy, in place of its own.

@@ -1,18 +1,22 @@
 """The values that `train` returns or passes to its callback, and the curves of a run."""
 
+import io
 import math
 import os
 import re
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from repertory.store.directory import RunDirectory
-from repertory.store.journal import JournalSnapshot, parse_records
+from repertory.store.journal import parse_records
 
 RETURN = "return"
 # A figure's key in the journal is one of these, an underscore, and its name.
@@ -61,42 +65,15 @@ class Result:
     updates: int
     wall_s: float
     eval_return: float | None
-    curves: Curves = field(repr=False, compare=False)
     # Of the last evaluation, as in `Evaluation`.
-    success_rate: float | None = None
-    eval_info: dict[str, float] = field(default_factory=dict, hash=False)
+    success_rate: float | None
+    eval_info: dict[str, float] = field(hash=False)
+    _journal: bytes = field(repr=False, compare=False)
 
-    @classmethod
-    def of_run(
-        cls,
-        run_dir: Path,
-        status: str,
-        reason: str,
-        env_steps: int,
-        updates: int,
-        wall_s: float,
-        eval_return: float | None,
-        *reported: Any,
-    ) -> "Result":
-        """The result of a run that has just ended. Its journal is parsed when `curves` is first
-        used, since a week's takes seconds."""
-        journal: Any = JournalSnapshot(RunDirectory(run_dir).journal)
-        return cls(
-            run_dir, status, reason, env_steps, updates, wall_s, eval_return, journal, *reported
-        )
-
-    # Not a property, because `curves` must stay a field for the constructor, asdict and replace.
-    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
-
-        def __getattribute__(self, name: str) -> Any:
-            value = object.__getattribute__(self, name)
-            if isinstance(value, JournalSnapshot):
-                value = _read_curves(value, RETURN)[RETURN]
-                object.__setattr__(self, name, value)
-            return value
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"curves": self.curves}
+    @cached_property
+    def curves(self) -> Curves:
+        """As they stood when the run ended. Parsed on first use, since a week's take seconds."""
+        return _read_curves(io.BytesIO(self._journal), RETURN)[RETURN]
 
 
 def load_curves(run_dir: str | os.PathLike[str]) -> Curves:
@@ -110,17 +87,19 @@ def load_task_curves(run_dir: str | os.PathLike[str]) -> dict[str, Curves]:
     return _read_curves(_journal(run_dir))
 
 
-def _journal(run_dir: str | os.PathLike[str]) -> JournalSnapshot:
-    return JournalSnapshot(RunDirectory(Path(run_dir).expanduser()).journal)
+def _journal(run_dir: str | os.PathLike[str]) -> Iterator[bytes]:
+    path = RunDirectory(Path(run_dir).expanduser()).journal
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        yield from lines
 
 
-def _read_curves(journal: JournalSnapshot, only: str | None = None) -> dict[str, Curves]:
+def _read_curves(lines: Iterable[bytes], only: str | None = None) -> dict[str, Curves]:
     """Keeps 24 bytes for each point, and nothing of the other records."""
     # Each is flat: env steps, wall_s and value of the first point, then of the second, and so on.
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     names, latest_s = {RETURN: None}, 0.0
     is_wanted: dict[str, bool] = {}
-    for record in parse_records(journal.lines()):
+    for record in parse_records(lines):
         wall_s = record["wall_s"]
         for flat in points.values() if wall_s < latest_s else ():
             while flat and flat[-2] > wall_s:  # A resume undid these.

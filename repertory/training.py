@@ -73,7 +73,8 @@ def train(
     assert ending
     counters = totals.env_steps, totals.updates, totals.wall_s, totals.eval_return
     reported = totals.success_rate, totals.eval_info
-    return Result.of_run(directory.path, ending.status, ending.reason, *counters, *reported)
+    journal = directory.journal.read_bytes() if directory.journal.exists() else b""
+    return Result(directory.path, ending.status, ending.reason, *counters, *reported, journal)
 
 
 def _train(

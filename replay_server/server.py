@@ -52,11 +52,8 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
 
     @_rpc
     def Sample(self, request: pb.SampleRequest) -> pb.SampleReply:
-        if request.recent_rows:
-            recency = Recency(request.recent_rows, request.recent_share)
-            draw = self._shard.sample(request.rows, recency)
-        else:  # A subclass of Shard may take the count alone.
-            draw = self._shard.sample(request.rows)
+        recency = Recency(request.recent_rows, request.recent_share)
+        draw = self._shard.sample(request.rows, recency if recency.rows else None)
         reply = pb.SampleReply(stats=draw.stats)
         write_rows(reply.columns, draw.rows)
         write_array(reply.numbers, draw.numbers)

@@ -212,7 +212,3 @@ def read_task(settings: EnvSettings) -> Task:
     """Builds one environment, only to read its spaces, its limit, its goals and any action mask."""
     with closing(Environments(settings, 1, np.random.default_rng(0))) as envs:
         return envs.task()
-
-
-def read_spec(settings: EnvSettings) -> EnvSpec:
-    return read_task(settings).spec

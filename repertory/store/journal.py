@@ -1,9 +1,7 @@
 """A run's history, as `metrics.jsonl` and as TensorBoard events."""
 
 import json
-import os
 import time
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,8 +17,6 @@ with hidden("torch"):  # tensorboardX would import it for the sake of a type ann
     from tensorboardX.proto.summary_pb2 import Summary
 
 FORMAT = 1
-MAX_COPIED_BYTES = 2**20
-_BLOCK_BYTES = 2**20
 
 
 class Journal:
@@ -70,32 +66,3 @@ def read_journal(path: Path) -> list[dict[str, float]]:
                 records.pop()
             records.append(record)
     return records
-
-
-class JournalSnapshot:
-    """The lines that a journal has now, to be read later, even if it has grown or been deleted.
-
-    A long journal is held open. A short one is copied, so that the results of a large sweep do not
-    use up the process's file descriptors.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._copy, self._size = b"", 0
-        self._descriptor: int | None = None
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            self._size = os.fstat(file.fileno()).st_size
-            if self._size <= MAX_COPIED_BYTES:
-                self._copy = file.read(self._size)
-            else:
-                self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor).atexit = False
-
-    def lines(self) -> Iterator[bytes]:
-        rest = self._copy
-        if self._descriptor is not None:
-            for start in range(0, self._size, _BLOCK_BYTES):
-                # By offset, since threads and forked processes share a descriptor's position.
-                block = os.pread(self._descriptor, min(_BLOCK_BYTES, self._size - start), start)
-                *whole, rest = (rest + block).split(b"\n")
-                yield from whole
-        yield from rest.split(b"\n")

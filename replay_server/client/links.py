@@ -61,8 +61,6 @@ class LocalLink:
         return self._call(self._shard.insert, writer, sequence, rows, priorities, origin)
 
     def sample(self, count: int, recency: Recency | None = None) -> Future[ShardSample]:
-        if not recency:  # A subclass of Shard may take the count alone.
-            return self._call(self._shard.sample, count)
         return self._call(self._shard.sample, count, recency)
 
     def update_priorities(

@@ -119,9 +119,7 @@ class ReplayReader:
     def _ask(self, shard: int, share: float, count: int) -> _Part:
         peer = self._peers[shard]
         assert peer.stats
-        if not self._recency:  # A subclass of a link may take the count alone.
-            return _Part(shard, peer, share, peer.link.sample(count))
-        recency = self._recency.of_shard(peer.stats.size, self._size())
+        recency = self._recency.of_shard(peer.stats.size, self._size()) if self._recency else None
         return _Part(shard, peer, share, peer.link.sample(count, recency))
 
     def _size(self) -> int:

@@ -3,7 +3,7 @@ import pytest
 
 from repertory.actors.exploration.explorer import Explorer
 from repertory.actors.settings import ExplorationSettings
-from repertory.protos.spec import BoxActions, DiscreteActions
+from repertory.protos.actions import BoxActions, DiscreteActions
 
 BOX = BoxActions(shape=(2,), dtype="float32", low=(0, -10), high=(1, -2))
 ENVS = 200

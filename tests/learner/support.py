@@ -7,10 +7,10 @@ from benchmarks.made_up import random_actions, resident_replay
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.learner import Learner
 from repertory.learner.sources.streamed import StreamedReplay
-from repertory.protos.actions import NestedActions
+from repertory.protos.actions import BoxActions, DiscreteActions, NestedActions
 from repertory.protos.data import Sample, blank_rows
 from repertory.protos.rows import Schema
-from repertory.protos.spec import BoxActions, DiscreteActions, EnvSpec, Leaf
+from repertory.protos.spec import EnvSpec, Leaf
 
 VECTOR = Leaf(path=(), kind="real", shape=(5,))
 IMAGE = Leaf(path=(), kind="image", shape=(2, 8, 8), dtype="uint8", peak=255)

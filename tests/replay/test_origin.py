@@ -5,7 +5,8 @@ import pytest
 from benchmarks.runs import eventually
 from repertory.config.origin import require_same_origin, row_origin
 from repertory.config.schema import Config
-from repertory.protos.spec import BoxActions, EnvSpec, Leaf
+from repertory.protos.actions import BoxActions
+from repertory.protos.spec import EnvSpec, Leaf
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.client.links import ShardRefusedError
 from repertory.replay_server.client.writer import ReplayWriter

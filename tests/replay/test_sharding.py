@@ -44,9 +44,9 @@ class StallingShard(Shard):
         self.answering.wait(20)
         return stats
 
-    def sample(self, count):
+    def sample(self, count, recency=None):
         self.answering.wait(20)
-        return super().sample(count)
+        return super().sample(count, recency)
 
 
 def test_a_late_shard_is_skipped_and_rejoins(serve):

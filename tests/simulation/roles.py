@@ -9,8 +9,9 @@ import numpy as np
 
 from repertory.actors.envs.episodes import Episode
 from repertory.actors.evaluator import Evaluation
+from repertory.protos.actions import BoxActions
 from repertory.protos.data import blank_rows
-from repertory.protos.spec import BoxActions, EnvSpec, Leaf, Task
+from repertory.protos.spec import EnvSpec, Leaf, Task
 from repertory.roles.messages import LastRows, LearningReport, RolloutReport
 
 SPEC = EnvSpec(
