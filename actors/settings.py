@@ -4,10 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from repertory.protos.support.arguments import code_named_in
 from repertory.protos.support.settings import (
     AsKeyword,
     AsList,
     Count,
+    IdleWhen,
     Kwargs,
     NonNegative,
     NullIsNone,
@@ -18,6 +20,7 @@ from repertory.protos.support.settings import (
     Section,
     ShapesNetworks,
     ShapesRows,
+    Trait,
 )
 
 
@@ -33,26 +36,28 @@ class Wrapper(Section):
 
 Keys = Annotated[tuple[Annotated[str, Field(min_length=1), BeforeValidator(str)], ...], AsList]
 Reading = Annotated[Literal["vector", "channels_first", "channels_last"], AsKeyword]
+Autoreset = Literal["next_step", "same_step", "disabled"]
 Bound = Real | tuple[Real, ...]
 
 # The `env.id` of a run that leaves its environments to outside actors.
 REMOTE = "remote"
 
-# What a config or a policy of format 1 means, since it has none of these keys.
-FORMAT_1_ENV = {"action_masks": False, "legacy_reading": True}
+OfOneScale = IdleWhen("exploration.scale_range is set", lambda plan: plan.exploration.scale_range)
 
 
 class EnvSettings(Section):
-    id: Annotated[str, Field(min_length=1), ShapesRows]
+    id: Annotated[str, Field(min_length=1), ShapesRows, Trait.CODE]
     """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`. With
     `remote`, only outside actors have environments."""
-    kwargs: Kwargs = Field(default_factory=dict)
+    kwargs: Annotated[Kwargs, Trait.SHAPES_RETURNS, Trait.SECRET] = Field(default_factory=dict)
     """Passed to the environment or factory."""
-    wrappers: Annotated[tuple[Wrapper, ...], AsList] = ()
+    wrappers: Annotated[
+        tuple[Wrapper, ...], AsList, Trait.CODE, Trait.SHAPES_RETURNS, Trait.SECRET
+    ] = ()
     """Applied in order: each is `module:Class`, or a mapping with `id` and `kwargs`."""
     frame_stack: Annotated[Count, Field(le=64), ShapesNetworks] = 1
     """Consecutive observations that the networks see together."""
-    max_episode_steps: Count | None = None
+    max_episode_steps: Annotated[Count | None, Trait.SHAPES_RETURNS] = None
     """Truncate episodes after this many of the simulator's steps, not at a registered limit."""
     action_repeat: Annotated[Count, Field(le=1000), ShapesRows] = 1
     """Hold each action for this many of the simulator's steps, and sum their rewards. Together they
@@ -76,8 +81,14 @@ class EnvSettings(Section):
     """Numbers in the `info` of an episode's last step to report. Dots reach nested ones."""
     one_per_process: bool = False
     """The simulator allows only one copy in a process. `actors.envs` and `eval.envs` are then 1."""
-    legacy_reading: Annotated[bool, ShapesRows] = False
-    """Read images, vector environments and `info` as format 1 did. Files of that format set it."""
+    autoreset_mode: Annotated[Autoreset | None, AsKeyword] = None
+    """When a `VectorEnv` that does not say so resets: `next_step`, `same_step` or `disabled`."""
+
+    @property
+    def references(self) -> list[str]:
+        """Whatever may name the user's own code."""
+        kwargs = [self.kwargs, *(wrapper.kwargs for wrapper in self.wrappers)]
+        return [self.id, *(wrapper.id for wrapper in self.wrappers), *code_named_in(kwargs)]
 
 
 class ExplorationSettings(Section):
@@ -85,15 +96,22 @@ class ExplorationSettings(Section):
         "gaussian"
     )
     """Noise on the policy's actions. `epsilon` swaps them for random ones."""
-    scale: NonNegative = 0.3
+    scale: Annotated[NonNegative, OfOneScale] = 0.3
     """σ, in half-ranges of each action element, or ε."""
-    final_scale: NonNegative | None = None
+    final_scale: Annotated[NonNegative | None, OfOneScale] = None
     """Move the scale linearly to this over `decay_env_steps`."""
-    decay_env_steps: Count = 50_000
+    decay_env_steps: Annotated[
+        Count,
+        IdleWhen(
+            "exploration.final_scale is unset", lambda plan: plan.exploration.final_scale is None
+        ),
+    ] = 50_000
     """Length of that schedule, in env steps of the whole run."""
     scale_range: Annotated[tuple[Positive, Positive], AsList] | None = None
     """In place of the above, draw a scale log-uniformly for each environment and episode."""
-    ou_theta: Rate = 0.15
+    ou_theta: Annotated[
+        Rate, IdleWhen("exploration.kind is not ou", lambda plan: plan.exploration.kind != "ou")
+    ] = 0.15
     """Pull of Ornstein-Uhlenbeck noise towards 0, per step."""
     hold_steps: Annotated[Count, Field(le=1000)] = 1
     """Keep each draw of Gaussian noise, a policy's own included, for k steps. k runs from 1 to
@@ -129,9 +147,13 @@ class EvalSettings(Section):
     every_env_steps: Count | None = None
     """Training steps between evaluations. Unset: four times what the last evaluation took, rising
     to ten times as the run grows, and down to twice near `run.stop_return`. At least 2,000."""
-    max_episode_steps: Count = 10_000
+    max_episode_steps: Annotated[Count, Trait.SHAPES_RETURNS] = 10_000
     """An evaluation episode is cut here, with a warning."""
     video_every_s: Positive | None = None
     """Film one episode into `videos/` at the first evaluation, and then about this often."""
-    video_steps: Annotated[Count, Field(le=10_000)] = 1000
+    video_steps: Annotated[
+        Count,
+        Field(le=10_000),
+        IdleWhen("eval.video_every_s is unset", lambda plan: not plan.eval.video_every_s),
+    ] = 1000
     """A filmed episode is cut here."""

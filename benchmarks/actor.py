@@ -15,15 +15,15 @@ from repertory.learner.learner import Learner
 from repertory.protos.data import Weights
 from repertory.roles.actor import ActorRole
 from repertory.roles.messages import RolloutOrder
-from repertory.roles.plan import Plan
+from tests.plans import plain_parts
 
 
 def contenders(envs: int, address: str) -> dict[str, Callable[[int], None]]:
     config = load_config("halfcheetah-sac", actors={"envs": envs})
     spec = ActorRole.probe(config.env).spec
-    learner = Learner(spec, config.algorithm, resident_replay(spec, 1, 1), seed=0, graphs=False)
+    learner = Learner(spec, config.algo, resident_replay(spec, 1, 1), seed=0, graphs=False)
     weights = Weights(1, 0, learner.weights())
-    actor = ActorRole(Plan(config, spec, ACCESS, 1), 0)
+    actor = ActorRole(plain_parts(config, spec, ACCESS).rollout, 0)
     env = gym.make(config.env.id, disable_env_checker=True)
     env.reset(seed=0)
     # What an untrained policy does, since the cost of a step depends on the contacts.

@@ -19,9 +19,10 @@ from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import eventually
 from benchmarks.shards import cheetah_rows
-from repertory import load_config
 from repertory.actors.envs.episodes import Episode
 from repertory.backends.ray.embedded import embedded_ray
+from repertory.config.loading import load_request
+from repertory.config.resolver import resolve_setup
 from repertory.driver.assembly import Assembly
 from repertory.driver.distributed import run_distributed
 from repertory.driver.run import Run
@@ -66,7 +67,7 @@ class Crowd:
 
     async def _turn(self, order: RolloutOrder) -> RolloutReport:
         if not self._is_warm:
-            self._is_warm, rows = True, cheetah_rows(self._plan.config.replay.warmup_rows)
+            self._is_warm, rows = True, cheetah_rows(self._plan.replay.warmup_rows)
             with closing(RemoteLink(order.shards[0], self._plan.access)) as link:
                 link.insert("crowd", 1, rows).result()
         await asyncio.sleep(order.duration_s)
@@ -124,11 +125,12 @@ def watch(run: Run, actors: int, seconds: float, found: dict[str, float]) -> Non
 
 
 def measure(actors: int, seconds: float) -> dict[str, float]:
-    config = load_config("halfcheetah-sac", actors={"count": actors}, **SETTINGS)
+    request = load_request("halfcheetah-sac", actors={"count": actors}, **SETTINGS)
     directory, found = RunDirectory(scratch_run(f"driver-scale-{actors}")), {"actors": actors}
     directory.path.mkdir(parents=True)
     with ExitStack() as stack:
-        run = Assembly(config, directory, None, True, SignalWatch(), None, None, stack).run
+        parts = directory, None, True, SignalWatch(), None, None, stack
+        run = Assembly(request, resolve_setup(request), *parts).run
         backend = stack.enter_context(closing(crowded_backend()))
         threading.Thread(target=watch, args=[run, actors, seconds, found], daemon=True).start()
         with run.concluding():
@@ -143,7 +145,7 @@ def main() -> None:
     parser.add_argument("--actors", type=int, nargs="+", default=[100, 1000, 4000])
     parser.add_argument("--seconds", type=float, default=20)
     args = parser.parse_args()
-    with embedded_ray(load_config("halfcheetah-sac")):
+    with embedded_ray(resolve_setup(load_request("halfcheetah-sac"))):
         rows = [measure(actors, args.seconds) for actors in args.actors]
     for row in rows:
         row["cost / the first's"] = row["driver, ms a turn"] / rows[0]["driver, ms a turn"]

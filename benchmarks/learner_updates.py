@@ -19,12 +19,11 @@ from repertory import Config
 from repertory.learner.recording.tape import Tape, find_target, record
 from repertory.protos.actions import BoxActions, DiscreteActions
 from repertory.protos.spec import EnvSpec, Leaf
-from repertory.protos.transport import Access
 from repertory.replay_server.client.links import LocalLink
 from repertory.replay_server.shard import Shard
 from repertory.roles.learner import LearnerRole
 from repertory.roles.messages import LearningOrder
-from repertory.roles.plan import Plan
+from tests.plans import plain_parts
 
 OBS, ACTIONS, ROWS = 17, 6, 100_000
 SIDE = 256
@@ -49,7 +48,7 @@ def make_role(algo: dict[str, object], graphs: bool = True) -> LearnerRole:
     config = Config(env="none", algo=algo, replay={"capacity": ROWS}, learner={"graphs": graphs})
     shard = Shard(ROWS, config.replay.exponent, rng)
     shard.insert("benchmark", 0, rows)
-    plan = Plan(config, spec, Access(""), 0)
+    plan = plain_parts(config, spec).learner
     return LearnerRole(plan, False, None, None, links={0: LocalLink(shard)})
 
 
@@ -101,7 +100,7 @@ def floor(algo: dict[str, Any], product: Callable[[], object]) -> Callable[[int]
 
 
 def measure(algo: dict[str, Any], product: Callable[[], object]) -> dict[str, Any]:
-    settings = Config(env="none", algo=algo).algorithm
+    settings = Config(env="none", algo=algo).algo
     role = make_role(algo)
     contenders = {
         "ours": lambda updates: role.run(LearningOrder(updates)),

@@ -1,6 +1,6 @@
 """The settings of the algorithms, apart from their code so that reading a config needs no torch."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,10 +9,11 @@ from repertory.protos.support.settings import (
     AsList,
     Count,
     Fixed,
-    Kwargs,
+    IdleWhen,
     Natural,
     NonNegative,
     NullIsNone,
+    Options,
     Positive,
     Rate,
     Real,
@@ -22,6 +23,7 @@ from repertory.protos.support.settings import (
     ShapesNetworks,
     ShapesRows,
     Share,
+    Trait,
 )
 
 Widths = Annotated[
@@ -43,21 +45,34 @@ StartsTemperature = Fixed(
     only_with="learn_temperature",
 )
 
+NeedsPriorities = IdleWhen("replay.prioritized is false", lambda plan: not plan.replay.prioritized)
+NeedsMemory = IdleWhen("algo.memory is none", lambda plan: not plan.algo.has_memory)
+NeedsStatistics = IdleWhen("algo.normalize_obs is false", lambda plan: not plan.algo.normalize_obs)
+NeedsLearnedTemperature = IdleWhen(
+    "algo.learn_temperature is false", lambda plan: not plan.algo.learn_temperature
+)
+OfScalarValues = IdleWhen("algo.atoms is set", lambda plan: getattr(plan.algo, "atoms", 0))
+OfOurCritic = IdleWhen("algo.critic is your own", lambda plan: plan.algo.critic)
+OfOurPolicy = IdleWhen("algo.policy is your own", lambda plan: plan.algo.has_whole_own_policy)
+OfOurNetworks = IdleWhen(
+    "all networks are your own", lambda plan: plan.algo.has_whole_own_policy and plan.algo.critic
+)
+
 
 class AlgorithmSettings(ReturnSettings):
-    name: Annotated[str, Fixed(ShapesNetworks.reason)] = "auto"
+    name: Annotated[str, Fixed(ShapesNetworks.reason), Trait.CODE] = "auto"
     """The algorithm, or the `module:Class` of your own. Unset: the one that suits the actions."""
     batch_size: Annotated[Count, Field(le=65_536)] = 256
     """Rows in one update."""
-    hidden: Annotated[Widths, ShapesNetworks] = (128, 128)
+    hidden: Annotated[Widths, ShapesNetworks, OfOurNetworks] = (128, 128)
     """Widths of the hidden layers."""
-    activation: Annotated[Activation, AsKeyword, ShapesNetworks] = "relu"
+    activation: Annotated[Activation, AsKeyword, ShapesNetworks, OfOurNetworks] = "relu"
     """Of the hidden layers."""
-    initializer: Annotated[Initializer, AsKeyword, StartsWeights] = "fan_in"
+    initializer: Annotated[Initializer, AsKeyword, StartsWeights, OfOurNetworks] = "fan_in"
     """Of dense weights. `fan_in` is torch's own."""
-    layer_norm: Annotated[bool, ShapesNetworks] = False
+    layer_norm: Annotated[bool, ShapesNetworks, OfOurPolicy] = False
     """LayerNorm on the hidden layers of the policy."""
-    residual: Annotated[bool, ShapesNetworks] = False
+    residual: Annotated[bool, ShapesNetworks, OfOurPolicy] = False
     """Make the policy's hidden layers residual. The first width is then that of the path, and each
     further one the inner width of a normalised block on it."""
     random_shift: Annotated[Natural, Field(le=64)] = 0
@@ -66,20 +81,20 @@ class AlgorithmSettings(ReturnSettings):
     memory: Annotated[Literal["none", "gru"], AsKeyword, NullIsNone, ShapesNetworks] = "none"
     """Give the networks a recurrent state, for a task that one observation does not describe. A row
     of replay is then a sequence."""
-    memory_size: Annotated[Count, Field(le=4096), ShapesNetworks] = 64
+    memory_size: Annotated[Count, Field(le=4096), ShapesNetworks, NeedsMemory] = 64
     """Units of that state."""
-    sequence_length: Annotated[Count, Field(ge=2, le=256), ShapesRows] = 32
+    sequence_length: Annotated[Count, Field(ge=2, le=256), ShapesRows, NeedsMemory] = 32
     """Steps of a sequence that are learned from: how far back a gradient reaches."""
-    burn_in: Annotated[Natural, ShapesRows] = 8
+    burn_in: Annotated[Natural, ShapesRows, NeedsMemory] = 8
     """Steps before them, which only bring the stored state up to date. More than half of
     `sequence_length` counts as half."""
-    policy: Annotated[Reference | None, NamesFactory] = None
+    policy: Annotated[Reference | None, NamesFactory, Trait.CODE] = None
     """`module:factory` of your own policy network."""
     optimizer: Annotated[
         Optimizer, AsKeyword, Fixed("the stored optimiser state is of that kind")
     ] = "adam"
     """From `torch.optim`."""
-    optimizer_kwargs: Kwargs = Field(default_factory=dict)
+    optimizer_kwargs: Options = Field(default_factory=dict)
     """Passed to it, such as `eps` or `momentum`."""
     lr: Positive = 1e-3
     """Learning rate."""
@@ -87,7 +102,7 @@ class AlgorithmSettings(ReturnSettings):
     """`lr` falls to this by the run's end, and the other rates in proportion. Unset: they stay."""
     max_grad_norm: Positive | None = None
     """Clip each network's gradient to this norm."""
-    loss: Annotated[Literal["mse", "huber"], AsKeyword] = "mse"
+    loss: Annotated[Literal["mse", "huber"], AsKeyword, OfScalarValues] = "mse"
     """Of a scalar critic."""
     tau: Rate = 0.02
     """How far targets move at each target update. 1 copies."""
@@ -98,15 +113,15 @@ class AlgorithmSettings(ReturnSettings):
     weights."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
-    sparse_obs: Annotated[bool, ShapesNetworks] = False
+    sparse_obs: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
     """Scale an element that is often 0, such as a contact force, by its size when it is not."""
-    center_images: Annotated[bool, ShapesNetworks] = False
+    center_images: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
     """Take each channel's running mean off an image."""
     scale_rewards: Annotated[bool, ShapesNetworks] = True
     """Divide rewards by their running size, so that other settings suit any reward scale."""
-    beta: Share = 0.4
+    beta: Annotated[Share, NeedsPriorities] = 0.4
     """With prioritised replay, the first exponent on importance weights."""
-    beta_updates: Count = 100_000
+    beta_updates: Annotated[Count, NeedsPriorities] = 100_000
     """Updates over which `beta` rises to 1."""
 
     @model_validator(mode="after")
@@ -120,27 +135,28 @@ class AlgorithmSettings(ReturnSettings):
     def has_memory(self) -> bool:
         return self.memory != "none"
 
-    def companion_defaults(self) -> dict[str, dict[str, Any]]:
-        """Defaults in other sections of the config that go with these settings."""
-        return {}
+    @property
+    def has_whole_own_policy(self) -> bool:
+        """Whether `policy` leaves none of the built-in layers in the network that acts."""
+        return False
 
 
 class CriticSettings(AlgorithmSettings):
     """For algorithms with a critic beside the policy."""
 
     critic_hidden: Annotated[
-        Widths | None, Fixed(ShapesNetworks.reason, "same", unset_means="hidden")
+        Widths | None, Fixed(ShapesNetworks.reason, "same", unset_means="hidden"), OfOurCritic
     ] = None
     """The critic's widths. Unset: `hidden`."""
-    critic_layer_norm: Annotated[bool, ShapesNetworks] = False
+    critic_layer_norm: Annotated[bool, ShapesNetworks, OfOurCritic] = False
     """LayerNorm on the hidden layers of the critic."""
-    critic_residual: Annotated[bool, ShapesNetworks] = False
+    critic_residual: Annotated[bool, ShapesNetworks, OfOurCritic] = False
     """Make the critic's hidden layers residual, likewise."""
     shared_encoder: Annotated[bool, ShapesNetworks] = False
     """Images go through one encoder, which the critic trains and the policy only reads."""
     critic_lr: Positive | None = None
     """The critic's learning rate. Unset: `lr`."""
-    critic: Annotated[Reference | None, NamesFactory] = None
+    critic: Annotated[Reference | None, NamesFactory, Trait.CODE] = None
     """`module:factory` of your own critic network."""
     policy_period: Count = 1
     """Critic updates for each update of the policy and the targets."""
@@ -153,6 +169,10 @@ class CriticSettings(AlgorithmSettings):
                 "images themselves"
             )
         return self
+
+    @property
+    def has_whole_own_policy(self) -> bool:
+        return self.policy is not None
 
 
 class DeterministicSettings(CriticSettings):
@@ -199,19 +219,16 @@ class EntropySettings(CriticSettings):
     """The entropy's weight against scaled rewards: its first value, or its only one."""
     learn_temperature: bool = True
     """Adjust it to hold the policy at `target_entropy`."""
-    temperature_lr: Positive | None = None
+    temperature_lr: Annotated[Positive | None, NeedsLearnedTemperature] = None
     """Its learning rate. Unset: `lr`."""
-    target_entropy: Real | None = None
+    target_entropy: Annotated[Real | None, NeedsLearnedTemperature] = None
     """Of the amounts. Unset: minus their number."""
-
-    def companion_defaults(self) -> dict[str, dict[str, Any]]:
-        return {"exploration": {"kind": "none"}}
 
 
 class SACSettings(CategoricalSettings, EntropySettings):
     critics: Annotated[Count, Field(le=2), ShapesNetworks] = 2
     """With 2, the lower value counts."""
-    min_temperature: Share = 0
+    min_temperature: Annotated[Share, NeedsLearnedTemperature] = 0
     """A learned temperature stays above this, so that it still explores where rewards are flat."""
     target_policy: Annotated[bool, ShapesNetworks] = False
     """Draw next actions from a target policy."""
@@ -220,8 +237,12 @@ class SACSettings(CategoricalSettings, EntropySettings):
 
 
 class HybridSACSettings(EntropySettings):
-    choice_entropy: Annotated[Rate, Field(lt=1)] = 0.3
+    choice_entropy: Annotated[Rate, Field(lt=1), NeedsLearnedTemperature] = 0.3
     """The choices' target entropy while exploring, as a share of that of random legal ones."""
+
+    @property
+    def has_whole_own_policy(self) -> bool:
+        return False
 
 
 class DDPGSettings(CategoricalSettings, DeterministicSettings):
@@ -238,12 +259,11 @@ class DQNSettings(CategoricalSettings, AlgorithmSettings):
     munchausen: Share = 0
     """Add this share of the action's scaled log-probability to its reward, and value the next
     state softly. It widens the gaps between actions."""
-    munchausen_temperature: Positive = 0.03
+    munchausen_temperature: Annotated[
+        Positive, IdleWhen("algo.munchausen is 0", lambda plan: not plan.algo.munchausen)
+    ] = 0.03
     """Of that softmax over values, in scaled rewards."""
-    noisy_sigma: Annotated[Positive, StartsWeights] = 0.5
+    noisy_sigma: Annotated[
+        Positive, StartsWeights, IdleWhen("algo.noisy is false", lambda plan: not plan.algo.noisy)
+    ] = 0.5
     """Their first deviation, before it is divided by the root of the layer's inputs."""
-
-    def companion_defaults(self) -> dict[str, dict[str, Any]]:
-        if self.noisy:
-            return {"exploration": {"kind": "epsilon", "scale": 0.0}}
-        return {"exploration": {"kind": "epsilon", "scale": 1.0, "final_scale": 0.05}}

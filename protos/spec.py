@@ -27,7 +27,7 @@ class Leaf(Frozen):
     kind: Literal["real", "binary", "categorical", "image"]
     shape: tuple[PositiveInt, ...]
     is_critic_only: bool = False
-    # A Box's bounds in words, to compare spaces by. Format 1 has none.
+    # A Box's bounds in words, to compare spaces by. Empty where they are unknown.
     bounds: str = ""
     # Of each categorical element: how many values it has, and the first.
     sizes: tuple[PositiveInt, ...] = ()
@@ -37,7 +37,6 @@ class Leaf(Frozen):
     dtype: Literal["uint8", "float32"] = "float32"
     peak: float = 1.0
     # Whether convolutions are padded to reach every pixel, and the scale follows the values seen.
-    # Format 1 has neither.
     is_fitted: bool = False
 
     @property
@@ -151,6 +150,16 @@ class EnvSpec(Frozen):
         before = layout.vector_leaves[: layout.vector_leaves.index(leaf)]
         start = sum(each.width for each in before)
         return layout.vector, slice(start, start + leaf.width)
+
+    def read_like(self, stored: "EnvSpec") -> "EnvSpec":
+        """With each image that stored networks read without fitting, read as they do."""
+        theirs = {(leaf.path, leaf.shape): leaf for leaf in stored.images.values()}
+        leaves = list(self.leaves)
+        for place, leaf in enumerate(leaves):
+            if (like := theirs.get((leaf.path, leaf.shape))) and not like.is_fitted:
+                reading = {"channels_last": like.channels_last, "is_fitted": False}
+                leaves[place] = leaf.model_copy(update=reading)
+        return self.model_copy(update={"leaves": tuple(leaves)})
 
     def for_policy(self) -> "EnvSpec":
         """Without the leaves that only critics see."""

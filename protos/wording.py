@@ -38,6 +38,7 @@ def describe_reading(spec: EnvSpec, ignored: Sequence[str] = ()) -> list[str]:
 
 def differences(found: EnvSpec, expected: EnvSpec) -> Iterator[str]:
     """Those that change what a network is given, or what its actions mean."""
+    found = found.read_like(expected)
     for here, there in (
         [{leaf.name: _leaf(leaf) for leaf in spec.leaves} for spec in (found, expected)],
         [_actions(spec) for spec in (found, expected)],

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from repertory.actors.evaluator import Evaluation
-    from repertory.config.loading import load_config
-    from repertory.config.schema import Config
+    from repertory.config.loading import Config, load_config
     from repertory.errors import RunFailedError
     from repertory.export import export_onnx
     from repertory.plotting import plot
@@ -49,7 +48,7 @@ __all__ = [
 
 # Imported on first use, so that commands which need neither torch nor Ray answer at once.
 _HOMES = {
-    "Config": "repertory.config.schema",
+    "Config": "repertory.config.loading",
     "Curve": "repertory.result",
     "Curves": "repertory.result",
     "Evaluation": "repertory.actors.evaluator",

@@ -1,4 +1,4 @@
-"""Chooses the adder that a config asks for."""
+"""Chooses the adder that a plan asks for."""
 
 import numpy as np
 
@@ -7,20 +7,19 @@ from repertory.actors.adders.hindsight import HindsightAdder
 from repertory.actors.adders.n_step import NStepAdder
 from repertory.actors.adders.sequences import SequenceAdder
 from repertory.actors.envs.environments import Environments
-from repertory.config.schema import Config
+from repertory.config.plan import Workload
 from repertory.learner.sizes import sequence_layout
-from repertory.protos.spec import EnvSpec
 
 
-def plain_adder(config: Config, spec: EnvSpec, streams: int) -> Adder:
+def plain_adder(plan: Workload, streams: int) -> Adder:
     """One that needs no environment."""
-    if layout := sequence_layout(spec, config.algorithm):
-        return SequenceAdder(layout, config.algorithm.gamma, streams)
-    return NStepAdder(config.algorithm, streams)
+    if layout := sequence_layout(plan.spec, plan.algo):
+        return SequenceAdder(layout, plan.algo.gamma, streams)
+    return NStepAdder(plan.algo, streams)
 
 
-def actors_adder(config: Config, envs: Environments, rng: np.random.Generator) -> Adder:
-    adder = plain_adder(config, envs.spec, envs.size)
-    if goals := config.replay.hindsight:
-        return HindsightAdder(adder, envs, goals, config.algorithm.gamma, rng)
+def actors_adder(plan: Workload, envs: Environments, rng: np.random.Generator) -> Adder:
+    adder = plain_adder(plan, envs.size)
+    if goals := plan.replay.hindsight:
+        return HindsightAdder(adder, envs, goals, plan.algo.gamma, rng)
     return adder

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from repertory.actors.datasets.reading import Dataset
 from repertory.adders import plain_adder
-from repertory.config.schema import Config
+from repertory.config.plan import Plan, Workload
 from repertory.learner.sizes import row_schema
 from repertory.memory import Need, require_room
 from repertory.protos.data import Rows, concatenate, count_rows
-from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.memory import available_bytes
 from repertory.store.archive import DamagedFileError, read_archive, write_archive
@@ -21,19 +20,19 @@ logger = logging.getLogger(__name__)
 _COPIES = 4
 
 
-def load_demos(config: Config, spec: EnvSpec, kept: Path) -> Rows:
+def load_demos(plan: Plan, kept: Path) -> Rows:
     """From the copy at `kept` if it is of the same data sets, so that a resume needs no other."""
-    if not (names := config.replay.demos):
+    if not (names := plan.replay.demos):
         return {}
-    rows = _kept_rows(kept, names) or concatenate([*_read(config, spec)])
-    share = config.replay.demo_share
+    rows = _kept_rows(kept, names) or concatenate([*_read(plan)])
+    share = plan.replay.demo_share
     logger.info(f"Demonstrations: {count_rows(rows):,} rows, for {share:.0%} of each batch")
     return rows
 
 
-def keep_demos(config: Config, rows: Rows, kept: Path) -> None:
-    if rows and not _kept_rows(kept, config.replay.demos):
-        write_archive(kept, "demos", {"names": config.replay.demos}, rows)
+def keep_demos(plan: Workload, rows: Rows, kept: Path) -> None:
+    if rows and not _kept_rows(kept, plan.replay.demos):
+        write_archive(kept, "demos", {"names": plan.replay.demos}, rows)
 
 
 def _kept_rows(path: Path, names: tuple[str, ...]) -> Rows:
@@ -45,12 +44,12 @@ def _kept_rows(path: Path, names: tuple[str, ...]) -> Rows:
     return rows if header.get("names") == list(names) else {}
 
 
-def _read(config: Config, spec: EnvSpec) -> Iterator[Rows]:
-    adder, row_bytes = plain_adder(config, spec, 1), row_schema(spec, config.algorithm).row_bytes
-    for name in config.replay.demos:
+def _read(plan: Plan) -> Iterator[Rows]:
+    adder, row_bytes = plain_adder(plan, 1), row_schema(plan.spec, plan.algo).row_bytes
+    for name in plan.replay.demos:
         try:
-            dataset = Dataset(name, config.env, spec)
-            size_bytes = int(_COPIES * row_bytes * dataset.steps * min(1, config.rows_per_env_step))
+            dataset = Dataset(name, plan.env, plan.spec)
+            size_bytes = int(_COPIES * row_bytes * dataset.steps * min(1, plan.rows_per_env_step))
             need = Need(size_bytes, f"{dataset.steps:,} steps", "the number of its episodes")
             require_room([need], available_bytes(), "it", "this machine")
             yield from dataset.rows(adder)

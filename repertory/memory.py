@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 from repertory.actors.exploration.noise import PinkNoise
-from repertory.config.schema import Config
+from repertory.config.plan import Workload
 from repertory.learner.settings import CriticSettings, DQNSettings
 from repertory.learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint, row_schema
-from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.memory import available_bytes, require_memory
 
@@ -36,68 +35,73 @@ def require_room(needs: list[Need], free_bytes: int, owner: str, place: str) -> 
     )
 
 
-def require_room_for_run(
-    config: Config, spec: EnvSpec, needs: list[Need], rows_to_come: int
-) -> None:
+def require_room_for_run(plan: Workload, needs: list[Need], rows_to_come: int) -> None:
     """For a run whose roles share this machine, with replay that has yet to fill."""
     free_bytes = available_bytes()
-    row_bytes = config.stored_row_bytes(spec)
+    row_bytes = plan.stored_row_bytes
     require_memory(rows_to_come, row_bytes, free_bytes)
     replay = Need(rows_to_come * row_bytes, "replay", "replay.capacity")
     require_room([replay, *needs], free_bytes, "this run", "this machine")
 
 
-def require_room_for_embedded_run(config: Config, spec: EnvSpec) -> None:
+def require_room_for_embedded_run(plan: Workload) -> None:
     """The driver's check, before its workers build anything. An inline learner makes its own."""
-    sizes, replay = footprint(spec, config.algorithm), config.replay
-    needs = other_needs(config, spec, sizes)
-    if config.learner.device == "cpu":  # Otherwise only the learner can tell where it runs.
-        needs += learner_needs(config, sizes)
-    require_room_for_run(config, spec, needs, 0 if replay.addresses else replay.capacity)
+    sizes, replay = footprint(plan.spec, plan.algo), plan.replay
+    needs = other_needs(plan, sizes)
+    if plan.learner.device == "cpu":  # Otherwise only the learner can tell where it runs.
+        needs += learner_needs(plan, sizes)
+    require_room_for_run(plan, needs, 0 if replay.addresses else replay.capacity)
 
 
-def require_room_for_actor(config: Config, spec: EnvSpec) -> None:
-    needs = actor_needs(config, spec, footprint(spec, config.algorithm))
+def require_room_for_shards(plan: Workload, count: int, free_bytes: int) -> None:
+    """For `count` shards on one machine."""
+    require_memory(plan.replay.shard_capacity * count, plan.stored_row_bytes, free_bytes)
+
+
+def require_room_for_actor(plan: Workload) -> None:
+    needs = actor_needs(plan, footprint(plan.spec, plan.algo))
     require_room(needs, available_bytes(), "an actor", "its machine")
 
 
-def other_needs(config: Config, spec: EnvSpec, sizes: Footprint) -> list[Need]:
+def other_needs(plan: Workload, sizes: Footprint) -> list[Need]:
     """Of every role but the learner and the shards."""
     copies_bytes = _SNAPSHOT_COPIES * sizes.state_bytes + _PUBLISHED_COPIES * sizes.policy_bytes
-    envs = min(config.eval.envs, config.eval.episodes)
+    envs = min(plan.eval.envs, plan.eval.episodes)
     return [
-        Need(copies_bytes, "checkpoints and published weights", _network_settings(config)),
-        *actor_needs(config, spec, sizes, config.first_actors),
-        Need(_acting_bytes(config, sizes), "the evaluator's policy", "algo.hidden"),
+        Need(copies_bytes, "checkpoints and published weights", _network_settings(plan)),
+        *actor_needs(plan, sizes, plan.first_actors),
+        Need(_acting_bytes(plan, sizes), "the evaluator's policy", "algo.hidden"),
         Need(envs * sizes.acting_row_bytes, "the evaluator's steps", "eval.envs"),
     ]
 
 
-def learner_needs(config: Config, sizes: Footprint) -> list[Need]:
+def learner_needs(plan: Workload, sizes: Footprint) -> list[Need]:
     """On the learner's device."""
-    networks, batch = sizes.state_bytes + sizes.gradient_bytes, config.algorithm.batch_size
-    is_recorded = config.learner.graphs and sizes.recording_bytes <= MAX_RECORDING_BYTES
+    networks, batch = sizes.state_bytes + sizes.gradient_bytes, plan.algo.batch_size
+    is_recorded = plan.learner.graphs and sizes.recording_bytes <= MAX_RECORDING_BYTES
     return [
         Need(
             sizes.recording_bytes * is_recorded,
             "recorded updates",
             "algo.batch_size or algo.hidden",
         ),
-        Need(networks, "networks, targets and optimiser state", _network_settings(config)),
+        Need(networks, "networks, targets and optimiser state", _network_settings(plan)),
         Need(sizes.batch_bytes, f"an update on {batch:,} rows", "algo.batch_size"),
     ]
 
 
-def actor_needs(config: Config, spec: EnvSpec, sizes: Footprint, count: int = 1) -> list[Need]:
+def actor_needs(plan: Workload, sizes: Footprint, count: int = 1) -> list[Need]:
     """Without the simulators, whose size is not known."""
-    envs = count * config.actors.envs
-    algo = config.algorithm
-    held_bytes = _STEP_COPIES * row_schema(spec, algo).row_bytes * (algo.has_memory or algo.n_step)
-    if config.exploration.kind == "pink":
-        held_bytes += 8 * PinkNoise.LENGTH * spec.actions.size
+    envs = count * plan.actors.envs
+    algo = plan.algo
+    held_bytes = (
+        _STEP_COPIES * row_schema(plan.spec, algo).row_bytes * (algo.has_memory or algo.n_step)
+    )
+    if plan.exploration.kind == "pink":
+        held_bytes += 8 * PinkNoise.LENGTH * plan.spec.actions.size
     fewer = "actors.count or " * (count > 1)
     return [
-        Need(count * _acting_bytes(config, sizes), "actors' policies", fewer + "algo.hidden"),
+        Need(count * _acting_bytes(plan, sizes), "actors' policies", fewer + "algo.hidden"),
         Need(
             envs * (held_bytes + sizes.acting_row_bytes),
             f"the steps of {envs:,} environments",
@@ -114,13 +118,13 @@ def in_units(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
 
 
-def _acting_bytes(config: Config, sizes: Footprint) -> int:
+def _acting_bytes(plan: Workload, sizes: Footprint) -> int:
     """A noisy layer also keeps the weights that it has formed."""
-    return sizes.policy_bytes * (1 + (isinstance(config.algo, DQNSettings) and config.algo.noisy))
+    return sizes.policy_bytes * (1 + (isinstance(plan.algo, DQNSettings) and plan.algo.noisy))
 
 
-def _network_settings(config: Config) -> str:
-    algo = config.algorithm
+def _network_settings(plan: Workload) -> str:
+    algo = plan.algo
     names = ["algo.hidden"]
     names += ["algo.critic_hidden"] * bool(isinstance(algo, CriticSettings) and algo.critic_hidden)
     names += ["algo.atoms"] * bool(isinstance(algo, DQNSettings) and algo.atoms)

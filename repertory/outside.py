@@ -14,17 +14,19 @@ from repertory.actors.settings import EnvSettings
 from repertory.backends.remote import wire
 from repertory.backends.remote.connection import Connection, TermsChangedError
 from repertory.backends.remote.dialer import Dialer, RunEndedError
-from repertory.config.other_env import other_env
-from repertory.config.schema import Config, merge
+from repertory.config.layers import merge
+from repertory.config.loading import other_env
+from repertory.config.resolver import Request, resolve
 from repertory.errors import RunFailedError
+from repertory.machine import Machine
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.data import Rows
-from repertory.protos.spec import EnvSpec
+from repertory.protos.spec import EnvSpec, Goals, Task
 from repertory.protos.transport import Access
 from repertory.roles.actor import ActorRole
 from repertory.roles.evaluator import EvaluatorRole
 from repertory.roles.messages import RolloutReport
-from repertory.roles.plan import Plan
+from repertory.roles.parts import RolloutPlan
 
 logger = logging.getLogger(__name__)
 
@@ -67,12 +69,15 @@ def _serve_once(
         raise connection.outcome
 
 
-def _plan(admission: pb.JoinReply, env: EnvSettings, envs: int | None) -> Plan:
+def _plan(admission: pb.JoinReply, env: EnvSettings, envs: int | None) -> RolloutPlan:
     terms = admission.terms
     copies = {name: {"envs": envs} for name in ("actors", "eval")} if envs else {}
     sections = merge(json.loads(terms.config), copies) | {"env": env.model_dump()}
-    spec = EnvSpec.model_validate_json(terms.spec)
-    return Plan(Config(**sections), spec, Access(""), admission.invocation)
+    task = Task(EnvSpec.model_validate_json(terms.spec), goals=Goals(True))
+    plan = resolve(Request(sections), task, Machine())
+    return RolloutPlan.of(
+        plan, access=Access(""), invocation=admission.invocation, run_id="", row_origin=""
+    )
 
 
 class _TurnWriter:
@@ -96,7 +101,7 @@ class _TurnWriter:
         return parts
 
 
-def _act(plan: Plan, connection: Connection, goes_on: GoesOn) -> None:
+def _act(plan: RolloutPlan, connection: Connection, goes_on: GoesOn) -> None:
     writer, admission = _TurnWriter(), connection.admission
     actor = ActorRole(plan, admission.index, admission.life, writer=writer)
     try:
@@ -113,7 +118,7 @@ def _act(plan: Plan, connection: Connection, goes_on: GoesOn) -> None:
         connection.send_rows(writer.take(), RolloutReport())
 
 
-def _evaluate(plan: Plan, connection: Connection, goes_on: GoesOn) -> None:
+def _evaluate(plan: RolloutPlan, connection: Connection, goes_on: GoesOn) -> None:
     evaluator, current = EvaluatorRole(plan, connection.admission.life), None
     try:
         while goes_on():

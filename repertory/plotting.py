@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +20,6 @@ from repertory.studies.groups import (
     SWEEP_FILES,
     Paths,
     StoredRun,
-    differing,
     find_runs,
     group_seeds,
     kin_of,
@@ -166,8 +166,10 @@ def _group(run_dirs: Paths) -> list[tuple[str, list[Path]]]:
 def _name(run: StoredRun, everyone: list[dict[str, Any]]) -> list[str]:
     """Its task and algorithm, and how it differs from the others that share them."""
     settings = run.settings
-    different = differing(settings, kin_of(settings, everyone))
-    own = [f"{key}={value}" for key, value in different.items() if key not in _NOTES]
+    different = run.differing(kin_of(settings, everyone))
+    own = [
+        f"{key}={shorten(str(value), 60)}" for key, value in different.items() if key not in _NOTES
+    ]
     return [
         *(settings[key] for key in ALWAYS_NAMED),
         *(note.format(settings[key]) for key, note in _NOTES.items() if settings[key]),

@@ -13,7 +13,7 @@ import numpy as np
 
 from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.encoding import FrameStack
-from repertory.config.other_env import other_env
+from repertory.config.loading import other_env
 from repertory.learner.acting import ActingPolicy
 from repertory.learner.valuing import StoredCritic
 from repertory.policy_inputs import PolicyInputs

@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from repertory.backends.ray.launch import cancel_launch, joins_a_cluster
-from repertory.config.loading import Source, load_config
-from repertory.config.schema import Config
+from repertory.config.loading import Source, load_request
+from repertory.config.plan import Setup
+from repertory.config.resolver import Request, resolve_setup
 from repertory.driver.signals import SignalWatch
 from repertory.errors import RunFailedError
 from repertory.learner.errors import DivergedError
@@ -49,12 +50,13 @@ def train(
     returning true. Bad input raises `InputError`, and a failure `RunFailedError`. After SIGINT,
     SIGTERM or SIGHUP the run is saved, and `KeyboardInterrupt` or `SystemExit` is raised.
     """
-    resolved = load_config(config, **changes)
-    directory = RunDirectory(anchor(resolved.run.dir or fresh_name(resolved.env.id)))
-    signals = SignalWatch()
     forget_warnings()
+    request = load_request(config, **changes)
+    setup = resolve_setup(request)
+    directory = RunDirectory(anchor(setup.run.dir or fresh_name(setup.env.id)))
+    signals = SignalWatch()
     try:
-        run = _train(resolved, directory, signals, on_evaluation, quiet)
+        run = _train(request, setup, directory, signals, on_evaluation, quiet)
     except DivergedError as error:
         raise RunFailedError(str(error)) from None
     except OSError as error:
@@ -78,20 +80,21 @@ def train(
 
 
 def _train(
-    config: Config,
+    request: Request,
+    setup: Setup,
     directory: RunDirectory,
     signals: SignalWatch,
     on_evaluation: Callback | None,
     quiet: bool,
 ) -> "Run":
-    on_cluster = not config.run.inline and joins_a_cluster(config.cluster.address)
-    if on_cluster or config.run.inline:
+    on_cluster = not setup.run.inline and joins_a_cluster(setup.cluster.address)
+    if on_cluster or setup.run.inline:
         cancel_launch()
     with ExitStack() as stack:
         if terminal := None if quiet else TerminalSink():
             stack.callback(terminal.stop)
-        mirror = Mirror(uri, directory) if (uri := config.checkpoint.mirror) else None
-        opened = stack.enter_context(open_run(directory, mirror, config.run.resume))
+        mirror = Mirror(uri, directory) if (uri := setup.checkpoint.mirror) else None
+        opened = stack.enter_context(open_run(directory, mirror, setup.run.resume))
         logger.info("Starting in %s", directory.path)
         assembly = None
         try:
@@ -99,10 +102,18 @@ def _train(
                 from repertory.driver.assembly import Assembly
 
             if not on_cluster:
-                _check_environment(config)
+                _check_environment(setup)
             stack.enter_context(signals.watching())
             assembly = Assembly(
-                config, directory, mirror, on_cluster, signals, terminal, on_evaluation, stack
+                request,
+                setup,
+                directory,
+                mirror,
+                on_cluster,
+                signals,
+                terminal,
+                on_evaluation,
+                stack,
             )
             _play(assembly, signals, stack)
         except BaseException as error:
@@ -112,25 +123,25 @@ def _train(
     return assembly.run
 
 
-def _check_environment(config: Config) -> None:
+def _check_environment(setup: Setup) -> None:
     """So that a mistyped id need not wait for Ray to start."""
     from repertory.actors.envs.factory import locate
     from repertory.actors.envs.offscreen import prepare_offscreen
     from repertory.protos.support.extras import require
 
-    if config.eval.video_every_s:
+    if setup.eval.video_every_s:
         require("av")
-    if config.eval.video_every_s or config.env.pixels:
+    if setup.eval.video_every_s or setup.env.pixels:
         prepare_offscreen()
-    if not config.is_remote:
-        locate(config.env.id)
+    if not setup.is_remote:
+        locate(setup.env.id)
 
 
 def _play(assembly: "Assembly", signals: SignalWatch, stack: ExitStack) -> None:
     run = assembly.run
     try:
         with run.concluding():
-            if run.config.run.inline:
+            if run.setup.run.inline:
                 with collector_paused():
                     from repertory.driver.inline import run_inline  # Only this one needs torch.
 
@@ -141,11 +152,11 @@ def _play(assembly: "Assembly", signals: SignalWatch, stack: ExitStack) -> None:
                 from repertory.driver.distributed import run_distributed
 
                 # It closes after the conclusion, since a Ray that has died may never let go.
-                backend = stack.enter_context(connect(run.config, on_started=signals.install))
+                backend = stack.enter_context(connect(run.setup, on_started=signals.install))
                 if not backend.is_local:
                     assembly.advertise(backend.driver_ip)
                 logger.info("Metrics: %s", assembly.metrics_url)
-                if run.config.is_remote:
+                if run.setup.is_remote:
                     _invite(assembly.control_address)
                 run_distributed(run, backend)
     finally:

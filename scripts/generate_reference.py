@@ -9,13 +9,14 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from repertory import Config
-from repertory.config.schema import section_types
+from repertory.config.sections import SECTIONS
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.monitor import prometheus
-from repertory.protos.support.settings import Fixed
+from repertory.protos.support.settings import Fixed, Trait
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- What follows is generated from the code by `make generate`. -->\n"
+_TOLD = Trait.PATH, Trait.ONE_INVOCATION, Trait.SHAPES_RETURNS
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -36,6 +37,7 @@ def meaning(field: FieldInfo) -> str:
     assert field.description, f"{field} has no docstring"
     notes = [f"One of {choices}."] if is_choice else []
     notes += [fixed(each) for each in field.metadata if isinstance(each, Fixed)]
+    notes += [each.value for each in field.metadata if each in _TOLD]
     return " ".join([field.description, *notes])
 
 
@@ -74,7 +76,7 @@ def changed_defaults() -> Iterator[list[str]]:
 
 def configuration() -> str:
     parts = []
-    for name, kind in section_types().items():
+    for name, kind in SECTIONS.items():
         parts.append(f"## `{name}`\n")
         if name == "algo":
             parts.append(table(["Key", "Default", "Algorithms", "Meaning"], algorithm_rows()))

@@ -116,7 +116,7 @@ class Environments:
         dropped = is_faulty.repeat(each)
         valid = result.acted & ~dropped
         # Before the next episodes begin, which may overwrite what the environments returned.
-        if result.executed and not self._settings.legacy_reading:
+        if result.executed:
             actions = self._as_executed(actions, result.executed, valid)
         goals = self._goal_steps(valid) if self.keeps_goals else {}
         abandon = is_faulty | (ended & ~progress.done)
@@ -154,13 +154,14 @@ class Environments:
         settings, envs, spec = self._settings, self._built.envs, self._built.spec
         if expected:
             require_same_spaces(spec, *expected)
-            spec = spec.model_copy(update={"mask": expected.spec.mask})
+            spec = spec.read_like(expected.spec).model_copy(update={"mask": expected.spec.mask})
         observer = Observer(spec, self._built.observation_space, settings, not expected)
         simulator: Simulator
         if spec.is_multi_agent:
             simulator = MultiAgentSimulator(list(envs), observer, settings.max_episode_steps)
         elif isinstance(envs[0], VectorEnv):
-            assumed_mode = AutoresetMode.NEXT_STEP if settings.legacy_reading else None
+            mode = settings.autoreset_mode
+            assumed_mode = AutoresetMode[mode.upper()] if mode else None
             simulator = VectorSimulator(envs[0], observer, assumed_mode)
         else:
             simulator = EnvList(list(envs), observer)

@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
-from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
@@ -18,12 +17,13 @@ from repertory.actors.envs.pixels import Pixels
 from repertory.actors.envs.repeat import ActionRepeat
 from repertory.actors.envs.suites import find_parallel_env, prepare_suite, quieten_mujoco
 from repertory.actors.envs.wrappers import extend_time_limits
-from repertory.actors.settings import REMOTE, EnvSettings
-from repertory.protos.support import definitions
+from repertory.actors.settings import REMOTE, EnvSettings, Wrapper
+from repertory.protos.support import arguments, definitions
 from repertory.protos.support.errors import InputError
 from repertory.protos.support.extras import missing_extra
 from repertory.protos.support.hints import nearest
 from repertory.protos.support.references import find_callable, import_module, users_modules_first
+from repertory.protos.support.tracebacks import users_frames
 
 # Stricter than for settings, since many unrelated ids share a few letters.
 _NEAR_ID = 0.8
@@ -88,12 +88,21 @@ def make_env(settings: EnvSettings, **context: Any) -> Any:
                 env = _make_from_factory(source, settings, context)
         env = _repeated_and_drawn(env, settings)
         for wrapper in settings.wrappers:
-            wrap = find_callable(wrapper.id, "env.wrappers")
-            _check_arguments(wrap, f"env.wrappers: {wrapper.id}", env, **wrapper.kwargs)
-            env = wrap(env, **deepcopy(wrapper.kwargs))
+            env = _wrapped(env, wrapper)
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise missing_extra(error) from None
     return env
+
+
+def _wrapped(env: Any, wrapper: Wrapper) -> Any:
+    wrap, label = find_callable(wrapper.id, "env.wrappers"), f"env.wrappers: {wrapper.id}"
+    kwargs = arguments.for_call(wrap, wrapper.kwargs, label)
+    _check_arguments(wrap, label, env, **kwargs)
+    try:
+        return wrap(env, **kwargs)
+    except (AssertionError, TypeError, ValueError) as error:
+        # Gymnasium's wrappers check their arguments so, often with no message.
+        raise InputError(f"{label} raised {error!r}{users_frames(error)}") from None
 
 
 def _repeated_and_drawn(env: Any, settings: EnvSettings) -> Any:
@@ -116,15 +125,16 @@ def _explain_unknown(name: str, has_module: bool) -> str:
 
 
 def _make_registered(env_id: str, settings: EnvSettings, context: dict[str, Any]) -> Any:
-    kwargs: dict[str, Any] = {"disable_env_checker": True, **deepcopy(settings.kwargs)}
     render_mode, entry_point = context.get("render_mode"), gym.spec(env_id).entry_point
+    creator: Any = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    own = arguments.for_call(creator or gym.make, settings.kwargs, "env.kwargs")
+    kwargs: dict[str, Any] = {"disable_env_checker": True, **own}
     if "gymnasium.envs.mujoco" in str(entry_point):
         quieten_mujoco()
         if render_mode and not any("camera" in key for key in kwargs):
             kwargs["camera_name"] = "track"  # From the default camera, the robot walks out of view.
         if settings.pixels:
             kwargs = {"width": settings.pixels, "height": settings.pixels} | kwargs
-    creator: Any = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     parameters: Any = inspect.signature(creator).parameters if creator else {}
     modes = getattr(creator, "metadata", {}).get("render_modes", ())
     if render_mode and ("render_mode" in parameters or render_mode in modes):
@@ -151,7 +161,7 @@ def _make_from_factory(
     # PettingZoo's factories take `**kwargs`, and all of its environments a `render_mode`.
     passes_on = ("render_mode",) if settings.id.endswith(":parallel_env") else ()
     kwargs = {name: value for name, value in context.items() if name in (*parameters, *passes_on)}
-    kwargs |= deepcopy(settings.kwargs)
+    kwargs |= arguments.for_call(factory, settings.kwargs, "env.kwargs")
     _check_arguments(factory, f"env.kwargs: {settings.id}", **kwargs)
     env = _adapt(factory(**kwargs), settings.id)
     if settings.max_episode_steps is None or is_multi_agent(env):

@@ -105,13 +105,10 @@ class Observer:
                 warn_once(f"{leaf.name} leaves the bounds of its space, {leaf.bounds}")
 
     def _notice_mask(self, source: MaskSource | None) -> None:
-        if source is None:
+        if source is None or not self._settings.action_masks:
             return
         opening = f"The action mask {source.name} is not applied"
-        if not self._settings.action_masks:
-            if self._settings.legacy_reading:
-                warn_once(f"{opening} under format 1. In a new run, set env.action_masks=true")
-        elif not self._could_be_masked:
+        if not self._could_be_masked:
             warn_once(f"{opening}, since every part of the action is learned as an amount")
         elif self._is_looking:
             self.spec = self.spec.model_copy(update={"mask": source})

@@ -86,7 +86,7 @@ def _leaves(space: Any, path: Path, settings: EnvSettings, is_critic_only: bool)
         remedy = f", or leave it out with env.ignore={dotted(*path)}" if path else ""
         raise unsupported(space, subscripts("obs", path), remedy)
     elif 0 not in space.shape:
-        yield _array_leaf(space, place, reading, settings.legacy_reading)
+        yield _array_leaf(space, place, reading)
 
 
 def _reading(space: Any, path: Path, settings: EnvSettings) -> str | None:
@@ -100,7 +100,7 @@ def _reading(space: Any, path: Path, settings: EnvSettings) -> str | None:
 
 
 def _array_leaf(
-    space: spaces.Box | spaces.MultiBinary, place: dict[str, Any], reading: str | None, legacy: bool
+    space: spaces.Box | spaces.MultiBinary, place: dict[str, Any], reading: str | None
 ) -> Leaf:
     shape, low, high = space.shape, 0.0, 1.0
     if isinstance(space, spaces.Box):
@@ -109,7 +109,7 @@ def _array_leaf(
         place |= {"bounds": " to ".join(ends)}
     fits_a_byte = np.dtype(space.dtype).kind in "biu" and low >= 0 and high <= 255
     channels_last = len(shape) > 2 and (
-        reading == "channels_last" if reading else _has_channels_last(shape, legacy)
+        reading == "channels_last" if reading else _has_channels_last(shape)
     )
     side = min(shape[-3:-1] if channels_last else shape[-2:], default=0)
     if reading:
@@ -133,7 +133,7 @@ def _array_leaf(
         channels_last=channels_last,
         dtype="uint8" if fits_a_byte else "float32",
         peak=high if 0 < high <= 255 else 1.0,
-        is_fitted=not legacy,
+        is_fitted=True,
     )
 
 
@@ -144,9 +144,9 @@ def _bounded(box: spaces.Box) -> Iterator[np.ndarray]:
         yield np.where(abs(end) > np.finfo(np.float32).max, np.copysign(np.inf, end), end)
 
 
-def _has_channels_last(shape: tuple[int, ...], legacy: bool) -> bool:
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
     """A square says where the sides are, as on a (17, 9, 9) board. Otherwise channels are few."""
     first, middle, last = shape[-3:]
-    if not legacy and (first == middle) != (middle == last):
+    if (first == middle) != (middle == last):
         return first == middle
     return last <= first

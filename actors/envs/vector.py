@@ -47,7 +47,8 @@ class VectorSimulator:
         except ValueError:
             raise InputError(
                 'the VectorEnv must say when it resets. Set its metadata["autoreset_mode"] to '
-                "gymnasium.vector.AutoresetMode.SAME_STEP, NEXT_STEP or DISABLED"
+                "gymnasium.vector.AutoresetMode.SAME_STEP, NEXT_STEP or DISABLED, or set "
+                "env.autoreset_mode"
             ) from None
         if self._mode == AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs[:] = map(_KeepFinalObservation, env.unwrapped.envs)

@@ -1,7 +1,6 @@
 """The registry: each name is an algorithm and the defaults that it changes."""
 
 import pkgutil
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from repertory.learner.settings import (
@@ -29,7 +28,7 @@ class Lazy(NamedTuple):
 
 
 class Entry:
-    """An algorithm and its defaults, by section. It unpacks into those two.
+    """An algorithm and its defaults, by section.
 
     A user's may extend the built-in one named `family`, and has `declared` some settings itself.
     """
@@ -56,9 +55,6 @@ class Entry:
         takes_actions = kind == self.actions or (kind, self.actions) == ("discrete", "mixed")
         has_critic = issubclass(self.Settings, CriticSettings)
         return takes_actions and (has_critic or not spec.critic_only.leaves)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.algorithm, self.defaults))
 
 
 TD3 = Lazy("repertory.learner.algorithms.td3:TD3", TD3Settings, "continuous")

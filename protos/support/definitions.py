@@ -1,12 +1,14 @@
-"""Classes and functions that a script or notebook defines, and that no other process can import.
+"""Classes, functions and objects of a script or notebook, which no other process can import.
 
 A config names one as `__main__:NAME`, and workers are sent it by value. It is never stored.
 """
 
 import hashlib
+import pickle
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial, reduce
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -23,7 +25,7 @@ _known: dict[str, Any] = {}
 _received: dict[str, bytes] = {}
 
 
-def reference_to(code: Callable[..., Any]) -> str:
+def reference_to(code: Any) -> str:
     """Its `module:name` if that can be imported. Otherwise a name by which `find` gives it."""
     module, name = getattr(code, "__module__", ""), getattr(code, "__qualname__", "")
     if module != "__main__" and _attribute(module, name) is code:
@@ -75,11 +77,14 @@ def _attribute(module: str, name: str) -> Any:
     )
 
 
-def _made_up_name(code: Callable[..., Any]) -> str:
+def _made_up_name(code: Any) -> str:
     """With a digest, so that two lambdas, or closures over other values, are not taken for one."""
     name = getattr(code, "__name__", type(code).__name__)
-    text = re.sub(r" at 0x\w+", "", repr(_traits(code, _DEPTH)))
-    return re.sub(r"\W", "", name) + "_" + hashlib.sha256(text.encode()).hexdigest()[:8]
+    digest = hashlib.sha256(re.sub(r" at 0x\w+", "", repr(_traits(code, _DEPTH))).encode())
+    if not isinstance(code, type | FunctionType | partial):
+        with suppress(Exception):  # An object's `repr` may leave out what it holds.
+            digest.update(pickle.dumps(code))
+    return re.sub(r"\W", "", name) + "_" + digest.hexdigest()[:8]
 
 
 def _traits(value: Any, depth: int) -> Any:

@@ -1,21 +1,26 @@
-"""The base of every config section, and value types that read numbers as people type them."""
+"""The base of every config section, value types that read numbers as people type them, and the
+marks by which a setting says what it is."""
 
+import enum
 import os
 import re
-from copy import deepcopy
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    JsonValue,
+    PlainValidator,
     StringConstraints,
-    TypeAdapter,
-    WrapValidator,
 )
+from pydantic_core import to_jsonable_python
+
+from repertory.protos.support import arguments
+
+Mark = TypeVar("Mark")
 
 
 def _number(value: Any) -> Any:
@@ -41,14 +46,21 @@ def _items(value: Any) -> Any:
     return [value] if isinstance(value, int | float | dict | os.PathLike) else value
 
 
+def _jsonable(value: Any) -> Any:
+    return to_jsonable_python(value)
+
+
 def _keyword(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _nested(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """`{"a.b": 1}` → `{"a": {"b": 1}}`, beside what `a` holds already."""
+def _kwargs(given: Any) -> dict[str, Any]:
+    """As plain data, with `{"a.b": 1}` as `{"a": {"b": 1}}`, beside what `a` holds already."""
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise ValueError("expected a mapping from names to values")
+    kwargs = arguments.encode(given)
     paths = {key: key.split(".") for key in kwargs if re.fullmatch(r"[^\W\d]\w*(\.[^.]+)+", key)}
-    nested = {key: deepcopy(value) for key, value in kwargs.items() if key not in paths}
+    nested = {key: value for key, value in kwargs.items() if key not in paths}
     for key, (*parents, last) in paths.items():
         place = nested
         for parent in parents:
@@ -73,13 +85,9 @@ Rate = Annotated[float, Field(gt=0, le=1), AsNumber]
 Count = Annotated[int, Field(ge=1, le=10**15), AsNumber]
 Natural = Annotated[int, Field(ge=0, lt=2**63), AsNumber]
 Reference = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")]
-# Validated apart from their section, which would strip white space from the user's strings.
-_KWARGS = TypeAdapter(
-    dict[str, JsonValue], config=ConfigDict(allow_inf_nan=False, defer_build=True)
-)
-Kwargs = Annotated[
-    dict[str, JsonValue], WrapValidator(lambda given, _: _nested(_KWARGS.validate_python(given)))
-]
+Kwargs = Annotated[dict[str, Any], PlainValidator(_kwargs)]
+# For a library's own options, where a list does as well as a tuple.
+Options = Annotated[Kwargs, BeforeValidator(_jsonable)]
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,8 @@ class Fixed:
     """Marks a setting that cannot change on resume: `Annotated[int, Fixed("why not")]`."""
 
     reason: str
-    # How it must compare with the source run's, with `--init-from`.
+    # How it must compare with the source run's, with `--init-from`. "same" and "set in both" are
+    # taken from there unless they are given.
     warm_start: Literal["free", "same", "same if given", "set in both"] = "free"
     # A switch in the same section. While that is off, the setting may change.
     only_with: str | None = None
@@ -95,8 +104,38 @@ class Fixed:
     unset_means: str | None = None
 
 
-ShapesRows = Fixed("the stored rows were made with it")
+ShapesRows = Fixed("the stored transitions were made with it")
 ShapesNetworks = Fixed("the stored networks were trained with it", "same")
+
+
+@dataclass(frozen=True)
+class IdleWhen:
+    """Marks a setting that others can leave without effect. `holds` is asked of the plan."""
+
+    condition: str
+    holds: Callable[[Any], Any]
+
+
+class Trait(enum.Enum):
+    """Further marks, as in `Annotated[str, Trait.PATH]`."""
+
+    CODE = "Python may give a class or a function in place of its name."
+    PATH = "A relative path starts from where it was first given, also on resume."
+    ONE_INVOCATION = "A resume does not inherit it."
+    SHAPES_RETURNS = "A change on resume starts the best policy afresh."
+    SECRET = "It may hold passwords, so it is sent only where it is used."
+    INCIDENTAL = "Runs that differ in it are still compared as seeds of one config."
+
+
+def marks(section: type[BaseModel], kind: type[Mark]) -> dict[str, Mark]:
+    """The settings that have a mark of this kind."""
+    fields = section.model_fields.items()
+    return {key: mark for key, field in fields for mark in field.metadata if isinstance(mark, kind)}
+
+
+def having(section: type[BaseModel], trait: Trait) -> list[str]:
+    fields = section.model_fields.items()
+    return [key for key, field in fields if any(mark is trait for mark in field.metadata)]
 
 
 class Section(BaseModel):

@@ -39,7 +39,7 @@ def actor(
     """Collect for a live run from any machine that can reach it, without Ray."""
     with collector_paused():
         from repertory.backends.remote.dialer import Dialer
-        from repertory.config.other_env import env_changes
+        from repertory.config.loading import env_changes
         from repertory.control.client import RunClient
         from repertory.monitor.terminal import TerminalSink
         from repertory.outside import serve

@@ -37,7 +37,7 @@ def _load(
     env: str | None = None,
     assignments: list[str] | None = None,
 ) -> "Policy":
-    from repertory.config.other_env import env_changes
+    from repertory.config.loading import env_changes
     from repertory.policy import load_policy
 
     policy = load_policy(source, best, at=at, env=env_changes(env, assignments or ()))

@@ -2,13 +2,16 @@
 
 import gc
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from repertory.config.presets import describe_presets
+from repertory.presets import preset_files
 from repertory.protos.support.heap import collector_paused
+
+if TYPE_CHECKING:
+    from repertory.config.resolver import Request
 
 
 def _value(metavar: str, help: str) -> Any:
@@ -63,7 +66,7 @@ def train_or_show(
     ] = None,
 ) -> None:
     with collector_paused():
-        from repertory.config.loading import load_config, to_yaml
+        from repertory.config.loading import load_request
 
         gc.freeze()
 
@@ -72,22 +75,27 @@ def train_or_show(
         with collector_paused():
             from repertory.training import train
 
-        train(load_config(source, **changes))
+        train(source, on_evaluation=None, quiet=False, **changes)
         return
-    config = load_config(source, **changes)
-    is_open = config.algo.name == "auto" or config.run.defaults != "plain"
-    if (is_open or config.algorithm.has_memory) and not config.is_remote:
-        from repertory.actors.envs.environments import read_task
-        from repertory.machine import this_machine
+    print(_config_text(load_request(source, **changes)), end="")
 
-        config = config.fitted_to(read_task(config.env), this_machine())
-    print(to_yaml(config), end="")
+
+def _config_text(request: "Request") -> str:
+    """The environment is built only where the answer depends on it."""
+    from repertory.config.resolver import preview, resolve, resolve_setup
+
+    setup = resolve_setup(request)
+    if setup.is_remote or (setup.algorithm_name != "auto" and setup.run.defaults == "plain"):
+        return preview(request)[1].text()
+    from repertory.actors.envs.environments import read_task
+    from repertory.machine import this_machine
+
+    return resolve(request, read_task(setup.env), this_machine()).text
 
 
 def given_by(parameters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The settings that the flags and `--set` of `train` stand for, by section."""
-    from repertory.config.loading import parse_assignments
-    from repertory.config.schema import merge
+    from repertory.config.layers import merge, parse_assignments
 
     given: dict[str, dict[str, Any]] = {}
     for flag, setting in _SETTING_OF_FLAG.items():
@@ -99,7 +107,7 @@ def given_by(parameters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 def presets() -> None:
     """List the ready-made configs."""
-    descriptions = describe_presets()
-    width = max(map(len, descriptions))
-    for name, description in descriptions.items():
-        print(f"{name:{width}}  {description}")
+    files = preset_files()
+    for name, path in files.items():
+        purpose = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        print(f"{name:{max(map(len, files))}}  {purpose}")

@@ -1,34 +1,91 @@
-"""Builds a config from its layers: a saved run, a preset or file, flags, and `--set`."""
+"""Gathers a request: from a preset or file, from flags or Python, and from the runs it names."""
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from repertory.actors.settings import FORMAT_1_ENV
-from repertory.config import yaml_text
-from repertory.config.changes import cannot_change, check_resume, fixed_settings
-from repertory.config.presets import preset_files
-from repertory.config.schema import Config, Layer, algorithm_name, as_layer, merge
-from repertory.protos.support.definitions import PREFIX
+from pydantic import PrivateAttr, SerializeAsAny
+
+from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings
+from repertory.config import sections, yaml_text
+from repertory.config.files import ConfigFile, parse_config, read_config
+from repertory.config.layers import Fit, Layer, as_layer, merge, parse_assignments, plain
+from repertory.config.resolver import Request, preview
+from repertory.learner.algorithms import find_entry
+from repertory.learner.settings import AlgorithmSettings
+from repertory.presets import preset_files
+from repertory.protos.support import definitions
 from repertory.protos.support.errors import InputError
 from repertory.protos.support.hints import nearest
-from repertory.protos.support.settings import ShapesNetworks
+from repertory.protos.support.notices import warn_once
+from repertory.protos.support.settings import Fixed, Section, Trait, having, marks
 from repertory.store.directory import RunDirectory, anchor
+from repertory.store.migrate_settings import ANY_PRESET
 from repertory.store.mirror import Mirror
+from repertory.store.policy_file import read_policy
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
-_FORMAT_1: Layer = {"env": FORMAT_1_ENV, "run": {"defaults": "plain"}, "replay": {"hindsight": 0}}
 
-# These belong to one invocation.
-_NOT_INHERITED = {
-    "run": ("time_limit_s", "time_limit_spans_resumes", "resume", "dir"),
-    "cluster": ("address",),
-    "metrics": ("port",),
-}
+class Asked(NamedTuple):
+    """A preset or a file, and the settings that were given on top of it."""
+
+    file: ConfigFile
+    changes: Layer
+
+    @property
+    def layer(self) -> Layer:
+        return merge(self.file.layer, self.changes)
+
+
+class Config(Section):
+    """The settings that you give, checked, over the algorithm's defaults. A run fits the rest to
+    its task. Each section is given as a mapping, and bad settings raise `InputError`.
+
+    Config(env={"id": "Pendulum-v1"}, algo={"name": "td3"}, run={"env_steps": 50_000})
+    """
+
+    run: sections.RunSection
+    env: EnvSettings
+    algo: SerializeAsAny[AlgorithmSettings | sections.UnchosenAlgorithm]
+    exploration: ExplorationSettings
+    actors: sections.ActorsSection
+    replay: sections.ReplaySection
+    learner: sections.LearnerSection
+    pacing: sections.PacingSection
+    eval: sections.EvalSection
+    checkpoint: sections.CheckpointSection
+    cluster: sections.ClusterSection
+    metrics: sections.MetricsSection
+
+    _asked: Asked = PrivateAttr()
+    _is_resumed: bool = PrivateAttr(False)
+
+    def __init__(self, /, **given: Any) -> None:
+        layer = as_layer(given)
+        super().__init__(**preview(Request(layer))[0])
+        self._asked = Asked(ConfigFile({}), layer)
+
+    @staticmethod
+    def _of(asked: Asked, request: Request) -> "Config":
+        config = Config.model_construct(**preview(request)[0])
+        config._asked, config._is_resumed = asked, request.stored is not None
+        return config
+
+    def given(self) -> Layer:
+        """The settings as they were given, without any default."""
+        return self._asked.layer
+
+    def replace(self, **changes: Any) -> "Config":
+        """A copy with some settings changed: `config.replace(run={"seed": 1})`."""
+        asked = _ask(self, changes)
+        return Config._of(asked, _request(asked) if self._is_resumed else Request(asked.layer))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and dict(self) == dict(other)
+
 
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -38,113 +95,159 @@ def load_config(source: Source | None = None, **changes: Any) -> Config:
 
     With `run.resume`, the saved config of the run lies beneath them all.
     """
-    layer = merge(_read_source(source), as_layer(changes))
-    run = layer.get("run", {})
-    saved = _saved_layer(layer) if run.get("resume") is True and run.get("dir") else None
-    if saved is None:
-        return Config(**layer)
-    before = Config(**_given_again(saved, layer))
-    if isinstance(source, str) and source.lower() in preset_files():
-        layer = merge(_without_fixed_tuning(_read_source(source), before), as_layer(changes))
-    if str(layer.get("algo", {}).get("name")).lower() == "auto":
-        del layer["algo"]["name"]
-    name = algorithm_name(layer.get("algo", {}).get("name", before.algo.name))
-    if name != before.algo.name:
-        raise cannot_change("algo.name", before.algo.name, name, ShapesNetworks)
-    config = Config(**merge(saved, layer))
-    check_resume(before, config)
-    return config
+    asked = _ask(source, changes)
+    return Config._of(asked, _request(asked))
 
 
-def parse_assignments(assignments: Iterable[str]) -> Layer:
-    """`section.key=value`, or `section.key.item=value` inside a mapping. Values are YAML."""
-    layer: Layer = {}
-    for assignment in assignments:
-        path, equals, text = assignment.partition("=")
-        section, *keys = path.strip().split(".", 2)
-        if not equals or not keys:
-            raise InputError(f"--set takes section.key=value, not {assignment!r}")
-        value = yaml_text.parse_argument(text, f"--set {path}")
-        if len(keys) == 2:
-            value = {keys[1]: value}
-        layer = merge(layer, as_layer({section: {keys[0]: value}}))
-    return layer
+def load_request(source: Source | None = None, **changes: Any) -> Request:
+    """As `load_config`, for the resolver."""
+    request = _request(_ask(source, changes))
+    # A run must be able to read what it will write.
+    parse_config(preview(request)[1].text(), "the config")
+    return request
 
 
-def to_sections(config: Config) -> Layer:
-    """Every setting, as plain data from which the same config can be built."""
-    sections = config.model_dump(mode="json")
-    sections["algo"] = {"name": config.algo.name} | sections["algo"]
-    if config.exploration.kind == "none":
-        del sections["exploration"]["scale"]  # It would be refused when it is read back.
-    return sections
+def other_env(settings: EnvSettings, changes: Any) -> EnvSettings:
+    """A run's `env` section, for a policy or an actor that meets other conditions. `changes` is an
+    id, a class or function, or a mapping of settings."""
+    own, layer = settings.model_dump(mode="json"), as_layer({"env": changes})
+    # These two stand for an environment that has to be given again.
+    is_a_stand_in = settings.id == REMOTE or settings.id.startswith(definitions.PREFIX)
+    if layer["env"].get("id", settings.id) != settings.id and not is_a_stand_in:
+        if left_out := own["kwargs"].keys() - (layer["env"].get("kwargs") or {}):
+            names = ", ".join(sorted(left_out))
+            warn_once(f"These env.kwargs were for {settings.id}, and are left out: {names}")
+        own["kwargs"] = {}
+    return Config(**merge({"env": own}, layer)).env
 
 
-def to_yaml(config: Config) -> str:
-    return yaml_text.dump({"format": FORMAT} | to_sections(config))
+def env_changes(env_id: str | None, assignments: Iterable[str]) -> dict[str, Any]:
+    """From a command's `--env` and `--set`."""
+    layer = merge({"env": {"id": env_id} if env_id else {}}, parse_assignments(assignments))
+    for name in layer.keys() - {"env"}:
+        raise InputError(
+            f"--set takes only env settings here, not {name}.{next(iter(layer[name]))}"
+        )
+    return layer["env"]
 
 
-def _read_source(source: Source | None) -> Layer:
+def _ask(source: Source | None, changes: Mapping[str, Any]) -> Asked:
     if isinstance(source, Config):
-        return source.given()
+        return Asked(source._asked.file, merge(source._asked.changes, as_layer(changes)))
     if source is None or isinstance(source, Mapping):
-        return as_layer(source or {})
+        return Asked(ConfigFile(as_layer(source or {})), as_layer(changes))
     presets, path = preset_files(), Path(source).expanduser()
     if (name := str(source).lower()) in presets:
-        return _read_file(presets[name])
+        return Asked(ConfigFile(read_config(presets[name]).layer, name), as_layer(changes))
     if not os.path.lexists(path) and not path.suffix:
         near = nearest(name, presets)
         hint = f"The nearest is {near}" if near else "`repertory presets` lists the presets"
         raise InputError(f"no preset or file is named {str(source)!r}. {hint}")
-    return _read_file(path)
+    return Asked(ConfigFile(read_config(path).layer), as_layer(changes))
 
 
-def _read_file(path: Path) -> Layer:
-    return _as_sections(yaml_text.read_file(path), str(path))
+def _request(asked: Asked) -> Request:
+    given, preset = asked.layer, asked.file.preset
+    run = given.get("run", {})
+    if run.get("resume") is True and run.get("dir"):
+        directory = RunDirectory(anchor(str(run["dir"])))
+        if stored := _stored_config(directory, given):
+            given = _without_fits(merge(_still_open(asked.file, stored), asked.changes))
+            given = merge(given, _located(given, stored.layer, directory))
+            return Request(given, preset or stored.preset, stored.layer)
+    source = _networks_of(str(run["init_from"])) if run.get("init_from") else {}
+    return Request(merge(given, _located(given)), preset, None, source)
 
 
-def _as_sections(data: Any, path: str) -> Layer:
-    if not isinstance(data, dict):
-        raise InputError(f"{path} must hold sections of settings, such as `env:` with `id:` below")
-    if (version := data.pop("format", FORMAT)) not in range(1, FORMAT + 1):
-        raise InputError(f"{path} has format {version}, and this Repertory reads up to {FORMAT}")
-    return merge(_FORMAT_1 if version == 1 else {}, as_layer(data))
+def _stored_config(directory: RunDirectory, given: Layer) -> ConfigFile | None:
+    """That of the state which a resume would continue: the directory's, or its mirror's."""
+    stored = read_config(directory.config) if directory.holds_a_run() else None
+    layer = stored.layer if stored else {}
+    located = merge(layer, given, _located(_without_fits(given), layer, directory))
+    if not (uri := located.get("checkpoint", {}).get("mirror")):
+        return stored
+    try:
+        text = Mirror(str(plain(uri)), directory).newer_config(yaml_text.MAX_BYTES + 1)
+    except InputError as error:
+        if stored is None:
+            raise
+        logger.warning("Using the config in %s: %s", directory.path, error)
+        return stored
+    if text is None:
+        return stored
+    newer = parse_config(text, f"{plain(uri)}/{directory.config.name}")
+    return newer._replace(layer=merge(newer.layer, {"checkpoint": {"mirror": uri}}))
 
 
-def _saved_layer(layer: Layer) -> Layer | None:
-    """The config of the state that a resume would continue: the directory's, or its mirror's."""
-    directory = RunDirectory(anchor(str(layer["run"]["dir"])))
-    saved = _read_file(directory.config) if directory.holds_a_run() else None
-    if uri := merge(saved or {}, layer).get("checkpoint", {}).get("mirror"):
-        try:
-            text = Mirror(str(uri), directory).newer_config(yaml_text.MAX_BYTES + 1)
-        except InputError as error:
-            if saved is None:
-                raise
-            logger.warning("Using the config in %s: %s", directory.path, error)
-            text = None
-        if text is not None:
-            path = f"{uri}/{directory.config.name}"
-            saved = _as_sections(yaml_text.read_bytes(text, path), path)
-            saved = merge(saved, {"checkpoint": {"mirror": uri}})  # As this node reaches it.
-    if saved is None:
-        return None
+def _still_open(file: ConfigFile, stored: ConfigFile) -> Layer:
+    """A preset may have been retuned since a run began with it, and must still resume that run."""
+    if not file.preset or stored.preset not in (file.preset, ANY_PRESET):
+        return file.layer
+    tuning, own = file.layer.get("algo", {}), stored.values
+    fixed = marks(find_entry(tuning["name"]).Settings, Fixed) if "name" in tuning else {}
+    kept = [key for key in fixed if key != "name" and key in tuning]
+    for key in (key for key in kept if tuning[key] != own.get(f"algo.{key}")):
+        warn_once(f"The run keeps its algo.{key}, and does not take that of {file.preset}")
+    return file.layer | {"algo": {key: v for key, v in tuning.items() if key not in kept}}
+
+
+def _without_fits(layer: Layer) -> Layer:
     return {
-        name: {key: v for key, v in values.items() if key not in _NOT_INHERITED.get(name, ())}
-        for name, values in saved.items()
+        name: {key: value for key, value in own.items() if not isinstance(value, Fit)}
+        for name, own in layer.items()
     }
 
 
-def _given_again(saved: Layer, layer: Layer) -> Layer:
-    """Code from a script or notebook is not stored, so whatever is given in its place counts."""
-    again: Layer = {}
-    for name, key in ("env", "id"), ("algo", "name"), ("algo", "policy"), ("algo", "critic"):
-        if str(saved.get(name, {}).get(key)).startswith(PREFIX) and key in layer.get(name, {}):
-            again = merge(again, {name: {key: layer[name][key]}})
-    return merge(saved, again)
+def _networks_of(run_dir: str) -> Layer:
+    """The settings that the networks of a warm start's source were trained with."""
+    source = RunDirectory(anchor(run_dir))
+    try:
+        policy = read_policy(source.policy)
+    except InputError as error:
+        if source.checkpoints.exists():  # Otherwise the start is refused for that.
+            logger.warning("--init-from: only the networks' shapes can be checked: %s", error)
+        return {}
+    return {name: getattr(policy, name).model_dump(mode="json") for name in ("algo", "env")}
 
 
-def _without_fixed_tuning(preset: Layer, saved: Config) -> Layer:
-    """A preset may have been retuned since a run began with it, and must still resume that run."""
-    tuning = set(fixed_settings(type(saved.algo))) - {"name"}
-    return preset | {"algo": {k: v for k, v in preset.get("algo", {}).items() if k not in tuning}}
+def _located(
+    given: Layer, stored: Layer | None = None, directory: RunDirectory | None = None
+) -> Layer:
+    """Each relative path as an absolute one. One that a run has used names the same place again."""
+    located: Layer = {}
+    for name, key in _path_settings():
+        before = (stored or {}).get(name, {}).get(key)
+        typed_before = before.inputs.get("path") if isinstance(before, Fit) else before
+        typed = given.get(name, {}).get(key, typed_before)
+        if not isinstance(typed, str | os.PathLike) or not _is_relative(typed := str(typed)):
+            continue
+        place = Path(typed).absolute()
+        if stored and directory and typed == typed_before:
+            recorded = Path(before.value) if isinstance(before, Fit) else None
+            # The folder that the run was started from may have been moved, with the run in it.
+            moved = (folder := _started_from(stored, directory)) and folder / typed
+            known = [each for each in (moved, recorded, place) if each and each.exists()]
+            if not (known or recorded or moved or key in given.get(name, {})):
+                raise InputError(
+                    f"{name}.{key}: the run used {typed}, from a folder that it did not record. "
+                    "Resume from there, or give the setting again"
+                )
+            place = known[0] if known else recorded or moved or place
+        located.setdefault(name, {})[key] = Fit(str(place), {"path": typed})
+    return located
+
+
+def _path_settings() -> Iterator[tuple[str, str]]:
+    for name, kind in sections.SECTIONS.items():
+        yield from ((name, key) for key in having(kind, Trait.PATH))
+
+
+def _is_relative(path: str) -> bool:
+    return bool(path.strip()) and not (path.startswith(("/", "~")) or "://" in path)
+
+
+def _started_from(stored: Layer, directory: RunDirectory) -> Path | None:
+    """The folder from which the run's own `run.dir` leads to it, if there is one."""
+    parts = Path(str(stored.get("run", {}).get("dir") or "/")).parts
+    is_below = parts and parts[0] != "/" and directory.path.parts[-len(parts) :] == parts
+    return directory.path.parents[len(parts) - 1] if is_below else None

@@ -1,26 +1,30 @@
-"""The sections of the config that no single role owns."""
+"""The sections of the config. Those that one role owns are defined with that role."""
 
 import ipaddress
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from repertory.actors.settings import EvalSettings
+from repertory.actors.settings import EnvSettings, EvalSettings, ExplorationSettings
 from repertory.control.limits import MAX_ACTORS
+from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.support.settings import (
     AsKeyword,
     AsList,
     AsNumber,
     Count,
+    Fixed,
+    IdleWhen,
     Natural,
     NonNegative,
     Positive,
     Rate,
     Real,
     Section,
+    Trait,
 )
-from repertory.replay_server.settings import ReplaySettings
+from repertory.replay_server.settings import ReplaySettings, ShardSettings
 
 DEFAULT_ENV_STEPS = 1_000_000
 
@@ -34,30 +38,34 @@ ActorCount = Annotated[int, Field(ge=1, le=MAX_ACTORS), AsNumber]
 ThreadCount = Annotated[int, Field(ge=1, le=256), AsNumber]
 Port = Annotated[int, Field(ge=1, le=65_535), AsNumber]
 
+ChoseTheRest = Fixed("its networks and its other settings were chosen by it")
+
 
 class RunSection(Section):
-    dir: Text | None = None
+    dir: Annotated[Text | None, Trait.ONE_INVOCATION] = None
     """Where the run is kept. Unset: a new folder under `runs/`."""
     seed: Natural = 0
     """Seeds every environment, network and sampler."""
     env_steps: Count | None = None
     """Finish at this many env steps, counted across resumes. With no limit of any kind, a run
     finishes at 1,000,000."""
-    time_limit_s: Positive | None = None
+    time_limit_s: Annotated[Positive | None, Trait.ONE_INVOCATION] = None
     """Finish this long after this invocation's first env step."""
-    time_limit_spans_resumes: bool = False
+    time_limit_spans_resumes: Annotated[bool, Trait.ONE_INVOCATION] = False
     """Count the time of earlier invocations towards `time_limit_s`."""
     stop_return: Real | None = None
     """Finish when a policy's mean return reaches this in two evaluations."""
     stop_success: Rate | None = None
     """Finish when a policy's success rate, from 0 to 1, reaches this in two evaluations."""
-    resume: bool = False
+    resume: Annotated[bool, Trait.ONE_INVOCATION] = False
     """Continue the run in `dir`, or start it if there is none."""
     init_from: Text | None = None
     """Start from the networks of the run in this directory."""
     inline: bool = False
     """Run every role in this process, in a fixed order."""
-    defaults: Annotated[Literal["fitted", "sample-efficient", "plain"], AsKeyword] = "fitted"
+    defaults: Annotated[Literal["fitted", "sample-efficient", "plain"], AsKeyword, ChoseTheRest] = (
+        "fitted"
+    )
     """Where settings that are not given come from. `fitted` suits them to the task and the machine,
     for the best policy in the least time, and `sample-efficient` for that in the fewest env steps.
     `plain` takes the values listed here."""
@@ -92,7 +100,11 @@ class Reservation(Section):
 
 
 class ActorsSection(Reservation):
-    count: Annotated[ActorCount | Literal["auto"], AsKeyword] = 2
+    count: Annotated[
+        ActorCount | Literal["auto"],
+        AsKeyword,
+        IdleWhen("env.id is remote", lambda plan: plan.is_remote),
+    ] = 2
     """Rollout workers, or `auto` to follow the learner's appetite."""
     min_count: ActorCount = 1
     """The fewest, with `auto`."""
@@ -103,7 +115,7 @@ class ActorsSection(Reservation):
     step_timeout_s: Positive = 60
     """The limit for one step or reset of one environment, or one update. A worker that passes it
     is replaced."""
-    absence_timeout_s: Positive = 86_400
+    absence_timeout_s: Annotated[Positive, Trait.INCIDENTAL] = 86_400
     """How long a run with only outside actors waits for an env step before it fails."""
     cpus: NonNegative = 1
     """CPUs that each actor reserves on a cluster."""
@@ -122,7 +134,7 @@ class ActorsSection(Reservation):
 class LearnerSection(Reservation):
     device: Annotated[Literal["auto", "cpu", "cuda"], AsKeyword] = "auto"
     """`auto` takes a GPU if any node has one."""
-    threads: Annotated[ThreadCount | Literal["auto"], AsKeyword] = "auto"
+    threads: Annotated[ThreadCount | Literal["auto"], AsKeyword, Trait.INCIDENTAL] = "auto"
     """Threads of a learner on a CPU. More help only large networks on idle cores. `auto` is `cpus`
     on a cluster, the cores that other roles leave free on an embedded Ray, and 1 inline."""
     graphs: bool = True
@@ -140,7 +152,11 @@ class LearnerSection(Reservation):
     """GPUs that the learner reserves when it runs on one. Below 1, runs can share a GPU."""
 
 
-class ReplaySection(Reservation, ReplaySettings):
+class ShardsSection(Reservation, ShardSettings):
+    """The part of the `replay` section that is never fitted to a task."""
+
+
+class ReplaySection(ShardsSection, ReplaySettings):
     pass
 
 
@@ -163,7 +179,7 @@ class PacingSection(Section):
 
 
 class ClusterSection(Section):
-    address: Text | None = None
+    address: Annotated[Text | None, Trait.ONE_INVOCATION] = None
     """The Ray cluster to join, or `auto`. Unset: `RAY_ADDRESS`, or else an embedded Ray."""
     host: Text | None = None
     """The address that shards and the control service listen on. Unset: loopback for an embedded
@@ -184,9 +200,9 @@ class ClusterSection(Section):
     """How long actors or the learner may be unable to reach replay before the run fails."""
     max_failures: Count = 5
     """Failures in a row of one worker that end the run. Lost nodes do not count."""
-    tls_certificate: Text | None = None
+    tls_certificate: Annotated[Text | None, Trait.PATH] = None
     """A PEM certificate for the name `repertory`. Replay and control then use TLS."""
-    tls_key: Text | None = None
+    tls_key: Annotated[Text | None, Trait.PATH] = None
     """Its private key."""
 
     @field_validator("host")
@@ -231,7 +247,7 @@ class ClusterSection(Section):
 
 
 class MetricsSection(Section):
-    port: Annotated[Natural, Field(le=65_535)] | None = None
+    port: Annotated[Annotated[Natural, Field(le=65_535)] | None, Trait.ONE_INVOCATION] = None
     """The Prometheus endpoint's port. Unset: the first free one from 9464 to 9495, or else any."""
     host: Text | None = None
     """Its interface. Unset: loopback for an embedded or inline run, and all on a cluster."""
@@ -248,5 +264,28 @@ class CheckpointSection(Section):
     """Checkpoints kept."""
     policies: Annotated[Count, Field(ge=2, le=200)] = 24
     """Earlier policies kept for `eval --at`, spread over the whole run."""
-    mirror: Text | None = None
+    mirror: Annotated[Text | None, Trait.PATH] = None
     """An fsspec URI or a path that receives a copy of the run directory."""
+
+
+class UnchosenAlgorithm(Section):
+    """Holds `algo` settings until the action space has picked the algorithm."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Literal["auto"] = "auto"
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "run": RunSection,
+    "env": EnvSettings,
+    "algo": AlgorithmSettings,
+    "exploration": ExplorationSettings,
+    "actors": ActorsSection,
+    "replay": ReplaySection,
+    "learner": LearnerSection,
+    "pacing": PacingSection,
+    "eval": EvalSection,
+    "checkpoint": CheckpointSection,
+    "cluster": ClusterSection,
+    "metrics": MetricsSection,
+}

@@ -9,7 +9,8 @@ import psutil
 from repertory.backends.clock import SystemClock
 from repertory.backends.remote.gateway import Gateway
 from repertory.backends.remote.roster import Roster
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
+from repertory.config.resolver import Request
 from repertory.control.access import given_token, required_token, server_access
 from repertory.control.server import Commands, ControlServer
 from repertory.driver.checkpointer import Checkpointer
@@ -36,7 +37,8 @@ class Assembly:
 
     def __init__(
         self,
-        config: Config,
+        request: Request,
+        setup: Setup,
         directory: RunDirectory,
         mirror: Mirror | None,
         on_cluster: bool,
@@ -45,34 +47,33 @@ class Assembly:
         on_evaluation: Callback | None,
         stack: ExitStack,
     ) -> None:
-        limits = ScaleLimits(config, is_local=not on_cluster)
-        if not (config.run.inline or config.is_remote):
-            limits.check(config.actors.first_count)
-        restored = restore(config, directory)
-        config = restored.adapt(config)
-        token = required_token("replay.addresses") if config.replay.addresses else given_token()
+        limits = ScaleLimits(setup, is_local=not on_cluster)
+        if not (setup.run.inline or setup.is_remote):
+            limits.check(setup.actors.first_count)
+        restored = restore(setup, directory)
+        token = required_token("replay.addresses") if setup.replay.addresses else given_token()
         # Outside actors find a resumed run where it was.
-        earlier_token, earlier_port = directory.last_access() if config.run.resume else (None, None)
+        earlier_token, earlier_port = directory.last_access() if setup.run.resume else (None, None)
         token = token or earlier_token
-        access = server_access(token, config.cluster.tls_certificate, config.cluster.tls_key)
+        access = server_access(token, setup.cluster.tls_certificate, setup.cluster.tls_key)
         default_host = EVERY_INTERFACE if on_cluster else LOOPBACK
 
-        metrics_host = config.metrics.host or default_host
-        prometheus = PrometheusSink(directory.path.name, metrics_host, config.metrics.port)
+        metrics_host = setup.metrics.host or default_host
+        prometheus = PrometheusSink(directory.path.name, metrics_host, setup.metrics.port)
         stack.enter_context(closing(prometheus))
         self._metrics_address = join_address(metrics_host, prometheus.port)
         trackers = [
             stack.enter_context(closing(TrackerSink(name, directory)))
-            for name in dict.fromkeys(config.metrics.trackers)
+            for name in dict.fromkeys(setup.metrics.trackers)
         ]
         journal = stack.enter_context(closing(JournalSink(directory)))
         # Those that can fail come last.
         sinks = [prometheus, *([terminal] if terminal else []), SummarySink(directory), journal]
-        self._monitor = monitor = Monitor(config.algo.name, [*sinks, *trackers])
+        self._monitor = monitor = Monitor(setup.algorithm_name, [*sinks, *trackers])
 
-        commands, host = Commands(), config.cluster.host or default_host
+        commands, host = Commands(), setup.cluster.host or default_host
         clock = SystemClock()
-        roster, ports = Roster(config, clock), _control_ports(config, earlier_port)
+        roster, ports = Roster(setup, clock), _control_ports(setup, earlier_port)
         control = ControlServer(
             commands,
             lambda: monitor.latest.summary(),
@@ -84,14 +85,14 @@ class Assembly:
         )
         stack.enter_context(closing(control))
         stack.enter_context(closing(roster))
-        if earlier_port not in (None, control.port) and config.is_remote:
+        if earlier_port not in (None, control.port) and setup.is_remote:
             logger.warning("Port %d is taken, so outside actors need a new address", earlier_port)
         self._control_address = join_address(host, control.port)
         directory.write_credentials(access.token, access.certificate)
 
-        checkpointer = Checkpointer(config, directory, mirror, clock)
+        checkpointer = Checkpointer(setup, directory, mirror, clock)
         parts = commands, signals, limits, checkpointer, monitor
-        self.run = Run(config, restored, access, *parts, clock, on_evaluation, roster)
+        self.run = Run(request, setup, restored, access, *parts, clock, on_evaluation, roster)
         signals.last_resort = self.run.abandon
         self.advertise(LOOPBACK if on_cluster else _own_address())
 
@@ -101,11 +102,11 @@ class Assembly:
         control = reachable_address(self._control_address, own_address)
         self.metrics_url, self.control_address = f"http://{metrics}/metrics", control
         self._monitor.advertise(Endpoints(self.metrics_url, control))
-        self.run.show(waiting_for=None if self.run.config.run.inline else "Ray to start")
+        self.run.show(waiting_for=None if self.run.setup.run.inline else "Ray to start")
 
 
-def _control_ports(config: Config, earlier: int | None) -> list[int]:
-    allowed = config.cluster.port_range
+def _control_ports(setup: Setup, earlier: int | None) -> list[int]:
+    allowed = setup.cluster.port_range
     ports = list(allowed or [0])
     return [earlier, *ports] if earlier and (not allowed or earlier in allowed) else ports
 

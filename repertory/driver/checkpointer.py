@@ -6,18 +6,16 @@ from datetime import timedelta
 from functools import partial
 
 from repertory.backends.clock import Clock, Jobs
-from repertory.config.loading import to_yaml
-from repertory.config.schema import Config
+from repertory.config.plan import Plan, Setup
 from repertory.demos import keep_demos, load_demos
 from repertory.errors import RunFailedError
 from repertory.monitor.status import SaveStatus
 from repertory.protos.data import Rows
-from repertory.protos.spec import EnvSpec
 from repertory.protos.support.notices import warn_once
 from repertory.replay_server.client.links import Link
+from repertory.store.changes import record_changes
 from repertory.store.checkpoints import Checkpoint, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
-from repertory.store.env_changes import Changes, record_changes
 from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
 from repertory.store.policy_series import PolicySeries
@@ -37,14 +35,14 @@ class Checkpointer:
     """Checkpoints, replay and the mirror have a job queue each, so that none delays another."""
 
     def __init__(
-        self, config: Config, directory: RunDirectory, mirror: Mirror | None, clock: Clock
+        self, setup: Setup, directory: RunDirectory, mirror: Mirror | None, clock: Clock
     ) -> None:
-        self._settings = config.checkpoint
-        self._replay_settings = config.replay
+        self._settings = setup.checkpoint
+        self._replay_settings = setup.replay
         self._directory = directory
         self._mirror = mirror
         self._clock = clock
-        self._replay = SavedReplay(directory.checkpoints, config.replay.shards, self._settings.keep)
+        self._replay = SavedReplay(directory.checkpoints, setup.replay.shards, self._settings.keep)
         self._series = PolicySeries(directory.checkpoints)
         self._files, self._replay_saves, self._uploads = clock.jobs(), clock.jobs(), clock.jobs()
         now = clock.now()
@@ -76,16 +74,16 @@ class Checkpointer:
         for jobs in self._files, self._replay_saves, self._uploads:
             jobs.check()
 
-    def load_demos(self, config: Config, spec: EnvSpec) -> Rows:
-        return load_demos(config, spec, self._directory.demos)
+    def load_demos(self, plan: Plan) -> Rows:
+        return load_demos(plan, self._directory.demos)
 
-    def begin(self, config: Config, demos: Rows, changes: Changes, env_steps: int) -> None:
+    def begin(self, plan: Plan, demos: Rows, env_steps: int) -> None:
         """Writes the config, with which the directory holds a run."""
-        keep_demos(config, demos, self._directory.demos)
+        keep_demos(plan, demos, self._directory.demos)
         self._series.drop_after(env_steps)
-        if changes:
-            record_changes(self._directory, changes, env_steps)
-        write_atomically(self._directory.config, to_yaml(config).encode())
+        if plan.changes:
+            record_changes(self._directory, plan.changes, env_steps)
+        write_atomically(self._directory.config, plan.text.encode())
         self._has_begun = True
 
     def save(self, checkpoint: Checkpoint, policy: StoredPolicy) -> None:

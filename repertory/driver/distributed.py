@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def run_distributed(run: Run, backend: Backend) -> None:
-    stalls = StallWatch(stall_limit(run.config.cluster))
+    stalls = StallWatch(stall_limit(run.setup.cluster))
     with closing(Fleet(run, backend)) as fleet:
         if _Start(run, fleet, stalls, backend.is_local).play():
             with closing(_Training(run, fleet, stalls)) as training:
@@ -54,9 +54,9 @@ class _Start:
         run, fleet, supervisor = self._run, self._fleet, self._fleet.supervisor
         while not run.has_plan and run.tick():
             fleet.fill()
-            if run.config.is_remote and (task := run.stored_task):
+            if run.setup.is_remote and (task := run.stored_task):
                 self._settle(task)
-            elif run.config.is_remote:
+            elif run.setup.is_remote:
                 run.roster.settle(self._settle)
             elif not self._prober and (empty := supervisor.having("actor", State.EMPTY)):
                 self._probe(next(iter(empty)))
@@ -66,7 +66,7 @@ class _Start:
         return run.has_plan
 
     def _probe(self, slot: "Slot[ActorRole]") -> None:
-        self._prober, env, supervisor = slot, self._run.config.env, self._fleet.supervisor
+        self._prober, env, supervisor = slot, self._run.setup.env, self._fleet.supervisor
         supervisor.call(slot, lambda actor: actor.probe(env), supervisor.startup, self._settle)
 
     def _settle(self, task: Task) -> None:
@@ -81,7 +81,7 @@ class _Start:
 
     def _waits(self) -> Iterator[Wait]:
         yield from self._fleet.placement.waits("learner", "shard", "actor")
-        if self._run.config.is_remote:
+        if self._run.setup.is_remote:
             yield absence(self._run, "an outside actor to join", 0, self._fleet.supervisor.now)
         elif self._prober:
             yield Wait("the first environment to be built", self._prober.since)

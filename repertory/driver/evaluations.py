@@ -7,7 +7,7 @@ from statistics import fmean
 
 from repertory.actors.envs.episodes import Episode, TaskReport
 from repertory.actors.evaluator import Evaluation
-from repertory.config.schema import Config
+from repertory.config.plan import Workload
 from repertory.driver.weights import Version
 from repertory.protos.support.errors import InputError
 
@@ -28,20 +28,20 @@ class EvaluationSchedule:
 
     def __init__(
         self,
-        config: Config,
+        plan: Workload,
         env_steps: int,
         best_return: float | None,
         best_training_return: float | None = None,
     ) -> None:
-        self._settings = config.eval
-        self._run = run = config.run
+        self._settings = plan.eval
+        self._run = run = plan.run
         # The one whose approach the schedule follows.
         self._mark = run.stop_success if run.stop_return is None else run.stop_return
         self._awaits_success = run.stop_success is not None
-        self._due_at = env_steps + (config.eval.every_env_steps or 0)
-        if self._mark is not None and not (self._due_at or config.run.init_from):
+        self._due_at = env_steps + (plan.eval.every_env_steps or 0)
+        if self._mark is not None and not (self._due_at or plan.run.init_from):
             # The first weights are as good as untrained, and cannot meet the mark.
-            self._due_at = 2 * config.replay.warmup_rows
+            self._due_at = 2 * plan.replay.warmup_rows
         self._started_at = env_steps
         self._candidate: Version | None = None
         self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.

@@ -24,23 +24,24 @@ class Fleet:
         self._run = run
         self.backend = backend
         self.supervisor = supervisor = Supervisor(
-            backend, run.config.cluster, run.state.count_restart
+            backend, run.setup.cluster, run.state.count_restart
         )
-        own_shards = 0 if run.config.replay.addresses else run.config.replay.shards
+        own_shards = 0 if run.setup.replay.addresses else run.setup.replay.shards
         self.learner: Slot[LearnerRole] = supervisor.add("learner")
         self.shards: list[Slot[ShardRole]] = [supervisor.add("shard", i) for i in range(own_shards)]
         self.evaluator: Slot[EvaluatorRole] | None = (
-            None if run.config.is_remote else supervisor.add("evaluator")
+            None if run.setup.is_remote else supervisor.add("evaluator")
         )
         self.pool = ActorPool(run, supervisor)
-        self.placement = Placement(run.config, backend, supervisor, self.pool)
+        self.placement = Placement(run.setup, backend, supervisor, self.pool)
         self._workers: tuple[WorkerStatus, ...] = ()
         self._changes_seen = -1
 
     def fill(self) -> None:
         """Adds or removes actors' slots, and spawns a worker for each slot that is due one."""
         self.pool.resize()
-        self.placement.advance(self._run.has_plan, self._run.weights.newest is not None)
+        run = self._run
+        self.placement.advance(run.has_plan, run.has_plan and run.weights.newest is not None)
 
     def arrivals(self, role: str) -> Iterator[Wait]:
         """Workers that have a node and are not yet at work."""

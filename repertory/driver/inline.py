@@ -8,6 +8,7 @@ from repertory.driver.weights import Version
 from repertory.driver.wind_up import SHARED_CHECKPOINT_WAIT_S
 from repertory.errors import RunFailedError
 from repertory.machine import this_machine
+from repertory.memory import require_room_for_shards
 from repertory.monitor.status import FleetStatus, WorkerStatus
 from repertory.replay_server.client.links import Link, LocalLink
 from repertory.replay_server.memory import available_bytes
@@ -33,10 +34,10 @@ class _InlineSchedule:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        threads = run.config.learner.threads
+        threads = run.setup.learner.threads
         # The bits of a sum depend on the threads that share it, so `auto` ignores the machine.
         self._backend = InlineBackend(
-            1 if threads == "auto" else threads, run.config.actors.step_timeout_s, self._look_up
+            1 if threads == "auto" else threads, run.setup.actors.step_timeout_s, self._look_up
         )
         self._links: dict[int, Link] = {}
         self._evaluator: EvaluatorRole | None = None
@@ -65,15 +66,15 @@ class _InlineSchedule:
         run = self._run
         self._waiting_for = "the environments to be built"
         with self._backend.calling(self._is_interrupted):
-            run.settle_plan(ActorRole.probe(run.config.env), this_machine())
+            run.settle_plan(ActorRole.probe(run.setup.env), this_machine())
         if not run.tick():
             return False
         self._build_shards()
         self._build_learner()
         with self._backend.calling(self._is_interrupted):
-            self._evaluator = EvaluatorRole(run.plan)
-            for index in range(run.config.actors.first_count):
-                self._actors.append(ActorRole(run.plan, index, links=self._links))
+            self._evaluator = EvaluatorRole(run.parts.rollout)
+            for index in range(run.plan.actors.first_count):
+                self._actors.append(ActorRole(run.parts.rollout, index, links=self._links))
         if not run.tick():
             return False
         self._waiting_for, identity = None, identify()
@@ -86,19 +87,19 @@ class _InlineSchedule:
         return True
 
     def _build_shards(self) -> None:
-        run, shards = self._run, self._run.config.replay.shards
-        run.plan.require_replay_memory(shards, available_bytes())
+        run, shards = self._run, self._run.plan.replay.shards
+        require_room_for_shards(run.plan, shards, available_bytes())
         for index in range(shards):
-            link = self._links[index] = LocalLink(run.plan.new_shard(index))
+            link = self._links[index] = LocalLink(run.parts.shard.new_shard(index))
             if run.checkpointer.has_replay:
                 run.checkpointer.restore_shard(index, link, self._is_interrupted)
 
     def _build_learner(self) -> None:
-        plan, weights = self._run.plan, self._run.weights
-        capacity = plan.config.replay.shard_capacity
+        plan, weights = self._run.parts.learner, self._run.weights
+        capacity = plan.replay.shard_capacity
         self._learner = LearnerRole(
             plan,
-            plan.config.learner.device != "cpu",
+            plan.learner.device != "cpu",
             weights.snapshot,
             weights.initial_networks,
             rows_to_come=sum(capacity - k.stats().result().size for k in self._links.values()),
@@ -113,7 +114,7 @@ class _InlineSchedule:
         for index, actor in enumerate(self._actors):
             self._roll_out(index, actor)
         self._observe_shards()
-        is_paced = run.config.pacing.samples_per_insert is not None
+        is_paced = run.plan.pacing.samples_per_insert is not None
         owed = run.limiter.updates_owed() if is_paced else UNPACED_ROUND_UPDATES
         self._learn(math.floor(owed) if run.limiter.is_warm else 0, share_left)
         while not (run.state.ending or self._is_interrupted()):
@@ -182,7 +183,7 @@ class _InlineSchedule:
             self._save_replay()
 
     def _evaluate_last(self, version: Version) -> None:
-        run, limit_s = self._run, self._run.config.actors.step_timeout_s
+        run, limit_s = self._run, self._run.plan.actors.step_timeout_s
         self._last_evaluation_at_s = began_at_s = run.state.wall_s
 
         def gives_up(step_s: float) -> bool:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from repertory.backends.base import Backend, Cluster, Request, Resources
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
 from repertory.driver.calls import Deadline
 from repertory.driver.controllers.actor_pool import ActorPool
 from repertory.driver.stalls import Wait
@@ -30,13 +30,13 @@ class Placement:
     """Spawns the workers that are due. The learner and the shards choose their nodes first."""
 
     def __init__(
-        self, config: Config, backend: Backend, supervisor: Supervisor, pool: ActorPool
+        self, setup: Setup, backend: Backend, supervisor: Supervisor, pool: ActorPool
     ) -> None:
-        self._config = config
+        self._setup = setup
         self._backend = backend
         self._supervisor = supervisor
         self._pool = pool
-        self.learner_on_gpu = tries_for_a_gpu(config, backend.cluster(), backend.is_local)
+        self.learner_on_gpu = tries_for_a_gpu(setup, backend.cluster(), backend.is_local)
         self._unplaced_since: dict[str, float] = {}
         self._once_placed: set[str] = set()
         self._sought_room_at: dict[str, float] = defaultdict(float)
@@ -76,7 +76,7 @@ class Placement:
 
     def learner_threads(self, cores: int | None = None) -> int:
         """`cores` are those that the learner's process may use, once that is known."""
-        settings = self._config.learner
+        settings = self._setup.learner
         if settings.threads != "auto":
             return settings.threads
         if cores is None:
@@ -112,7 +112,7 @@ class Placement:
     def _request(self, role: str) -> Request:
         if self._backend.is_local:  # It oversubscribes, so that any number of actors can start.
             return Request()
-        request = reservation(self._config, role, self.learner_on_gpu)
+        request = reservation(self._setup, role, self.learner_on_gpu)
         memory_bytes = max(request.resources.memory_bytes, _LEAST_SHARD_BYTES * (role == "shard"))
         return replace(request, resources=request.resources._replace(memory_bytes=memory_bytes))
 
@@ -137,7 +137,7 @@ class Placement:
     def _check_wait(self, role: str) -> None:
         now = self._supervisor.now
         key = "replacement_timeout_s" if role in self._once_placed else "placement_timeout_s"
-        limit = Deadline(getattr(self._config.cluster, key), f"cluster.{key}")
+        limit = Deadline(getattr(self._setup.cluster, key), f"cluster.{key}")
         if limit.is_missed(now - self._unplaced_since.setdefault(role, now)):
             raise RunFailedError(f"no node took the {role} within {limit}: {self._shortage(role)}")
 
@@ -190,17 +190,17 @@ class Placement:
         )
 
 
-def tries_for_a_gpu(config: Config, cluster: Cluster, is_local: bool) -> bool:
+def tries_for_a_gpu(setup: Setup, cluster: Cluster, is_local: bool) -> bool:
     """Whether the learner does. Without a usable GPU, `auto` falls back to the CPU."""
     has_gpus = any(node.resources.gpus for node in cluster.nodes.values())
-    device = config.learner.device
+    device = setup.learner.device
     return device == "cuda" or (device == "auto" and (is_local or has_gpus))
 
 
-def reservation(config: Config, role: str, learner_on_gpu: bool) -> Request:
+def reservation(setup: Setup, role: str, learner_on_gpu: bool) -> Request:
     """What the config reserves on a cluster for one worker of this role."""
     section = {"actor": "actors", "shard": "replay", "evaluator": "eval"}.get(role, role)
-    settings = getattr(config, section)
+    settings = getattr(setup, section)
     gpus = settings.gpus if role != "learner" or learner_on_gpu else 0
     return Request(Resources(settings.cpus, gpus, settings.memory_gb * 1e9), settings.labels)
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from repertory.actors.evaluator import Evaluation
 from repertory.backends.clock import Clock
 from repertory.backends.remote.roster import Roster
-from repertory.config.idle import idle_settings
-from repertory.config.schema import Config
+from repertory.config.plan import Plan, Setup
+from repertory.config.resolver import Request, resolve
 from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.evaluations import EvaluationSchedule
@@ -34,7 +34,7 @@ from repertory.protos.transport import Access
 from repertory.protos.wording import describe_reading
 from repertory.result import EvaluationReport
 from repertory.roles.messages import LastRows, LearningReport, RolloutReport
-from repertory.roles.plan import Plan
+from repertory.roles.parts import Parts
 from repertory.store.checkpoints import Checkpoint
 from repertory.store.policy_file import StoredPolicy
 
@@ -54,12 +54,16 @@ class Run:
 
     # These exist once `has_plan`.
     plan: Plan
+    parts: Parts
     limiter: RateLimiter
+    weights: WeightStore
+    evaluations: EvaluationSchedule
     demos: Rows
 
     def __init__(
         self,
-        config: Config,
+        request: Request,
+        setup: Setup,
         restored: StoredState,
         access: Access,
         commands: Commands,
@@ -71,20 +75,17 @@ class Run:
         on_evaluation: Callback | None = None,
         roster: Roster | None = None,
     ) -> None:
-        self.roster = roster or Roster(config, clock)
-        self.config = config
+        self.roster = roster or Roster(setup, clock)
+        self.setup = setup
         self.access = access
         self.commands = commands
         self.scale_limits = scale_limits
         self.checkpointer = checkpointer
         self.statistics = monitor.statistics
-        self.state = state = RunState(config, restored.totals, clock)
-        self.stop_rule = StopRule(config.run, state, signals, commands, clock)
-        self.weights = WeightStore(config, state, restored, clock)
-        self.evaluations = EvaluationSchedule(
-            config, state.env_steps, restored.best_return, restored.best_training_return
-        )
+        self.state = state = RunState(setup, restored.totals, clock)
+        self.stop_rule = StopRule(setup.run, state, signals, commands, clock)
         self.has_plan = self.has_begun = False
+        self._request = request
         self._restored = restored
         self._monitor = monitor
         self._clock = clock
@@ -96,26 +97,33 @@ class Run:
 
     def settle_plan(self, task: Task, machine: Machine, shares_machine: bool = False) -> None:
         """Decides what had to wait until the environment was known. A refusal changes nothing."""
-        spec, capacity = task.spec, self.config.replay.capacity
-        config = self.config.fitted_to(task, machine)
-        self._restored.check_spaces(spec)
+        restored, state = self._restored, self.state
+        if restored.spec:
+            task = task._replace(spec=task.spec.read_like(restored.spec))
+        plan = resolve(self._request, task, machine)
+        restored.check_spaces(plan.spec)
         if shares_machine:
-            require_room_for_embedded_run(config, spec)
-        self.demos = self.checkpointer.load_demos(config, spec)
-        self.config = config
-        if config.replay.capacity < capacity * min(1, config.rows_per_env_step):
-            logger.info(f"replay.capacity is {config.replay.capacity:,}, to fit in memory")
-        for line in idle_settings(config):
+            require_room_for_embedded_run(plan)
+        self.demos = self.checkpointer.load_demos(plan)
+        for line in plan.warnings:
             logger.warning("%s", line)
-        algo, band = config.algorithm, config.pacing.samples_per_insert
-        sizes = algo.batch_size, config.replay.warmup_rows, config.rows_per_env_step
-        starts_empty = not (config.run.resume or config.replay.addresses)
+        algo, band = plan.algo, plan.pacing.samples_per_insert
+        sizes = algo.batch_size, plan.replay.warmup_rows, plan.rows_per_env_step
+        starts_empty = not (plan.run.resume or plan.replay.addresses)
         self.limiter = RateLimiter(band, *sizes, starts_empty)
-        invocation = self.state.totals().invocations
-        self.plan = Plan(config, spec, self.access, invocation, self.checkpointer.run_id)
-        self.statistics.note_algorithm(algo.name, algo.batch_size, config.rows_per_env_step)
+        self.weights = WeightStore(plan, state, restored, self._clock)
+        bests = restored.best_return, restored.best_training_return
+        if plan.changes_returns:
+            bests = None, None
+            state.forget_evaluation()
+        self.evaluations = EvaluationSchedule(plan, state.env_steps, *bests)
+        self.statistics.note_algorithm(algo.name, algo.batch_size, plan.rows_per_env_step)
         self._health = HealthWatch(algo)
-        self.roster.plan, self.has_plan = self.plan, True
+        self.plan = plan
+        self.parts = Parts.of(
+            plan, self.access, state.totals().invocations, self.checkpointer.run_id
+        )
+        self.roster.plan, self.has_plan = self.parts.rollout, True
 
     @property
     def stored_task(self) -> Task | None:
@@ -140,7 +148,7 @@ class Run:
         if report.faults and self._clock.now() - self._fault_logged_at >= FAULT_LOG_EVERY_S:
             self._fault_logged_at = self._clock.now()
             logger.warning("%s dropped an episode: %s", actor.capitalize(), report.faults[0])
-        if self.config.is_remote and report.episodes and not state.ending:
+        if self.plan.is_remote and report.episodes and not state.ending:
             self._score_training(report)
 
     def hear_last_rows(self, rows: LastRows) -> None:
@@ -295,18 +303,26 @@ class Run:
                 self.state.end(Ending("finished", evaluations.reason))
 
     def _begin(self, report: LearningReport) -> None:
-        config = self.config
-        self.checkpointer.begin(config, self.demos, self._restored.changes, self.state.env_steps)
+        plan = self.plan
+        self.checkpointer.begin(plan, self.demos, self.state.env_steps)
         self.state.begin()
         self.has_begun = True
         self.show()
-        logger.info(
-            "Training %s on %s, learning on %s", config.algo.name, config.env.id, report.device
-        )
-        for line in describe_reading(self.plan.spec, config.env.ignore):
+        logger.info("Training %s on %s, learning on %s", plan.algo.name, plan.env.id, report.device)
+        for line in describe_reading(plan.spec, plan.env.ignore):
             logger.info("  %s", line)
-        if goals := config.replay.hindsight:
+        if goals := plan.replay.hindsight:
             logger.info("  hindsight: each step is stored with %d more goals", goals)
+        for line in plan.notes:
+            logger.info("  fitted: %s", line)
+        for key, change in plan.changes.items():
+            logger.info("  %s %s", key, change)
+        if plan.changes_returns:
+            logger.warning(
+                "With other %s, returns no longer compare. Replay keeps its earlier transitions, "
+                "and best.safetensors starts afresh beside the earlier best",
+                " and ".join(key for key, change in plan.changes.items() if change.shapes_returns),
+            )
         logger.info("Updates run as %s", report.update_method)
 
     def _conclude(self) -> None:
@@ -314,10 +330,10 @@ class Run:
         assert ending
         self.state.conclude()
         self.show()
-        if ending.on_budget and not self.state.updates:
+        if ending.on_budget and self.has_plan and not self.state.updates:
             logger.warning(
                 f"No update was made: replay held {self._monitor.latest.measures.replay_size:,} "
-                f"rows, and replay.warmup_rows is {self.config.replay.warmup_rows:,}"
+                f"rows, and replay.warmup_rows is {self.plan.replay.warmup_rows:,}"
             )
         if self.has_plan and self.evaluations.last is self.weights.newest:
             self._health.hear_end()
@@ -346,8 +362,8 @@ class Run:
     def _add_to_series(self) -> None:
         if newest := self.weights.newest:
             self.checkpointer.add_to_series(newest.env_steps, self._stored(newest))
-            self._series_due_at = self.state.env_steps * (1 + 1 / self.config.checkpoint.policies)
+            self._series_due_at = self.state.env_steps * (1 + 1 / self.plan.checkpoint.policies)
 
     def _stored(self, version: Version, score: float | None = None) -> StoredPolicy:
-        config = self.config
-        return StoredPolicy(config.env, self.plan.spec, config.algorithm, version.weights, score)
+        plan = self.plan
+        return StoredPolicy(plan.env, plan.spec, plan.algo, version.weights, score)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.memory import available_bytes
 
@@ -13,8 +13,8 @@ LEAST_ACTOR_BYTES = 50e6
 class ScaleLimits:
     """The control service calls `check` from its own thread. `is_local` is for one machine."""
 
-    def __init__(self, config: Config, is_local: bool) -> None:
-        self._config = config
+    def __init__(self, setup: Setup, is_local: bool) -> None:
+        self._setup = setup
         self._is_local = is_local
         self._actor_bytes = LEAST_ACTOR_BYTES
         self._live_actors = 0
@@ -32,12 +32,12 @@ class ScaleLimits:
         return self._live_actors + available_bytes() // self._actor_bytes
 
     def check(self, actors: int | Literal["auto"]) -> None:
-        if self._config.run.inline:
+        if self._setup.run.inline:
             raise InputError("an inline run cannot be scaled")
-        if self._config.is_remote:
+        if self._setup.is_remote:
             raise InputError("a run with --env remote starts no actors. Use `repertory actor`")
         if actors == "auto":
-            if not self._config.pacing.samples_per_insert:
+            if not self._setup.is_paced:
                 raise InputError("auto needs a pacing.samples_per_insert to follow")
         elif actors > (most := self.most()):
             needed_gb = (actors - self._live_actors) * self._actor_bytes / 1e9

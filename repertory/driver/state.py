@@ -5,7 +5,7 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from repertory.backends.clock import Clock
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
 from repertory.monitor.status import Moment
 from repertory.result import EvaluationReport
 from repertory.store.checkpoints import Totals
@@ -29,8 +29,8 @@ class Ending(NamedTuple):
 class RunState:
     """The counters and the phase of one invocation. Only its methods change them."""
 
-    def __init__(self, config: Config, totals: Totals, clock: Clock) -> None:
-        self._budget = config.run.env_step_budget or inf
+    def __init__(self, setup: Setup, totals: Totals, clock: Clock) -> None:
+        self._budget = setup.run.env_step_budget or inf
         self._totals = totals
         self._clock = clock
         self._wall_origin = clock.now() - totals.wall_s
@@ -88,6 +88,11 @@ class RunState:
         totals = self._totals
         totals.eval_return = report.mean_return
         totals.success_rate, totals.eval_info = report.success_rate, dict(report.info)
+
+    def forget_evaluation(self) -> None:
+        """For a resume after which returns mean something else."""
+        totals = self._totals
+        totals.eval_return, totals.success_rate, totals.eval_info = None, None, {}
 
     def begin(self) -> None:
         self.phase = Phase.RUNNING

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from repertory.backends.clock import Clock
-from repertory.config.schema import Config
+from repertory.config.plan import Plan
 from repertory.driver.restore import StoredState
 from repertory.driver.state import RunState
 from repertory.protos.data import Arrays, Weights
@@ -23,13 +23,11 @@ class WeightStore:
     """Holds the newest weights for actors and the evaluator, and the newest snapshot for
     checkpoints and for the next learner. Both thereby outlive the learner that made them."""
 
-    def __init__(
-        self, config: Config, state: RunState, restored: StoredState, clock: Clock
-    ) -> None:
+    def __init__(self, plan: Plan, state: RunState, restored: StoredState, clock: Clock) -> None:
         self._state = state
         self._clock = clock
-        self._has_random_warmup = config.exploration.random_warmup
-        self._snapshot_every_s = min(SNAPSHOT_EVERY_S, config.checkpoint.every_s)
+        self._has_random_warmup = plan.exploration.random_warmup
+        self._snapshot_every_s = min(SNAPSHOT_EVERY_S, plan.checkpoint.every_s)
         self._snapshot_asked_at = clock.now()
         self.newest: Version | None = None
         self.snapshot = restored.snapshot

@@ -22,7 +22,7 @@ from repertory.replay_server.client.links import Link
 from repertory.replay_server.client.writer import ReplayWriter
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.messages import LEAVE_WAIT_S, LastRows, RolloutOrder, RolloutReport
-from repertory.roles.plan import Plan
+from repertory.roles.parts import RolloutPlan
 
 SEND_WAIT_S = 0.1
 
@@ -46,27 +46,27 @@ class ActorRole:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RolloutPlan,
         index: int,
         life: int = 0,
         links: dict[int, Link] | None = None,
         writer: QueuedWriter | None = None,
     ) -> None:
-        config, rng = plan.config, plan.rng("actor", index, life)
-        require_room_for_actor(config, plan.spec)
-        import_networks(config.algorithm)
+        rng = plan.rng("actor", index, life)
+        require_room_for_actor(plan)
+        import_networks(plan.algo)
         purpose = Purpose(index, first_copy_index=plan.first_copy_index(index))
         expected = Expected(plan.spec, "the first actor")
-        envs = Environments(config.env, config.actors.envs, rng, purpose, expected)
+        envs = Environments(plan.env, plan.actors.envs, rng, purpose, expected)
         self._connections = Connections(plan.access, links)
         self._writer: QueuedWriter = writer or ReplayWriter(
-            self._connections.links, index % config.replay.shards, plan.row_origin
+            self._connections.links, index % plan.replay.shards, plan.row_origin
         )
-        self._policy = RolloutPolicy(plan.spec, config.algorithm, seed=int(rng.integers(2**62)))
+        self._policy = RolloutPolicy(plan.spec, plan.algo, seed=int(rng.integers(2**62)))
         self._policy_updates: int | None = None
-        explorer = Explorer(config.exploration, plan.spec.actions, envs.size, rng)
-        self._actor = Actor(envs, explorer, actors_adder(config, envs, rng), self._writer)
-        self._adds_noise = config.exploration.kind != "none"
+        explorer = Explorer(plan.exploration, plan.spec.actions, envs.size, rng)
+        self._actor = Actor(envs, explorer, actors_adder(plan, envs, rng), self._writer)
+        self._adds_noise = plan.exploration.kind != "none"
         self._has_ended_episode = False
         if writer:  # Compiled now, so that a robot's first weights cause no pause in an episode.
             PolicyState(envs.size).act(self._policy, explorer.for_policy(envs.obs), 1.0)

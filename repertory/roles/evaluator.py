@@ -12,7 +12,7 @@ from repertory.actors.video import Camera, Filming
 from repertory.learner.acting import ActingPolicy, RolloutPolicy
 from repertory.learner.networks.users import import_networks
 from repertory.protos.data import Weights
-from repertory.roles.plan import Plan
+from repertory.roles.parts import RolloutPlan
 
 logger = logging.getLogger(__name__)
 
@@ -20,22 +20,22 @@ logger = logging.getLogger(__name__)
 class EvaluatorRole:
     """Works on one evaluation at a time, over as many turns as that takes."""
 
-    def __init__(self, plan: Plan, life: int = 0) -> None:
-        self._plan, config, self._settings = plan, plan.config, plan.config.eval
-        import_networks(config.algorithm)
+    def __init__(self, plan: RolloutPlan, life: int = 0) -> None:
+        self._plan, self._settings = plan, plan.eval
+        import_networks(plan.algo)
         self._camera, expected = None, Expected(plan.spec, "training")
-        if config.eval.video_every_s:
-            rng, steps = plan.rng("evaluator", 1, life), config.eval.video_steps
-            self._camera = Camera(config.env, rng, steps, expected, copy_index=config.eval.envs)
+        if plan.eval.video_every_s:
+            rng, steps = plan.rng("evaluator", 1, life), plan.eval.video_steps
+            self._camera = Camera(plan.env, rng, steps, expected, copy_index=plan.eval.envs)
         self._envs = Environments(
-            config.env,
-            min(config.eval.envs, config.eval.episodes),
+            plan.env,
+            min(plan.eval.envs, plan.eval.episodes),
             plan.rng("evaluator", life=life),
             Purpose(evaluation=True),
             expected,
-            config.eval.max_episode_steps,
+            plan.eval.max_episode_steps,
         )
-        self._policy = RolloutPolicy(plan.spec, config.algorithm)
+        self._policy = RolloutPolicy(plan.spec, plan.algo)
         self._filming: Filming | None = None
         self._video: bytes | None = None
         self._film_at = -math.inf
@@ -58,7 +58,7 @@ class EvaluatorRole:
         self._filming = self._video = None
         if self._camera and time.monotonic() >= self._film_at:
             # A policy of its own, since the camera's batch has another size.
-            policy = ActingPolicy(self._plan.spec, self._plan.config.algorithm)
+            policy = ActingPolicy(self._plan.spec, self._plan.algo)
             policy.load(weights.arrays)
             self._filming = Filming(self._camera, policy)
 

@@ -28,7 +28,7 @@ from repertory.replay_server.client.tails import ShardChangedError
 from repertory.roles.connections import POLL_S, Connections
 from repertory.roles.devices import has_usable_gpu
 from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, LearningReport
-from repertory.roles.plan import Plan
+from repertory.roles.parts import LearnerPlan
 from repertory.roles.sources import SourceChooser, free_bytes
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class LearnerRole:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: LearnerPlan,
         use_gpu: bool,
         snapshot: Arrays | None,
         initial_networks: Arrays | None,
@@ -51,9 +51,9 @@ class LearnerRole:
         demos: Rows | None = None,
         links: dict[int, Link] | None = None,
     ) -> None:
-        config, algo, rng = plan.config, plan.config.algorithm, plan.rng("learner", life=life)
-        use_gpu = use_gpu and has_usable_gpu(required=config.learner.device == "cuda")
-        if use_gpu and config.learner.bf16 and not torch.cuda.is_bf16_supported(False):
+        algo, rng = plan.algo, plan.rng("learner", life=life)
+        use_gpu = use_gpu and has_usable_gpu(required=plan.learner.device == "cuda")
+        if use_gpu and plan.learner.bf16 and not torch.cuda.is_bf16_supported(False):
             raise InputError(f"learner.bf16: the {torch.cuda.get_device_name()} has no bfloat16")
         seed, device = int(rng.integers(2**62)), torch.device("cuda" if use_gpu else "cpu")
         import_networks(algo)
@@ -62,12 +62,12 @@ class LearnerRole:
             reserved_bytes = _reserve_memory(plan, device, rows_to_come)
             check_user_networks(plan.spec, algo)
             self._connections = Connections(plan.access, links)
-            self._connections.follow(dict(enumerate(config.replay.addresses)) or None)
+            self._connections.follow(dict(enumerate(plan.replay.addresses)) or None)
             self._sources = SourceChooser(
                 plan, self._connections.links, device, rows_to_come, rng, reserved_bytes, demos
             )
             source, self._source_choice = self._sources.choose()
-            options = config.learner
+            options = plan.learner
             self._learner = Learner(
                 plan.spec, algo, source, seed=seed, graphs=options.graphs, bf16=options.bf16
             )
@@ -170,17 +170,17 @@ class LearnerRole:
         return None
 
 
-def _reserve_memory(plan: Plan, device: torch.device, rows_to_come: int) -> int:
+def _reserve_memory(plan: LearnerPlan, device: torch.device, rows_to_come: int) -> int:
     """Refuses what does not fit. Returns the bytes that the device must keep free of replay."""
-    config, spec, on_gpu = plan.config, plan.spec, device.type == "cuda"
-    sizes = footprint(spec, config.algorithm, count_user_weights(spec, config.algorithm))
-    needs = memory.learner_needs(config, sizes)
+    spec, on_gpu = plan.spec, device.type == "cuda"
+    sizes = footprint(spec, plan.algo, count_user_weights(spec, plan.algo))
+    needs = memory.learner_needs(plan, sizes)
     on_host = [] if on_gpu else needs
-    if config.run.inline:
-        on_host = on_host + memory.other_needs(config, spec, sizes)
-        memory.require_room_for_run(config, spec, on_host, rows_to_come)
+    if plan.run.inline:
+        on_host = on_host + memory.other_needs(plan, sizes)
+        memory.require_room_for_run(plan, on_host, rows_to_come)
     place = "its GPU" if on_gpu else "its machine"
-    memory.require_room(needs, free_bytes(device, config.learner.gpus), "the learner", place)
+    memory.require_room(needs, free_bytes(device, plan.learner.gpus), "the learner", place)
     return memory.total_bytes(needs if on_gpu else on_host)
 
 

@@ -2,14 +2,14 @@
 
 from repertory.protos.transport import reachable_address
 from repertory.replay_server.server import ShardServer
-from repertory.roles.plan import Plan
+from repertory.roles.parts import ShardPlan
 
 
 class ShardRole:
     """Its server answers on threads of its own, so it takes no turns."""
 
-    def __init__(self, plan: Plan, index: int, life: int, host: str) -> None:
-        ports = plan.config.cluster.port_range or 0
+    def __init__(self, plan: ShardPlan, index: int, life: int, host: str) -> None:
+        ports = plan.ports or 0
         self._server = ShardServer(plan.new_shard(index, life), plan.access, host, ports)
 
     def address(self, node_ip: str) -> str:

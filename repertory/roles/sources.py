@@ -28,7 +28,7 @@ from repertory.replay_server.client.reader import ReplayReader
 from repertory.replay_server.client.tails import TailReader
 from repertory.replay_server.memory import available_bytes
 from repertory.replay_server.storage import stored_row_bytes
-from repertory.roles.plan import Plan
+from repertory.roles.parts import LearnerPlan
 
 # `auto` leaves the rest of the free memory to the networks, the actors and other programs.
 AUTO_SHARE = 0.75
@@ -44,7 +44,7 @@ class SourceChooser:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: LearnerPlan,
         links: Mapping[int, Link],
         device: torch.device,
         rows_to_come: int,
@@ -52,16 +52,16 @@ class SourceChooser:
         reserved_bytes: int = 0,
         demos: Rows | None = None,
     ) -> None:
-        self._config, self._spec = plan.config, plan.spec
-        self._schema = row_schema(plan.spec, plan.config.algorithm)
+        self._plan, self._spec = plan, plan.spec
+        self._schema = row_schema(plan.spec, plan.algo)
         self._links = links
         self._device = device
         self._rows_to_come = rows_to_come
         self._rng = rng
         self._demos = Demonstrations(demos, device) if demos else None
-        self._live_rows = plan.config.algorithm.batch_size - plan.config.demo_batch_rows
+        self._live_rows = plan.algo.batch_size - plan.demo_batch_rows
         # Measured once, since a copy that is built again takes the place of the last.
-        self._free_bytes = free_bytes(device, plan.config.learner.gpus) - reserved_bytes
+        self._free_bytes = free_bytes(device, plan.learner.gpus) - reserved_bytes
         self.images_per_row = 1.0
 
     def choose(self) -> tuple[BatchSource, str]:
@@ -69,13 +69,13 @@ class SourceChooser:
         try:
             return self._resident()
         except _NoCopyError as reason:
-            if self._config.learner.resident is True:
+            if self._plan.learner.resident is True:
                 raise InputError(f"learner.resident is true, but {reason}") from None
             self._require_sendable_batch(reason)
             return self.streamed(), f"Batches are drawn by the shards: {reason}"
 
     def streamed(self) -> BatchSource:
-        replay, batch_size = self._config.replay, self._live_rows
+        replay, batch_size = self._plan.replay, self._live_rows
         batches = batches_per_sample(self._schema, batch_size)
         reader = ReplayReader(
             self._links, batches * batch_size, replay.warmup_rows, self._rng, recency=replay.recency
@@ -87,10 +87,10 @@ class SourceChooser:
     def _with_demos(self, live: BatchSource) -> BatchSource:
         if self._demos is None:
             return live
-        return MixedSource(live, self._live_rows, self._demos, self._config.demo_batch_rows)
+        return MixedSource(live, self._live_rows, self._demos, self._plan.demo_batch_rows)
 
     def _require_sendable_batch(self, reason: _NoCopyError) -> None:
-        replay, batch_size = self._config.replay, self._live_rows
+        replay, batch_size = self._plan.replay, self._live_rows
         size_bytes = batch_size * self._schema.row_bytes
         limit_bytes = MAX_MESSAGE_BYTES * (len(replay.addresses) or replay.shards)
         if size_bytes > limit_bytes:
@@ -101,15 +101,15 @@ class SourceChooser:
             )
 
     def _resident(self) -> tuple[BatchSource, str]:
-        config, replay = self._config, self._config.replay
-        if config.learner.resident is False:
+        replay = self._plan.replay
+        if self._plan.learner.resident is False:
             raise _NoCopyError("learner.resident is false")
         capacities, alpha = (
             self._ask_standalone_shards()
             if replay.addresses
             else ([replay.shard_capacity] * replay.shards, replay.exponent or 0.0)
         )
-        sharing = frame_sharing(self._spec, config.algorithm)
+        sharing = frame_sharing(self._spec, self._plan.algo)
         plan = CopyPlan(
             self._schema, capacities, alpha, sharing, self.images_per_row, replay.recency
         )
@@ -140,11 +140,11 @@ class SourceChooser:
                 self._schema.blank(1), plan.frame_sharing, bool(plan.alpha)
             )
             room -= self._rows_to_come * row_bytes * max(1, plan.images_per_row / 2)
-        return max(0, room) * (AUTO_SHARE if self._config.learner.resident == "auto" else 1)
+        return max(0, room) * (AUTO_SHARE if self._plan.learner.resident == "auto" else 1)
 
     def _ask_standalone_shards(self) -> tuple[list[int], float]:
         """Their capacities and exponent. One that is silent gets its room when it answers."""
-        addresses = self._config.replay.addresses
+        addresses = self._plan.replay.addresses
         calls = {shard: link.follow(0, 0, 0) for shard, link in self._links.items()}
         found: dict[int, ShardStats] = {}
         for shard, call in calls.items():

@@ -144,10 +144,10 @@ def _clashes(directory: RunDirectory) -> Iterator[Path]:
 
 def _copied_a_certificate(directory: RunDirectory) -> bool:
     """Whether a run that has no identity file was set to use a certificate from elsewhere."""
-    from repertory.config import yaml_text  # Few starts get here.
+    import yaml  # Few starts get here.
 
     try:
-        source = yaml_text.read_file(directory.config)["cluster"]["tls_certificate"]
+        source = yaml.safe_load(directory.config.read_bytes())["cluster"]["tls_certificate"]
         return Path(source).expanduser().resolve() != directory.certificate.resolve()
-    except (InputError, KeyError, TypeError):
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
         return False

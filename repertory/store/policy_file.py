@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from repertory.actors.settings import FORMAT_1_ENV, EnvSettings
-from repertory.config.schema import read_algorithm
+from repertory.actors.settings import EnvSettings
+from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.data import Weights
 from repertory.protos.spec import EnvSpec
 from repertory.store.archive import NEWEST_FORMATS, DamagedFileError, read_archive, write_archive
+from repertory.store.migrate_settings import lift_policy_env
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ def read_policy(path: Path) -> StoredPolicy:
     header, arrays = read_archive(path, "policy")
     try:
         return StoredPolicy(
-            EnvSettings(**FORMAT_1_ENV | header["env"]),
+            EnvSettings(**lift_policy_env(header["env"])),
             EnvSpec(**header["spec"]),
-            read_algorithm(dict(header["algo"])),
+            find_entry(header["algo"]["name"]).Settings(**header["algo"]),
             Weights(int(header["version"]), int(header["updates"]), arrays),
             None if header["eval_return"] is None else float(header["eval_return"]),
             header.get("training_return"),

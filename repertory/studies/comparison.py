@@ -91,9 +91,9 @@ def _score(members: list[groups.StoredRun], everyone: list[dict[str, Any]]) -> t
     summaries = list(counted.values())
     scores = [summary[key] for summary in summaries]
     rates = [rate for each in summaries if (rate := each.get("success_rate")) is not None]
-    differing = groups.differing(settings, everyone)
+    differing = members[0].differing(everyone)
     named = {key: differing[key] for key in groups.ALWAYS_NAMED if key in differing}
-    shown = named | groups.differing(settings, groups.kin_of(settings, everyone))
+    shown = named | members[0].differing(groups.kin_of(settings, everyone))
     label = " ".join(f"{key}={_typed(value)}" for key, value in shown.items())
     return Group(
         env=settings["env.id"],

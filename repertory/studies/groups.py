@@ -1,12 +1,17 @@
 """Finds runs in folders, and groups those that differ only in their seed."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from repertory.config import yaml_text
+from pydantic_core import to_jsonable_python
+
+from repertory.config.files import read_config
+from repertory.config.sections import SECTIONS
 from repertory.protos.support.errors import InputError
+from repertory.protos.support.settings import Trait, having
+from repertory.store.changes import read_changes
 from repertory.store.contents import IDENTITY
 from repertory.store.directory import RunDirectory
 
@@ -15,11 +20,10 @@ Paths = Sequence[str | os.PathLike[str]]
 ALWAYS_NAMED = ("env.id", "algo.name")
 # In a sweep's folder: its own files, and the lock that it holds while it goes on.
 SWEEP_FILES = ".sweep"
-# Its environment changed on a resume.
+# A resume has changed how it learns, or how it is scored.
 CHANGED = "changed"
 # These mostly say where and for how long a run goes on, and not how it learns.
-_INCIDENTAL_SECTIONS = {"format", "run", "cluster", "metrics", "checkpoint", "eval"}
-_INCIDENTAL = {"learner.threads", "actors.absence_timeout_s"}
+_INCIDENTAL_SECTIONS = {"run", "cluster", "metrics", "checkpoint", "eval"}
 _LIMITS = ("env_steps", "time_limit_s", "stop_return", "stop_success")
 
 
@@ -31,6 +35,20 @@ class StoredRun(NamedTuple):
     # Whatever shapes its curves, apart from the seed.
     settings: dict[str, Any]
     limits: dict[str, Any]
+    # For each fitted setting, those that it follows.
+    follows: Mapping[str, Iterable[str]]
+
+    def differing(self, others: Iterable[dict[str, Any]]) -> dict[str, Any]:
+        """Its settings for which any of the others has another value, but for those that only
+        follow such a setting."""
+        others = list(others)
+        found = {
+            key: value
+            for key, value in self.settings.items()
+            if any(each.get(key, value) != value for each in others)
+        }
+        causes = found.keys() - set(ALWAYS_NAMED)
+        return {key: v for key, v in found.items() if causes.isdisjoint(self.follows.get(key, ()))}
 
 
 def find_runs(folders: Paths) -> list[Path]:
@@ -63,30 +81,35 @@ def read_run(path: Path) -> StoredRun:
     directory = RunDirectory(path)
     if not directory.holds_a_run():
         raise InputError(f"{path} holds no run")
-    try:
-        sections = yaml_text.read_file(directory.config)
-        run = sections["run"]
-        settings = {
-            "env.id": sections["env"]["id"],
-            "algo.name": sections["algo"]["name"],
-            "run.inline": run.get("inline", False),
-            "run.init_from": run.get("init_from") and os.path.normpath(run["init_from"]),
-            # config.yaml has only the settings that the run ended with.
-            CHANGED: directory.changes.exists(),
-            "eval.max_episode_steps": sections.get("eval", {}).get("max_episode_steps"),
-        } | {
-            f"{name}.{key}": value
-            for name, values in sections.items()
-            if name not in _INCIDENTAL_SECTIONS
-            for key, value in values.items()
-            if f"{name}.{key}" not in _INCIDENTAL
+    values = (config := read_config(directory.config)).values
+    if "env.id" not in values or "algo.name" not in values:
+        raise InputError(f"{directory.config} is not the config of a run")
+    settings = {key: values[key] for key in ALWAYS_NAMED}
+    for name, kind in SECTIONS.items():
+        # A run from before a setting existed has its default.
+        fields = kind.model_fields.items()
+        own = {
+            key: to_jsonable_python(each.get_default(call_default_factory=True))
+            for key, each in fields
+            if not each.is_required()
         }
-        limits = {f"run.{key}": run.get(key) for key in _LIMITS}
-        if limits["run.stop_return"] is not None or limits["run.stop_success"] is not None:
-            limits["run.env_steps"] = None  # It is only a safeguard, which a sweep may raise.
-        return StoredRun(path, run.get("seed", 0), settings, limits)
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{directory.config} is not the config of a run") from None
+        values = {f"{name}.{key}": value for key, value in own.items()} | values
+    settings |= {key: value for key, value in values.items() if _shapes_curves(key)}
+    settings["run.init_from"] = (source := values["run.init_from"]) and os.path.normpath(source)
+    # config.yaml has only the settings that the run ended with.
+    changed = (key for record in read_changes(directory) for key in record["changes"])
+    settings[CHANGED] = any(map(_shapes_curves, changed))
+    limits = {f"run.{key}": values[f"run.{key}"] for key in _LIMITS}
+    if limits["run.stop_return"] is not None or limits["run.stop_success"] is not None:
+        limits["run.env_steps"] = None  # It is only a safeguard, which a sweep may raise.
+    return StoredRun(path, values["run.seed"], settings, limits, config.inputs)
+
+
+def _shapes_curves(whole_name: str) -> bool:
+    name, _, key = whole_name.partition(".")
+    if name in _INCIDENTAL_SECTIONS:
+        return whole_name == "run.inline" or key in having(SECTIONS[name], Trait.SHAPES_RETURNS)
+    return name in SECTIONS and key not in having(SECTIONS[name], Trait.INCIDENTAL)
 
 
 def group_seeds(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
@@ -100,16 +123,6 @@ def group_seeds(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
         else:
             groups.append([run])
     return groups
-
-
-def differing(settings: dict[str, Any], others: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """Those of `settings` for which any of the others has another value."""
-    others = list(others)
-    return {
-        key: value
-        for key, value in settings.items()
-        if any(each.get(key, value) != value for each in others)
-    }
 
 
 def kin_of(settings: dict[str, Any], everyone: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -15,8 +15,9 @@ from pathlib import Path
 from repertory.backends.base import Cluster, Resources
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE
 from repertory.backends.ray.reaper import Reaper
-from repertory.config import yaml_text
-from repertory.config.schema import Config
+from repertory.config.files import ConfigFile
+from repertory.config.plan import Setup
+from repertory.config.resolver import Request, resolve_setup
 from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
 from repertory.machine import MEMORY_SHARE_VARIABLE
@@ -70,34 +71,34 @@ def _prepare(
 ) -> tuple[dict[str, str], int]:
     """Starts what the runs share. Returns their environment variables, and how many fit."""
     variables = stack.enter_context(closing(Reaper())).environment
-    configs = [trial.config for trial in trials]
-    on_ray = next((config for config in configs if not config.run.inline), None)
+    setups = [resolve_setup(Request(trial.config.given())) for trial in trials]
+    on_ray = next((setup for setup in setups if not setup.run.inline), None)
     if on_ray is None:
-        return variables, min(map(_fitting_here, configs))
+        return variables, min(map(_fitting_here, setups))
     from repertory.backends.ray.cluster import connect
 
     backend = stack.enter_context(connect(on_ray, on_started=signals.install))
     if not backend.is_local:
-        return variables, min(_fitting_on(backend.cluster(), config) for config in configs)
-    return variables | {SHARED_RAY_VARIABLE: backend.address}, min(map(_fitting_here, configs))
+        return variables, min(_fitting_on(backend.cluster(), setup) for setup in setups)
+    return variables | {SHARED_RAY_VARIABLE: backend.address}, min(map(_fitting_here, setups))
 
 
-def _fitting_here(config: Config) -> int:
+def _fitting_here(setup: Setup) -> int:
     """With a core for the learner and one for each actor."""
-    cores = 1 if config.run.inline else 1 + config.first_actors
+    cores = 1 if setup.run.inline else 1 + setup.first_actors
     return max(1, min(usable_cores() // cores, available_bytes() // _LEAST_RUN_BYTES))
 
 
-def _fitting_on(cluster: Cluster, config: Config) -> int:
-    needs, on_gpu = Resources(), tries_for_a_gpu(config, cluster, is_local=False)
+def _fitting_on(cluster: Cluster, setup: Setup) -> int:
+    needs, on_gpu = Resources(), tries_for_a_gpu(setup, cluster, is_local=False)
     counts = {
         "learner": 1,
-        "shard": config.replay.shards,
+        "shard": setup.replay.shards,
         "evaluator": 1,
-        "actor": config.first_actors,
+        "actor": setup.first_actors,
     }
     for role, count in counts.items():
-        needs = needs.plus(reservation(config, role, on_gpu).resources, count)
+        needs = needs.plus(reservation(setup, role, on_gpu).resources, count)
     shares = (
         free / needed for free, needed in zip(cluster.available, needs, strict=True) if needed
     )
@@ -136,7 +137,7 @@ class _Pool:
             config = config.replace(learner={"threads": 1})
         command = [sys.executable, "-P", "-m", "repertory", "train", str(trial.config_file)]
         try:
-            trial.config_file.write_text(yaml_text.dump(config.given()), encoding="utf-8")
+            trial.config_file.write_text(ConfigFile(config.given()).text(), encoding="utf-8")
             trial.directory.path.mkdir(exist_ok=True)
             with (trial.directory.path / LOG).open("ab") as log:
                 process = subprocess.Popen(

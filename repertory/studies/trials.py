@@ -5,13 +5,15 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from repertory.config.loading import load_config, parse_assignments
-from repertory.config.schema import Config, Layer, merge
+from repertory.actors.settings import REMOTE
+from repertory.config.layers import Layer, merge, parse_assignments
+from repertory.config.loading import Config, load_config
 from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory, write_output
 from repertory.studies.groups import SWEEP_FILES
@@ -72,10 +74,8 @@ def plan_trials(
         raise InputError(f"--vary cannot take {key}" + " twice" * (keys.count(key) > 1))
     if (count := math.prod(map(len, axes))) > MAX_TRIALS:
         raise InputError(f"that is {count:,} runs, and a sweep has at most {MAX_TRIALS:,}")
-    trials = (
-        _trial(source, given, [*varied, seed], folder) for seed, *varied in itertools.product(*axes)
-    )
-    return list({trial.name: trial for trial in trials}.values())
+    combinations = ([*varied, seed] for seed, *varied in itertools.product(*axes))
+    return [_trial(source, given, own, folder / name) for name, own in _named(combinations).items()]
 
 
 def claim_folder(folder: Path, trials: Sequence[Trial]) -> None:
@@ -105,19 +105,35 @@ def memory_share(folder: Path, size_bytes: int) -> int:
     return int(path.read_bytes())
 
 
-def _trial(source: str | None, given: Layer, own: list[str], folder: Path) -> Trial:
-    name = _name(own)
+def _trial(source: str | None, given: Layer, own: list[str], path: Path) -> Trial:
     base = load_config(source, **merge(given, parse_assignments(own), {"run": {"resume": False}}))
     for cause, holds in {
-        "--env remote": base.is_remote,
+        "--env remote": base.env.id == REMOTE,
         "replay.addresses": base.replay.addresses,
     }.items():
         if holds:
             raise InputError(f"a sweep cannot go with {cause}, which only one run can use")
-    run = {"dir": str(folder / name), "resume": True, "time_limit_spans_resumes": True}
+    run = {"dir": str(path), "resume": True, "time_limit_spans_resumes": True}
     mirror = base.checkpoint.mirror
-    checkpoint = {"mirror": f"{mirror.rstrip('/')}/{name}"} if mirror else {}
-    return Trial(RunDirectory(folder / name), base.replace(run=run, checkpoint=checkpoint))
+    checkpoint = {"mirror": f"{mirror.rstrip('/')}/{path.name}"} if mirror else {}
+    return Trial(RunDirectory(path), base.replace(run=run, checkpoint=checkpoint))
+
+
+def _named(combinations: Iterable[list[str]]) -> dict[str, list[str]]:
+    """Each distinct combination, by the name of its folder."""
+    distinct = {repr(sorted(_flat(parse_assignments(own)).items())): own for own in combinations}
+    # Some file systems ignore case.
+    clashes = Counter(_name(own).lower() for own in distinct.values())
+    named = {}
+    for values, own in distinct.items():
+        mark = (
+            hashlib.sha256(values.encode()).hexdigest()[:8] + ","
+            if clashes[_name(own).lower()] > 1
+            else ""
+        )
+        *varied, seed = _name(own).rpartition(",")
+        named["".join([*varied, mark, seed])] = own
+    return named
 
 
 def _name(assignments: list[str]) -> str:
@@ -139,7 +155,9 @@ def _read_seeds(text: str) -> list[str]:
     for item in text.strip("[] ").replace(",", " ").split():
         if not (match := re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", item)):
             raise InputError(f"--seeds takes numbers and ranges, as in 0,1,2 or 0-9, not {item!r}")
-        seeds += range(int(match[1]), int(match[2] or match[1]) + 1)[: MAX_TRIALS + 1]
+        if not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise InputError(f"--seeds: a range goes from low to high, and {item} does not")
+        seeds += span[: MAX_TRIALS + 1]
     if not seeds:
         raise InputError("--seeds names no seed")
     return [f"run.seed={seed}" for seed in dict.fromkeys(seeds)]

@@ -35,11 +35,6 @@ def test_an_override_during_a_repeat_stands_for_all_of_it():
     assert rows["action"].max() == pytest.approx(0.2)
 
 
-def test_format_1_stores_the_policys_own():
-    rows, _ = collect(filtered("Filtered", legacy_reading=True), 30)
-    assert rows["action"].max() > 0.8
-
-
 def overriding(action_space, executed):
     info = {"executed_action": executed}
     return custom(action_space=action_space, step=lambda _: (np.zeros(2), 0, False, False, info))

@@ -5,17 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repertory import Config, InputError, load_config
+from repertory import InputError
 from repertory.actors.actor import Actor
 from repertory.actors.adders import hindsight
 from repertory.actors.adders.hindsight import HindsightAdder
 from repertory.actors.adders.n_step import NStepAdder
-from repertory.actors.envs.environments import Environments, read_task
+from repertory.actors.envs.environments import Environments
 from repertory.actors.exploration.explorer import Explorer
 from repertory.actors.settings import EnvSettings, ExplorationSettings
 from repertory.protos.data import concatenate, count_rows
 from repertory.protos.support.settings import ReturnSettings
 from tests.actors.support import ListWriter
+from tests.plans import plan_for
 
 GAMMA = 0.5
 
@@ -149,8 +150,7 @@ def test_goals_may_be_nested_pictures_and_categories():
 
 
 def fitted(env, **sections):
-    config = Config(env=env, **sections)
-    return config.fitted_to(read_task(config.env))
+    return plan_for(env=env, **sections)
 
 
 def wrapped(wrapper, **kwargs):
@@ -189,21 +189,21 @@ def test_it_is_on_by_itself_for_a_goal_environment(env):
         (goal_env("SilentTrack"), "the environment has no compute_reward"),
     ],
 )
-def test_what_stands_in_its_way_is_named(env, cause, caplog):
-    assert fitted(env).replay.hindsight == 0
-    assert f"Hindsight replay is off: {cause}" in caplog.text
+def test_what_stands_in_its_way_is_named(env, cause):
+    plan = fitted(env)
+    assert plan.replay.hindsight == 0
+    assert f"Hindsight replay is off: {cause}" in plan.warnings[0]
     with pytest.raises(InputError, match=f"replay.hindsight is 2, but {cause}"):
         fitted(env, replay={"hindsight": 2})
 
 
-def test_a_task_without_goals_hears_nothing_of_it(caplog):
-    assert fitted({"id": "Pendulum-v1"}).replay.hindsight == 0
-    assert not caplog.text
+def test_a_task_without_goals_hears_nothing_of_it():
+    plan = fitted({"id": "Pendulum-v1"})
+    assert (plan.replay.hindsight, plan.warnings) == (0, ())
     with pytest.raises(InputError, match="no Dict with achieved_goal and desired_goal"):
         fitted({"id": "Pendulum-v1"}, replay={"hindsight": 4})
 
 
 def test_a_config_of_format_1_keeps_it_off(tmp_path):
     (path := tmp_path / "old.yaml").write_text("format: 1\nenv: {id: 'tests.goal_envs:Track'}")
-    config = load_config(path)
-    assert config.fitted_to(read_task(config.env)).replay.hindsight == 0
+    assert plan_for(path).replay.hindsight == 0

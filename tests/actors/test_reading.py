@@ -24,7 +24,6 @@ def board(*shape, high=1):
         (board(9, 9, 17), {}, {"image0": (17, 9, 9)}),
         (board(3, 30, 40), {}, {"image0": (3, 30, 40)}),
         (board(30, 40, 3), {}, {"image0": (3, 30, 40)}),
-        (board(17, 9, 9), {"legacy_reading": True}, {"image0": (9, 17, 9)}),
         (board(12, 6, 7), {"read_as": "channels_first"}, {"image0": (12, 6, 7)}),
         (board(30, 20), {"read_as": "vector"}, {"vector": (600,)}),
         (spaces.Box(-np.inf, np.inf, (4, 5)), {"read_as": "channels_last"}, {"image0": (1, 4, 5)}),
@@ -37,6 +36,14 @@ def board(*shape, high=1):
 )
 def test_an_array_is_read_by_its_shape_or_as_the_setting_says(space, settings, shapes):
     assert spec_of(space, UNIT, **settings).shapes == shapes
+
+
+def test_an_image_that_stored_networks_read_another_way_is_read_as_they_do():
+    today = spec_of(board(17, 9, 9), UNIT)
+    leaf = today.leaves[0].model_copy(update={"channels_last": True, "is_fitted": False})
+    stored = today.model_copy(update={"leaves": (leaf,)})
+    assert today.read_like(stored).shapes == {"image0": (9, 17, 9)}
+    assert stored.read_like(today) == stored != today == today.read_like(today)
 
 
 def test_critic_only_keys_get_parts_of_their_own_and_ignored_ones_none():

@@ -13,7 +13,8 @@ from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments
 from repertory.actors.envs.episodes import TaskReport
 from repertory.actors.settings import EnvSettings
-from repertory.config.loading import load_config, parse_assignments
+from repertory.config.layers import parse_assignments
+from repertory.config.loading import load_config
 from repertory.protos.support import references
 from repertory.protos.support.errors import InputError
 from tests import users_envs
@@ -111,7 +112,7 @@ def test_a_final_observation_is_needed_only_where_it_would_be_bootstrapped_from(
 def test_an_undeclared_autoreset_mode_is_refused_except_under_format_1():
     with pytest.raises(InputError, match=r'metadata\["autoreset_mode"\]'):
         users_env("TensorBatch", declared=False)
-    assert users_env("TensorBatch", declared=False, env={"legacy_reading": True}).size == 3
+    assert users_env("TensorBatch", declared=False, env={"autoreset_mode": "next_step"}).size == 3
 
 
 def test_one_object_cannot_be_two_live_copies():

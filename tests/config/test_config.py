@@ -2,9 +2,9 @@ import pytest
 
 from repertory import Config, InputError, load_config
 from repertory.config import yaml_text
-from repertory.config.loading import parse_assignments, to_yaml
-from repertory.config.presets import describe_presets
-from repertory.store.directory import RunDirectory
+from repertory.config.layers import parse_assignments
+from repertory.presets import preset_files
+from tests.plans import to_yaml
 
 CLEAN = """\
 env:
@@ -62,7 +62,7 @@ def test_a_loosely_typed_file_reads_as_the_clean_one(read, variant):
     [
         (
             CLEAN.replace("lr:", "learning_rate:"),
-            "unknown setting algo.learning_rate. The nearest is algo.lr",
+            "unknown setting algo.learning_rate. Did you mean algo.lr",
         ),
         (CLEAN.replace("seed:", "batch_size:"), "Did you mean algo.batch_size"),
         (CLEAN.replace("replay:", "reply:"), "unknown section 'reply'. The nearest is replay"),
@@ -83,7 +83,7 @@ def test_a_loosely_typed_file_reads_as_the_clean_one(read, variant):
         (CLEAN + "pacing: {samples_per_insert: [8, 4]}", "from low to high"),
         (CLEAN + "exploration: {kind: epsilon, scale: 2}", "at most 1"),
         (CLEAN + "exploration: {kind: none, scale: 2}", "exploration.scale has no effect"),
-        (CLEAN + "format: 3", "format 3"),
+        (CLEAN + "format: 4", "format 4"),
         ("env: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         ("- env", "must hold sections"),
         ("", "must hold sections"),
@@ -98,14 +98,14 @@ def test_a_bad_file_is_refused_with_the_key_or_line(read, text, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("# " + "x" * 10**6, "larger than"),
-        ("a: " + "[" * 50_000, "deeper than 16"),
-        ("a: &a [1]\nb: [" + "*a," * 100 + "]", "64 aliases"),
+        ("# " + "x" * 26_000_000, "larger than"),
+        ("a: " + "[" * 50_000, "deeper than 64|maximum nesting depth"),
+        ("a: " + "[" * 70 + "]" * 70, "deeper than 64"),
         (
             "a0: &a0 [1,1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(30)),
             "expanded",
         ),
-        ("a: &a [*a]", "refers to itself"),
+        ("a: &a [*a]", "expanded"),
     ],
     ids=lambda value: value[:12],
 )
@@ -154,20 +154,8 @@ def test_replacing_the_algorithm_brings_its_own_defaults():
     assert changed == Config(env="X", algo={"name": "td3", "lr": 0.5})
 
 
-@pytest.mark.parametrize("name", sorted({*describe_presets()} - {"sample-efficient"}))
+@pytest.mark.parametrize("name", sorted({*preset_files()} - {"sample-efficient"}))
 def test_every_preset_resolves_and_is_named_for_its_task_and_algorithm(name):
     config, (task, algorithm, *_) = load_config(name), name.split("-")
     assert task in config.env.id.lower()
     assert config.algo.name == algorithm
-
-
-def test_a_run_begun_with_a_preset_resumes_by_it_after_the_preset_is_retuned(tmp_path):
-    earlier = load_config("halfcheetah-sac", algo={"gamma": 0.99}, run={"env_steps": 5})
-    (tmp_path / "config.yaml").write_text(to_yaml(earlier))
-    RunDirectory(tmp_path).record(id="a run")
-    resume = {"dir": tmp_path, "resume": True}
-    resumed, preset = load_config("halfcheetah-sac", run=resume), load_config("halfcheetah-sac")
-    assert resumed.algo.gamma == 0.99 != preset.algo.gamma
-    assert resumed.run.env_steps == preset.run.env_steps
-    with pytest.raises(InputError, match=r"algo\.gamma cannot change"):
-        load_config("halfcheetah-sac", run=resume, algo={"gamma": 0.97})

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from repertory import Config, load_config
-from repertory.config.loading import to_yaml
+from repertory import Config
+from repertory.config.files import parse_config
+from repertory.learner.settings import SACSettings
 from repertory.machine import Machine
 from repertory.protos.spec import Task
 from repertory.store.directory import RunDirectory
 from tests.actors.support import spec_of
+from tests.plans import plan_for
 
 VECTOR, TORQUES = spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,))
 CAMERA = spaces.Box(0, 255, (84, 84, 3), np.uint8)
@@ -17,11 +19,15 @@ GPU = Machine(has_gpu=True)
 
 
 def fitted(obs=VECTOR, actions=TORQUES, steps=1000, machine=None, env="Any", **sections):
-    return Config(env=env, **sections).fitted_to(Task(spec_of(obs, actions), steps), machine)
+    return plan_for(None, Task(spec_of(obs, actions), steps), machine, env=env, **sections)
+
+
+def values(plan):
+    return parse_config(plan.text, "").values
 
 
 def test_the_name_of_the_environment_plays_no_part():
-    assert fitted(env="Humanoid-v5").replace(env={"id": "Any"}) == fitted()
+    assert values(fitted(env="Humanoid-v5")) | {"env.id": "Any"} == values(fitted())
 
 
 @pytest.mark.parametrize(
@@ -39,7 +45,9 @@ def test_critics_are_categorical_and_normalised(name):
 
 def test_plain_defaults_are_those_that_the_settings_list():
     plain = {"run": {"defaults": "plain"}, "algo": {"name": "sac"}, "replay": {"hindsight": 0}}
-    assert fitted(CAMERA, steps=50, machine=GPU, **plain) == Config(env="Any", **plain)
+    plan = fitted(CAMERA, steps=50, machine=GPU, **plain)
+    assert all(getattr(plan, name) == section for name, section in Config(env="Any", **plain))
+    assert plan.algo == SACSettings(name="sac")
 
 
 def test_a_gpu_gets_wider_networks_and_larger_batches_unless_it_is_not_used():
@@ -50,29 +58,46 @@ def test_a_gpu_gets_wider_networks_and_larger_batches_unless_it_is_not_used():
 
 
 @pytest.mark.parametrize(
-    "given",
+    ("given", "follows"),
     [
-        {"hidden": (32, 16)},
-        {"lr": 1e-5},
-        {"tau": 0.005},
-        {"loss": "huber"},
-        {"critic": "examples.networks:critic"},
+        ({"hidden": (32, 16)}, {"critic_hidden": (64, 64)}),
+        ({"hidden": (512, 512, 512)}, {"critic_hidden": None}),
+        ({"lr": 0.5}, {"final_lr": 0.05}),
+        ({"tau": 0.005}, {"policy_period": 2}),
+        ({"loss": "huber"}, {"atoms": 0}),
+        ({"critic": "examples.networks:critic"}, {"atoms": 0, "critic_hidden": None}),
     ],
     ids=lambda given: next(iter(given)),
 )
-@pytest.mark.parametrize("machine", [Machine(), GPU], ids=["cpu", "gpu"])
-def test_a_given_setting_keeps_its_meaning(given, machine):
-    algo = fitted(algo={"name": "sac"} | given, machine=machine).algo
-    assert algo.model_dump(include=set(given)) == given
-    match next(iter(given)):
-        case "hidden":
-            assert (algo.critic_hidden, algo.critic_residual) == (None, False)
-        case "lr":
-            assert algo.final_lr is None
-        case "tau":
-            assert algo.policy_period == 1
-        case "loss" | "critic":
-            assert algo.atoms == 0
+def test_a_default_follows_the_settings_that_are_given(given, follows):
+    algo = fitted(steps=200, algo={"name": "sac"} | given, machine=GPU).algo
+    assert algo.model_dump(include={*given, *follows}) == given | follows
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {},
+        {"steps": 200, "algo": {"name": "td3"}, "machine": GPU},
+        {"actions": spaces.Box(-1, 1, (2,)), "run": {"defaults": "sample-efficient"}},
+        {"obs": CAMERA, "machine": Machine(free_bytes=10**9)},
+        {"actions": spaces.Discrete(3), "algo": {"name": "dqn", "memory": "gru"}},
+    ],
+    ids=lambda case: str(case)[:40],
+)
+def test_giving_any_defaults_own_value_changes_nothing(case):
+    usual = values(fitted(**case))
+    for whole_name, value in usual.items():
+        name, key = whole_name.split(".")
+        if name in ("algo", "exploration", "replay", "pacing"):
+            given = case | {name: case.get(name, {}) | {key: value}}
+            assert values(fitted(**given)) == usual, whole_name
+
+
+def test_the_start_says_what_was_fitted_and_from_what():
+    notes = fitted(steps=200, algo={"lr": 0.002}).notes
+    assert notes[0].startswith("algo.gamma=0.975") and "(from task.episode_steps=200)" in notes[0]
+    assert "algo.final_lr=0.0002 (from algo.lr=0.002)" in notes
 
 
 @pytest.mark.parametrize(
@@ -105,7 +130,7 @@ def test_replay_is_made_to_fit_in_memory_unless_its_capacity_is_given():
 
 @pytest.mark.parametrize("actions", [TORQUES, spaces.Discrete(4)], ids=["continuous", "discrete"])
 def test_the_sample_efficient_preset_spends_more_updates_on_each_step(actions):
-    dear = load_config("sample-efficient", env="Any").fitted_to(spec_of(VECTOR, actions))
+    dear = plan_for("sample-efficient", spec_of(VECTOR, actions), env="Any")
     usual = fitted(actions=actions)
     assert dear.pacing.samples_per_insert[0] >= 4 * usual.pacing.samples_per_insert[0]
 
@@ -113,11 +138,11 @@ def test_the_sample_efficient_preset_spends_more_updates_on_each_step(actions):
 @pytest.mark.parametrize(("first", "then"), [(Machine(), GPU), (GPU, Machine())])
 def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
     begun = fitted(steps=200, machine=first, run={"dir": tmp_path})
-    (tmp_path / "config.yaml").write_text(to_yaml(begun))
+    (tmp_path / "config.yaml").write_text(begun.text)
     RunDirectory(tmp_path).record(id="a run")
-    resumed = load_config(run={"dir": tmp_path, "resume": True})
-    resumed = resumed.fitted_to(Task(spec_of(VECTOR, TORQUES), 1000), then)
-    assert resumed.replace(run={"resume": False}).model_dump() == begun.model_dump()
+    resumed = fitted(steps=1000, machine=then, run={"dir": tmp_path, "resume": True})
+    assert values(resumed) | {"run.resume": False} == values(begun)
+    assert not resumed.changes
 
 
 def test_few_amounts_in_long_episodes_are_explored_and_judged_over_several_steps():
@@ -127,7 +152,8 @@ def test_few_amounts_in_long_episodes_are_explored_and_judged_over_several_steps
     for other in fitted(), fitted(actions=two, steps=200), fitted(actions=two, steps=None):
         assert other.algo.n_step < config.algo.n_step
         assert (other.algo.min_temperature, other.exploration.hold_steps) == (0, 1)
-    assert not fitted(actions=two, algo={"temperature": 0.001}).algo.min_temperature
+    assert fitted(actions=two, algo={"temperature": 0.001}).algo.min_temperature < 0.001
+    assert not fitted(actions=two, algo={"target_entropy": -4}).algo.min_temperature
 
 
 def test_many_amounts_in_long_episodes_learn_from_recent_rows():

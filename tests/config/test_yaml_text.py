@@ -6,8 +6,9 @@ import pytest
 
 from repertory import load_config
 from repertory.config import yaml_text
-from repertory.config.loading import parse_assignments, to_yaml
+from repertory.config.layers import parse_assignments
 from repertory.protos.support.errors import InputError
+from tests.plans import to_yaml
 
 PATH = "2024\u201325/Bob\u2019s.csv"
 ODD = "\u00a0\u200b\u2212\u2013\u201c\u201d\u2018\u2019\t :#a5é"

@@ -1,18 +1,22 @@
 import itertools
 
-from repertory import Config
 from repertory.actors.envs.episodes import Episode
 from repertory.actors.evaluator import Evaluation
 from repertory.driver.evaluations import EvaluationSchedule
 from repertory.driver.weights import Version
 from repertory.protos.data import Weights
+from tests.learner.support import spec_for
+from tests.plans import plan_for
 
 COST = 5000
 
 
 def evaluated(score_at, until=600_000, **sections):
     """The env steps of each evaluation, and whether it was thought likely to end the run."""
-    schedule, found = EvaluationSchedule(Config(env="a", **sections), 0, None), []
+    schedule, found = (
+        EvaluationSchedule(plan_for(task=spec_for("td3"), env="a", **sections), 0, None),
+        [],
+    )
     for version, env_steps in enumerate(range(0, until, 1000)):
         newest = Version(Weights(version, version, {}), env_steps)
         while weights := schedule.next_version(env_steps, newest):
@@ -73,7 +77,9 @@ def test_a_given_interval_is_kept_near_the_mark():
 
 
 def test_training_returns_stand_in_only_until_there_has_been_an_evaluation():
-    config = Config(env="remote", run={"stop_return": 5}, eval={"episodes": 2})
+    config = plan_for(
+        task=spec_for("td3"), env="remote", run={"stop_return": 5}, eval={"episodes": 2}
+    )
     version = Version(Weights(1, 1, {}), 0)
 
     def play(schedule, *returns):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import repertory
+from repertory import Config
 from repertory.actors.evaluator import Evaluation
-from repertory.config.schema import read_algorithm
 from repertory.driver.health import HealthWatch
 from repertory.roles.messages import LearningReport
 
 
 def watch(name="td3", **settings):
-    return HealthWatch(read_algorithm({"name": name, **settings}))
+    return HealthWatch(Config(env="any", algo={"name": name, **settings}).algo)
 
 
 def score(health, means, spread=1.0, saturation=0.0, updates_each=20_000):

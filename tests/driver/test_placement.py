@@ -2,11 +2,11 @@
 
 import pytest
 
-from repertory import Config
 from repertory.backends.base import Node, Resources
 from repertory.driver import scale_limits
 from repertory.driver.placement import matches
 from repertory.protos.support.errors import InputError
+from tests.plans import setup_for
 from tests.simulation.scenarios import Env, nodes
 
 STARVING = {"env": Env(step_s=0.05), "replay": {"warmup_rows": 40}}
@@ -122,7 +122,7 @@ def test_label_selectors_mean_what_they_do_to_ray(selector, matching):
 
 def test_more_actors_than_one_machine_can_hold_are_refused_with_both_figures(monkeypatch):
     monkeypatch.setattr(scale_limits, "available_bytes", lambda: 8e9)
-    config = Config(env="any", pacing={"samples_per_insert": None})
+    config = setup_for(env="any", pacing={"samples_per_insert": None})
     limits = scale_limits.ScaleLimits(config, is_local=True)
     limits.note_fleet(96)
     limits.note_actor_memory(2e8)

@@ -30,9 +30,9 @@ def spec_for(name, leaves=(VECTOR,)):
 
 
 def settings_for(name, /, **changes):
-    algorithm, defaults = ALGORITHMS[name]
+    entry = ALGORITHMS[name]
     small = {"name": name, "hidden": (12, 10), "batch_size": BATCH}
-    return algorithm.Settings(**defaults.get("algo", {}) | small | changes)
+    return entry.Settings(**entry.defaults.get("algo", {}) | small | changes)
 
 
 class RandomReplay:

@@ -170,12 +170,13 @@ def test_a_fixed_temperature_is_the_one_that_is_set(go_on, way, base):
     assert last["temperature"] == pytest.approx(0.7)
 
 
-def test_a_warm_start_need_not_repeat_first_values_but_must_repeat_the_activation(tmp_path):
+def test_a_warm_start_need_not_repeat_first_values_or_what_shapes_the_networks(tmp_path):
     first = {"name": "d4pg", "initializer": "he", "v_min": -50, "v_max": 50, "activation": "elu"}
     train({"dir": tmp_path / "old", "env_steps": 256}, first)
     run = {"dir": tmp_path / "new", "init_from": tmp_path / "old", "env_steps": 256}
     with pytest.raises(InputError, match=r"algo\.activation is elu in .*, not relu"):
-        train(run, {"name": "d4pg"})
+        train(run, {"name": "d4pg", "activation": "relu"})
     assert not run["dir"].exists()
-    state = train(run, {"name": "d3pg", "atoms": 51, "activation": "elu"})
+    state = train(run, {"name": "d3pg"})
+    assert repertory.load_policy(run["dir"]).stored.algo.activation == "elu"
     assert state["values.ends"].tolist() == pytest.approx([-50, 50], abs=5)

@@ -21,6 +21,7 @@ from repertory.learner.sources.resident import SURVEY_BYTES
 from repertory.protos.spec import Leaf
 from tests.actors.support import spec_of
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, settings_for, spec_for, trained
+from tests.plans import plain_parts
 
 FRAMES = Leaf(path=(), kind="image", shape=(4, 40, 44), dtype="uint8", peak=255)
 USERS = {"policy": "tests.networks:Policy", "critic": "tests.networks:Critic"}
@@ -172,9 +173,9 @@ def test_the_weights_of_a_users_network_count(tmp_path, machine):
 def test_the_driver_and_an_actor_refuse_without_a_learner(machine):
     config = repertory.Config(env="Any-v0", algo={"name": "td3", "hidden": (16_384,) * 6})
     with pytest.raises(InputError, match=r"this run needs .* has 4\.0 GB"):
-        memory.require_room_for_embedded_run(config, spec_for("td3"))
+        memory.require_room_for_embedded_run(plain_parts(config, spec_for("td3")).rollout)
     with pytest.raises(InputError, match=r"an actor needs about 5\.4 GB.* has 4\.0 GB"):
-        memory.require_room_for_actor(config, spec_for("td3"))
+        memory.require_room_for_actor(plain_parts(config, spec_for("td3")).rollout)
 
 
 def test_a_batch_that_no_shard_can_send_is_refused(tmp_path):

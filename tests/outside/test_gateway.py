@@ -26,7 +26,8 @@ from repertory.protos.gateway_pb2_grpc import GatewayStub
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import Access, open_channel
 from repertory.roles.messages import RolloutReport
-from repertory.roles.plan import Plan
+from repertory.roles.parts import Parts
+from tests.plans import plan_for, setup_for
 
 ACCESS = Access("secret")
 
@@ -35,8 +36,8 @@ class Run:
     def __init__(self, env="CartPole-v1", port=0, access=ACCESS, **sections):
         config = Config(env=env, **sections)
         self.task = read_task(config.env)
-        self.roster = roster.Roster(config, SystemClock())
-        self.roster.plan = self.plan = Plan(config.fitted_to(self.task), self.task.spec, access, 1)
+        self.roster = roster.Roster(setup_for(config), SystemClock())
+        self.roster.plan = self.plan = Parts.of(plan_for(config, self.task), access, 1).rollout
         parts = Commands(), dict, access, "127.0.0.1", port, print, Gateway(self.roster)
         self.server = ControlServer(*parts)
         self.address = f"127.0.0.1:{self.server.port}"
@@ -57,7 +58,7 @@ class Run:
         return reply
 
     def rows(self, count=2, mark=0):
-        rows = row_schema(self.plan.spec, self.plan.config.algorithm).blank(count)
+        rows = row_schema(self.plan.spec, self.plan.algo).blank(count)
         return rows | {"reward": rows["reward"] + mark}
 
     def send(self, rows, sequence=1, **fields):

@@ -17,8 +17,8 @@ from benchmarks.runs import fresh_return, summary
 from repertory.cli import main
 from repertory.cli.app import app
 from repertory.config import yaml_text
-from repertory.config.loading import parse_assignments
-from repertory.config.schema import section_types
+from repertory.config.layers import parse_assignments
+from repertory.config.sections import SECTIONS
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.settings import DQN, TD3, Env, Run
 from tests.system.support import ROOT, train_inline
@@ -32,7 +32,7 @@ def blocks(page, language):
 
 def unknown_settings(text):
     """Those in backticks or after --set. An `algo` key may belong to any algorithm."""
-    keys = {name: set(kind.model_fields) for name, kind in section_types().items()}
+    keys = {name: set(kind.model_fields) for name, kind in SECTIONS.items()}
     keys["algo"] = {key for entry in ALGORITHMS.values() for key in entry.Settings.model_fields}
     named = re.findall(rf"(?:`|--set )({'|'.join(keys)})\.(?!jsonl?\b)(\w+)", text)
     return [f"{section}.{key}" for section, key in named if key not in keys[section]]
@@ -40,7 +40,7 @@ def unknown_settings(text):
 
 def test_a_setting_that_does_not_exist_is_found_in_every_section():
     assert not unknown_settings("`algo.lr`, `algo.dueling`, --set algo.temperature=1, `run.seed`")
-    for section in section_types():
+    for section in SECTIONS:
         assert unknown_settings(f"`{section}.gama`") == [f"{section}.gama"]
         assert unknown_settings(f"--set {section}.gama=1") == [f"{section}.gama"]
 

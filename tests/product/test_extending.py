@@ -7,19 +7,18 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from repertory.protos.settings import Share
 
 import repertory
 from repertory import algorithms as rl
-from repertory.actors.envs.environments import read_task
 from repertory.learner.algorithm import Algorithm, Outcome
 from repertory.learner.algorithms import ALGORITHMS, Entry
 from repertory.learner.networks import DeterministicPolicy
 from repertory.learner.settings import AlgorithmSettings
 from repertory.learner.trainable import Trainable
-from repertory.settings import Env
+from repertory.protos.support.settings import Share
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.journal import read_journal
+from tests.plans import plan_for
 from tests.system.support import ROOT, train_inline
 
 
@@ -106,10 +105,7 @@ class Counting(rl.SAC):
 
 
 def test_a_subclass_gets_its_parents_defaults_except_those_that_it_declares():
-    task = read_task(Env(id="Pendulum-v1"))
-    own, parent = (
-        repertory.Config(env="Pendulum-v1", algo=a).fitted_to(task) for a in (Counting, "sac")
-    )
+    own, parent = (plan_for(env="Pendulum-v1", algo=a) for a in (Counting, "sac"))
     assert own.algo.name == "tests.product.test_extending:Counting"
     assert own.algo.batch_size == 48 != parent.algo.batch_size
     rest = {"exclude": {"name", "batch_size"}}

@@ -10,7 +10,7 @@ import yaml
 
 from benchmarks import suite
 from repertory.cli.app import app
-from repertory.config.loading import parse_assignments
+from repertory.config.layers import parse_assignments
 
 PLAN = """
 seconds: 60

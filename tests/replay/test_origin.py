@@ -3,22 +3,27 @@
 import pytest
 
 from benchmarks.runs import eventually
-from repertory.config.origin import require_same_origin, row_origin
-from repertory.config.schema import Config
+from repertory import Config
 from repertory.protos.actions import BoxActions
 from repertory.protos.spec import EnvSpec, Leaf
 from repertory.protos.support.errors import InputError
+from repertory.replay_origin import require_same_origin, row_origin
 from repertory.replay_server.client.links import ShardRefusedError
 from repertory.replay_server.client.writer import ReplayWriter
+from tests.plans import plan_for
 from tests.replay.support import numbered
 
-BASE = Config(env={"id": "A-v0", "kwargs": {"g": 10, "m": 1}}, algo={"name": "td3", "n_step": 3})
+BASE = Config(
+    run={"defaults": "plain"},
+    env={"id": "A-v0", "kwargs": {"g": 10, "m": 1}},
+    algo={"name": "td3", "n_step": 3},
+)
 
 
 def origin(run="", high=1.0, key="x", **changes):
     actions = BoxActions(shape=(1,), dtype="float32", low=(-1.0,), high=(high,))
     spec = EnvSpec(leaves=(Leaf(path=(key,), kind="real", shape=(2,)),), actions=actions)
-    return row_origin(BASE.replace(**changes), spec, run)
+    return row_origin(plan_for(BASE.replace(**changes), spec), run)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from benchmarks.runs import eventually
-from repertory.config.schema import Config
+from repertory import Config
 from repertory.protos import transport
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.client.links import RemoteLink

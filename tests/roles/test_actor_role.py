@@ -9,7 +9,7 @@ from benchmarks.runs import eventually
 from repertory.replay_server.client.links import LocalLink
 from repertory.roles.actor import ActorRole
 from repertory.roles.messages import RolloutOrder
-from repertory.roles.plan import Plan
+from tests.plans import plain_parts
 from tests.replay.conftest import serve  # noqa: F401
 from tests.replay.support import ACCESS
 
@@ -17,8 +17,10 @@ from tests.replay.support import ACCESS
 def actor(env, kwargs=None, is_local=True):
     env = {"id": f"tests.envs:{env}", "kwargs": kwargs or {}}
     config = repertory.Config(env=env, algo={"name": "td3", "hidden": 8}, actors={"envs": 2})
-    plan = Plan(config, ActorRole.probe(config.env).spec, ACCESS, 1)
-    return ActorRole(plan, 0, links={0: LocalLink(plan.new_shard(0))} if is_local else None)
+    parts = plain_parts(config, access=ACCESS)
+    return ActorRole(
+        parts.rollout, 0, links={0: LocalLink(parts.shard.new_shard(0))} if is_local else None
+    )
 
 
 @pytest.mark.parametrize("turn_steps", [2, 10, 1000])

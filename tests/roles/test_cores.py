@@ -55,7 +55,7 @@ def test_the_learner_gets_a_thread_for_each_core_of_its_own(
 ):
     monkeypatch.setattr("repertory.roles.cores._hyperthreads", lambda: hyperthreads)
     placement = SimpleNamespace(
-        _config=Config(env="a", learner=learner),
+        _setup=Config(env="a", learner=learner),
         _backend=SimpleNamespace(is_local=embedded),
         _pool=SimpleNamespace(wanted=actors),
     )

@@ -13,8 +13,8 @@ from repertory.roles import learner as role_module
 from repertory.roles import sources
 from repertory.roles.learner import LearnerRole
 from repertory.roles.messages import LearningOrder
-from repertory.roles.plan import Plan
 from tests.learner.support import RandomReplay, spec_for
+from tests.plans import plain_parts
 from tests.replay.conftest import serve  # noqa: F401
 from tests.replay.support import ACCESS
 
@@ -44,7 +44,9 @@ def learner_role(spec=SPEC, rows_to_come=0, resident="auto", **replay):
         replay={"capacity": 1000, "warmup_rows": 100} | replay,
         learner={"resident": resident},
     )
-    return LearnerRole(Plan(config, spec, ACCESS, 1), False, None, None, rows_to_come=rows_to_come)
+    return LearnerRole(
+        plain_parts(config, spec, ACCESS).learner, False, None, None, rows_to_come=rows_to_come
+    )
 
 
 def turn(role, links, updates=70, **options):

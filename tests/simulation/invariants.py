@@ -115,7 +115,7 @@ class Invariants:
         config = self._config
         if not (band := config.pacing.samples_per_insert):
             return
-        batch, samples = config.algorithm.batch_size, self.updates * config.algorithm.batch_size
+        batch, samples = config.algo.batch_size, self.updates * config.algo.batch_size
         require(samples <= band[-1] * self.env_steps, "pacing holds the learner", samples)
         if self._has_kept_its_rows():
             turn = config.learner.publish_every_s / self._world.scenario.update_s + 1

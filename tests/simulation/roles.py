@@ -40,7 +40,7 @@ class Role:
 class ActorRole(Role):
     def __init__(self, plan, index, life=0, links=None, writer=None):
         self._env = self.worker.world.scenario.env
-        self._envs = plan.config.actors.envs
+        self._envs = plan.actors.envs
         self._steps = self._turns = 0
         self._updates = None
         self._held, self._shards = [], {}
@@ -104,7 +104,7 @@ class LearnerRole(Role):
         demos=None,
         links=None,
     ):
-        self._warmup_rows = plan.config.replay.warmup_rows
+        self._warmup_rows = plan.replay.warmup_rows
         self._updates = int(snapshot["updates"]) if snapshot else 0
         self.worker.spend(0.3)
 

@@ -10,6 +10,7 @@ from functools import partial
 from unittest.mock import patch
 
 from repertory.backends.base import Node, Resources
+from repertory.config.resolver import Request, resolve_setup
 from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.distributed import run_distributed
@@ -83,12 +84,15 @@ class World:
 
     def play(self):
         self.directory.path.mkdir(exist_ok=True)
-        config, clock = self.config, self.clock
-        self.limits = ScaleLimits(config, is_local=False)
-        checkpointer = Checkpointer(config, self.directory, self.mirror, clock)
+        request, clock = Request(self.config.given()), self.clock
+        setup = resolve_setup(request)
+        self.limits = ScaleLimits(setup, is_local=False)
+        checkpointer = Checkpointer(setup, self.directory, self.mirror, clock)
         parts = self.commands, self.signals, self.limits, checkpointer, Monitor("td3", [self])
-        restored = restore(config, self.directory)
-        self.run = Run(config, restored, Access(""), *parts, clock, self.scenario.on_evaluation)
+        restored = restore(setup, self.directory)
+        self.run = Run(
+            request, setup, restored, Access(""), *parts, clock, self.scenario.on_evaluation
+        )
         self.checks.at_start()
         for at_s, kind, args in self.scenario.faults:
             clock.after(at_s, partial(self._strike, kind, args))

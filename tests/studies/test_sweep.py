@@ -13,6 +13,7 @@ from repertory.store.directory import RunDirectory, write_output
 from repertory.store.journal import parse_records
 from repertory.studies import sweeping
 from repertory.studies.trials import plan_trials
+from tests.plans import setup_for
 from tests.system.support import COUNTER, ROOT, cli, train_inline
 
 GIVEN = {"env": {"id": "Pendulum-v1"}}
@@ -62,7 +63,7 @@ def test_each_run_has_a_mirror_of_its_own(tmp_path):
 def test_as_many_run_at_once_as_the_scarcest_resource_allows(tmp_path, free, fit):
     (trial,) = plan_trials(None, GIVEN, "0", (), tmp_path)
     cluster = Cluster({"a": Node(Resources(*free), {})}, "a", Resources(*free))
-    assert sweeping._fitting_on(cluster, trial.config) == fit
+    assert sweeping._fitting_on(cluster, setup_for(trial.config)) == fit
 
 
 @pytest.mark.slow
@@ -147,3 +148,24 @@ def test_a_killed_sweep_goes_on_and_trains_nothing_twice(tmp_path):
         (0.001, [0, 1, 2]),
         (0.01, [0, 1, 2]),
     ]
+
+
+@pytest.mark.parametrize(
+    ("values", "runs"),
+    [
+        ("[[1,2],[3]],[[1],[2,3]]", 2),
+        ('1,"1"', 2),
+        ('null,"null"', 2),
+        ("a,A", 2),
+        ("1e-3,0.001", 1),
+    ],
+)
+def test_each_distinct_value_gets_a_run_of_its_own(tmp_path, values, runs):
+    trials = plan_trials(None, {"env": {"id": "A"}}, "0", [f"env.kwargs.x={values}"], tmp_path)
+    assert len({trial.name.lower() for trial in trials}) == len(trials) == runs
+    assert len({repr(trial.config.env.kwargs) for trial in trials}) == runs
+
+
+def test_a_range_of_seeds_that_falls_is_refused(tmp_path):
+    with pytest.raises(InputError, match="from low to high, and 5-3 does not"):
+        plan_trials(None, {"env": {"id": "A"}}, "0,5-3", [], tmp_path)

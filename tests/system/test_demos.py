@@ -18,6 +18,7 @@ from repertory.demos import load_demos
 from repertory.learner.sources.demos import Demonstrations, MixedSource
 from repertory.learner.sources.source import Draw
 from repertory.protos.data import blank_rows
+from tests.plans import plan_for
 from tests.sparse_envs import Lock
 from tests.system.support import SMALL, saved_rows, survive_kills_and_resume, train_inline
 
@@ -58,9 +59,7 @@ def save_openings():
 
 
 def rows_of(names, env, kept, **algo):
-    config = Config(env=env, algo=algo, replay={"demos": names})
-    task = read_task(config.env)
-    return load_demos(config.fitted_to(task), task.spec, kept / "none")
+    return load_demos(plan_for(env=env, algo=algo, replay={"demos": names}), kept / "none")
 
 
 def swings(**changes):

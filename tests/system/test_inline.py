@@ -124,12 +124,12 @@ def test_a_resume_in_a_changed_env_warns_and_keeps_the_earlier_best_beside_a_fre
     train_inline(tmp_path, env={"kwargs": {"length": 9}})
     earlier = (tmp_path / "best.safetensors").read_bytes()
     train_inline(tmp_path, run={"resume": True, "env_steps": 1280})
-    assert "changes from" not in caplog.text
+    assert "no longer compare" not in caplog.text
     kept = (tmp_path / "best.safetensors").read_bytes()
     train_inline(tmp_path, run={"resume": True, "env_steps": 2048}, env={"kwargs": {"length": 3}})
-    assert "env.kwargs changes from {'length': 9} to {'length': 3}" in caplog.text
-    (record,) = map(json.loads, (tmp_path / "changes.jsonl").read_text().splitlines())
-    assert record["changes"] == {"env.kwargs": {"from": {"length": 9}, "to": {"length": 3}}}
+    assert "With other env.kwargs, returns no longer compare" in caplog.text
+    _, record = map(json.loads, (tmp_path / "changes.jsonl").read_text().splitlines())
+    assert record["changes"]["env.kwargs"] == {"from": {"length": 9}, "to": {"length": 3}}
     assert (tmp_path / record["earlier_best"]).read_bytes() == kept != earlier
     assert repertory.load_policy(tmp_path, best=True).stored.eval_return == 3
 

@@ -168,7 +168,9 @@ def test_cluster_files_fit_rays_schema(name):
     config = yaml.safe_load((DEPLOY / f"clusters/{name}.yaml").read_text())
     validate_config(prepare_config(config))
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
-    needed = {*packages["targets"]["wheel"]["packages"], "pyproject.toml", "README.md"}
+    (package,) = packages["targets"]["wheel"]["packages"]
+    linked = [path.resolve().name for path in (ROOT / package).iterdir() if path.is_symlink()]
+    needed = {package, *linked, "pyproject.toml", "README.md"}
     assert needed | {"constraints.txt", "deploy"} == set(config["file_mounts"].values())
     with pytest.raises(Exception, match="max_worker"):
         validate_config(prepare_config(config) | {"max_worker": 1})

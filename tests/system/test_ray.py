@@ -227,9 +227,10 @@ import os, repertory
 from unittest.mock import patch
 from repertory.backends.ray import compat
 from repertory.backends.ray.embedded import embedded_ray
+from tests.plans import setup_for
 
 def try_a_task(**options):
-    with embedded_ray(repertory.Config(env="any", actors={"count": 1})):
+    with embedded_ray(setup_for(env="any", actors={"count": 1})):
         import ray
         task = ray.remote(num_cpus=0, **options)(lambda: os.environ.get("WORD", "ran"))
         print(ray.get(task.remote(), timeout=90), flush=True)
@@ -256,7 +257,7 @@ DROPPED = """
 import psutil, threading
 from benchmarks.runs import eventually
 
-with embedded_ray(repertory.Config(env="any", actors={"count": 1})):
+with embedded_ray(setup_for(env="any", actors={"count": 1})):
     import ray
     from repertory.backends.ray.worker import RayWorker
 

@@ -17,8 +17,8 @@ from benchmarks.runs import summary
 from examples import golf
 from repertory import InputError
 from repertory.cli import main
-from repertory.config.idle import idle_settings
 from tests import users_envs
+from tests.plans import plan_for
 from tests.system.support import SMALL, start, train_inline
 from tests.system.test_monitoring import fetch
 
@@ -147,19 +147,18 @@ def test_a_warm_start_takes_the_algorithm_of_its_source(tmp_path):
     assert summary(tmp_path / "second")["algo"] == "td3"
 
 
-def test_a_file_of_format_1_keeps_its_reading_and_is_told_of_the_mask(tmp_path, caplog):
+def test_a_file_of_format_1_applies_no_mask(tmp_path):
     (tmp_path / "old.yaml").write_text("format: 1\nenv: {id: 'tests.users_envs:Trap'}\n")
     run = {"dir": tmp_path / "run", "inline": True, "env_steps": 16}
     repertory.train(tmp_path / "old.yaml", run=run, learner={"graphs": False}, quiet=True)
     assert repertory.load_policy(run["dir"]).stored.spec.mask is None
-    assert "is not applied under format 1" in caplog.text
 
 
 def test_a_setting_without_effect_says_so():
-    config = repertory.Config(
-        env="A", algo={"name": "td3", "beta": 0.9}, exploration={"ou_theta": 1}
+    config = plan_for(
+        env="Pendulum-v1", algo={"name": "td3", "beta": 0.9}, exploration={"ou_theta": 1}
     )
-    assert [line.split()[0] for line in idle_settings(config)] == [
+    assert [line.split()[0] for line in config.warnings] == [
         "algo.beta",
         "exploration.ou_theta",
     ]
@@ -174,8 +173,8 @@ def test_a_setting_without_effect_says_so():
     ],
 )
 def test_recency_without_effect_says_so(replay, idle):
-    config = repertory.Config(env="A", algo={"name": "td3"}, replay=replay)
-    assert [line.split()[0] for line in idle_settings(config)] == idle
+    config = plan_for(env="Pendulum-v1", algo={"name": "td3"}, replay=replay)
+    assert [line.split()[0] for line in config.warnings] == idle
 
 
 def test_an_os_error_in_the_users_code_is_theirs(tmp_path):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from repertory.backends.ray.embedded import embedded_ray, shared_ray
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE, joins_a_cluster
 from repertory.backends.ray.shipping import defined_here, stage_local_code
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
 from repertory.protos.support import definitions
 from repertory.protos.support.errors import InputError
 
@@ -21,21 +21,21 @@ if TYPE_CHECKING:
 
 @contextmanager
 def connect(
-    config: Config, on_started: Callable[[], object] = lambda: None
+    setup: Setup, on_started: Callable[[], object] = lambda: None
 ) -> Iterator["RayBackend"]:
     """Leaves a connection that the caller had already made as it is.
 
     `on_started` follows `ray.init` at once, since that replaces the handler of SIGTERM.
     """
-    is_local = not joins_a_cluster(config.cluster.address)
-    packed = definitions.pack(defined_here(config))
+    is_local = not joins_a_cluster(setup.cluster.address)
+    packed = definitions.pack(defined_here(setup))
     with ExitStack() as stack:
         if is_local and (shared := os.environ.get(SHARED_RAY_VARIABLE)):
             stack.enter_context(shared_ray(shared, on_started))
         elif is_local:
-            stack.enter_context(embedded_ray(config, on_started))
+            stack.enter_context(embedded_ray(setup, on_started))
         else:
-            _join(config, stack)
+            _join(setup, stack)
             on_started()
         # No sooner, because an embedded start first sets what Ray reads as it is imported.
         from repertory.backends.ray.backend import RayBackend
@@ -43,16 +43,16 @@ def connect(
         yield stack.enter_context(closing(RayBackend(is_local, packed)))
 
 
-def _join(config: Config, stack: ExitStack) -> None:
+def _join(setup: Setup, stack: ExitStack) -> None:
     import ray
 
     if ray.is_initialized():
         return
-    options: dict[str, Any] = {"address": config.cluster.address or os.environ["RAY_ADDRESS"]}
+    options: dict[str, Any] = {"address": setup.cluster.address or os.environ["RAY_ADDRESS"]}
     # A job's own working directory already reaches every node, and Ray refuses a second.
     if "working_dir" not in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", ""):
         staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="repertory-")))
-        if stage_local_code(config, staging):
+        if stage_local_code(setup, staging):
             options["runtime_env"] = {"working_dir": str(staging)}
     stack.callback(ray.shutdown)
     try:

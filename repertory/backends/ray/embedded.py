@@ -15,7 +15,7 @@ from repertory.backends.ray.compat import (
     without_serializer_addons,
 )
 from repertory.backends.ray.launch import RAY_ENVIRONMENT, claim_launch, shielded
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
 from repertory.errors import RunFailedError
 from repertory.protos.support.heap import collector_paused
 
@@ -28,8 +28,8 @@ _MAX_PRESTARTED_WORKERS = 16
 
 
 @contextmanager
-def embedded_ray(config: Config, on_started: Callable[[], object] = lambda: None) -> Iterator[None]:
-    workers = min(config.first_actors + config.replay.shards + 2, _MAX_PRESTARTED_WORKERS)
+def embedded_ray(setup: Setup, on_started: Callable[[], object] = lambda: None) -> Iterator[None]:
+    workers = min(setup.first_actors + setup.replay.shards + 2, _MAX_PRESTARTED_WORKERS)
     with ExitStack() as stack:
         launch = stack.enter_context(closing(claim_launch()))
         with patch.dict(os.environ, launch.environment), collector_paused():

@@ -14,7 +14,7 @@ from inspect import ismodule
 from pathlib import Path
 from typing import Any
 
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
 from repertory.protos.support import definitions
 from repertory.protos.support.errors import InputError
 
@@ -23,12 +23,12 @@ MAX_BYTES = 100 * 2**20
 _LEFT_OUT = {"__pycache__", ".git", ".gitignore", ".rayignore"}
 
 
-def stage_local_code(config: Config, staging: Path) -> bool:
+def stage_local_code(setup: Setup, staging: Path) -> bool:
     """Copies the local modules that the config names, the local ones that those import, and
     `cluster.files`. Returns whether there was anything."""
-    defined = defined_here(config)
+    defined = defined_here(setup)
     entry_points = [str(getattr(each, "entry_point", "")) for each in defined.values()]
-    references = [*config.references, *entry_points]
+    references = [*setup.references, *entry_points]
     modules = [each.partition(":")[0] for each in references if ":" in each]
     if defined:
         modules += _modules_of_the_script()
@@ -38,7 +38,7 @@ def stage_local_code(config: Config, staging: Path) -> bool:
         if source and Path(source.name) not in sources:
             sources[Path(source.name)] = source
             modules += _imports(source)
-    for name in config.cluster.files:
+    for name in setup.cluster.files:
         path = Path(name)
         if path.is_absolute() or ".." in path.parts or not path.exists():
             raise InputError(f"cluster.files: {name} is not in the current directory")
@@ -57,18 +57,18 @@ def stage_local_code(config: Config, staging: Path) -> bool:
     return bool(sources)
 
 
-def defined_here(config: Config) -> dict[str, Any]:
+def defined_here(setup: Setup) -> dict[str, Any]:
     """What the config names that only this script or notebook knows: its classes and functions,
     and an id that it has registered with Gymnasium."""
-    named = (each for each in config.references if each.startswith(definitions.PREFIX))
-    found = {each: code for each in named if (code := definitions.find(each))}
+    named = (each for each in setup.references if each.startswith(definitions.PREFIX))
+    found = {each: code for each in named if (code := definitions.find(each)) is not None}
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-    if spec := registry.get(config.env.id.removeprefix(definitions.PREFIX)):
+    if spec := registry.get(setup.env.id.removeprefix(definitions.PREFIX)):
         entry_point = spec.entry_point
         if isinstance(entry_point, str):
             entry_point = definitions.find(entry_point) or entry_point
         if not str(entry_point).startswith("gymnasium."):
-            found.setdefault(config.env.id, replace(spec, entry_point=entry_point))
+            found.setdefault(setup.env.id, replace(spec, entry_point=entry_point))
     return found
 
 

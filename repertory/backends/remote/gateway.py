@@ -30,7 +30,7 @@ class Gateway(gateway_pb2_grpc.GatewayServicer):
     ) -> pb.DescribeReply:
         with self._refusing("an outside actor", context):
             self._require_a_way_in(request.protocol)
-            return pb.DescribeReply(env=self._roster.config.env.model_dump_json())
+            return pb.DescribeReply(env=self._roster.setup.env.model_dump_json())
 
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
         with self._refusing(f"an outside actor on {wire.plain(request.host)}", context):
@@ -53,7 +53,7 @@ class Gateway(gateway_pb2_grpc.GatewayServicer):
                 f"it speaks protocol version {protocol}, and the run version {wire.PROTOCOL}. "
                 "Install the same Repertory on both"
             )
-        if self._roster.config.run.inline:
+        if self._roster.setup.run.inline:
             raise InputError("an inline run keeps a fixed order, and takes no outside actors")
 
     @contextmanager

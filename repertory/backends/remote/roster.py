@@ -14,13 +14,13 @@ from typing import NamedTuple
 from repertory.actors.evaluator import Evaluation
 from repertory.backends.clock import Clock
 from repertory.backends.remote import wire
-from repertory.config.schema import Config
+from repertory.config.plan import Setup
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.data import Weights, count_bytes
 from repertory.protos.spec import Task
 from repertory.protos.support.errors import InputError
 from repertory.protos.wording import require_same_spaces
-from repertory.roles.plan import Plan
+from repertory.roles.parts import RolloutPlan
 
 logger = logging.getLogger(__name__)
 
@@ -86,9 +86,9 @@ class Job(NamedTuple):
 class Roster:
     """The driver sets `bulletin`, `job` and `wake`, and adds to `dismissed`."""
 
-    def __init__(self, config: Config, clock: Clock) -> None:
-        self.config = config
-        self.plan: Plan | None = None
+    def __init__(self, setup: Setup, clock: Clock) -> None:
+        self.setup = setup
+        self.plan: RolloutPlan | None = None
         self.bulletin = Bulletin()
         self.job: Job | None = None
         self.wake: Callable[[], None] = lambda: None
@@ -117,10 +117,10 @@ class Roster:
     def evaluators(self) -> list[Member]:
         """Those that are not stuck in a step. One with a job may be fetching its weights, and so
         may be silent for as long as a call can last."""
-        found, job, config = self.present("evaluator"), self.job, self.config
+        found, job, setup = self.present("evaluator"), self.job, self.setup
         if job and not found and not job.member.has_left:
             found = [job.member] * (self._clock.now() - job.member.heard_at < wire.CALL_TIMEOUT_S)
-        limit_s = config.actors.step_timeout_s * config.eval.envs
+        limit_s = setup.actors.step_timeout_s * setup.eval.envs
         return [member for member in found if not member.turn_s > limit_s]
 
     def settle(self, accept: Callable[[Task], None]) -> None:
@@ -250,10 +250,10 @@ class Roster:
         return member
 
 
-def _require_same_task(task: Task, plan: Plan, role: str) -> None:
+def _require_same_task(task: Task, plan: RolloutPlan, role: str) -> None:
     require_same_spaces(task.spec, plan.spec, "the run")
     if task.spec.mask != plan.spec.mask:
         own, runs = (each.mask.name if each.mask else "none" for each in (task.spec, plan.spec))
         raise InputError(f"the action mask is {own}, and that of the run is {runs}")
-    if role == "actor" and plan.config.replay.hindsight and task.goals.obstacle:
+    if role == "actor" and plan.replay.hindsight and task.goals.obstacle:
         raise InputError(f"the run relabels goals, but {wire.plain(task.goals.obstacle)}")

@@ -10,7 +10,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from repertory.actors.envs.episodes import Episode
 from repertory.actors.evaluator import Evaluation
-from repertory.config.loading import to_sections
 from repertory.learner.sizes import row_schema
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.codec import MalformedError, read_rows, write_rows
@@ -18,7 +17,7 @@ from repertory.protos.data import Rows, Weights, count_rows
 from repertory.protos.rows import Schema
 from repertory.protos.spec import MASK, Task
 from repertory.roles.messages import RolloutReport
-from repertory.roles.plan import Plan
+from repertory.roles.parts import RolloutPlan
 
 PROTOCOL = 1
 MAX_REQUEST_BYTES = 32 * 2**20
@@ -53,17 +52,19 @@ def read_task(text: str) -> Task:
         raise MalformedError(f"its spaces cannot be read: {cause}") from None
 
 
-def write_terms(plan: Plan) -> pb.Terms:
+def write_terms(plan: RolloutPlan) -> pb.Terms:
     """Without paths, addresses or keys, which are of no use elsewhere."""
-    sections = to_sections(plan.config)
-    shared = {name: sections[name] for name in ("env", "algo", "exploration")}
-    for name, keys in {
-        "run": ("seed",),
-        "actors": ("envs",),
-        "replay": ("hindsight",),
-        "eval": ("episodes", "envs", "max_episode_steps"),
-    }.items():
-        shared[name] = {key: sections[name][key] for key in keys}
+    keys = {
+        **dict.fromkeys(("env", "algo", "exploration")),
+        "run": {"seed"},
+        "actors": {"envs"},
+        "replay": {"hindsight"},
+        "learner": {"graphs"},
+        "eval": {"episodes", "envs", "max_episode_steps"},
+    }
+    shared = {
+        name: getattr(plan, name).model_dump(mode="json", include=own) for name, own in keys.items()
+    }
     config = json.dumps(shared, sort_keys=True)
     return pb.Terms(run_id=plan.run_id, config=config, spec=plan.spec.model_dump_json())
 
@@ -94,10 +95,10 @@ def write_batch(rows: Rows, report: RolloutReport) -> pb.Batch:
     return batch
 
 
-def read_batch(batch: pb.Batch, plan: Plan) -> Delivery:
+def read_batch(batch: pb.Batch, plan: RolloutPlan) -> Delivery:
     if rows := read_rows(batch.columns):
         _check_rows(rows, plan)
-    keys = plan.config.env.info_keys
+    keys = plan.env.info_keys
     episodes = [
         Episode(
             0,
@@ -133,8 +134,8 @@ def write_score(tag: int, evaluation: Evaluation) -> pb.Score:
     )
 
 
-def read_score(score: pb.Score, plan: Plan) -> Evaluation:
-    if len(score.returns) != (wanted := plan.config.eval.episodes):
+def read_score(score: pb.Score, plan: RolloutPlan) -> Evaluation:
+    if len(score.returns) != (wanted := plan.eval.episodes):
         raise MalformedError(f"an evaluation has {wanted} episodes, not {len(score.returns)}")
     has_rate = score.HasField("success_rate")
     return Evaluation(
@@ -142,7 +143,7 @@ def read_score(score: pb.Score, plan: Plan) -> Evaluation:
         score.env_steps,
         score.capped_episodes,
         success_rate=_figure(score.success_rate, "a success rate", 0, 1) if has_rate else None,
-        info=_reported(score.info, plan.config.env.info_keys),
+        info=_reported(score.info, plan.env.info_keys),
         saturation=_figure(score.saturation, "saturation", 0, 1),
     )
 
@@ -161,9 +162,9 @@ def _reported(info: Mapping[str, float], keys: Collection[str]) -> dict[str, flo
     return {key: _figure(info[key], f"info[{key!r}]") for key in keys if key in info}
 
 
-def _check_rows(rows: Rows, plan: Plan) -> None:
+def _check_rows(rows: Rows, plan: RolloutPlan) -> None:
     """The learner indexes by choices and counts, so one out of range must never reach it."""
-    algo, actions = plan.config.algorithm, plan.spec.actions
+    algo, actions = plan.algo, plan.spec.actions
     found, wanted = Schema.of(rows), row_schema(plan.spec, algo)
     if not found.matches(wanted):
         raise MalformedError(f"its rows have the columns {plain(str(found))}, not {wanted}")

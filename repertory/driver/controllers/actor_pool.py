@@ -17,14 +17,14 @@ PENDING_AFTER_S = 3.0
 
 
 class ActorPool:
-    """Keeps as many slots as the config, `repertory scale` or the autoscaler asks for."""
+    """Keeps as many slots as the plan, `repertory scale` or the autoscaler asks for."""
 
     def __init__(self, run: Run, supervisor: Supervisor) -> None:
         self._run = run
         self._supervisor = supervisor
         self._slots: dict[Slot[ActorRole], None] = {}
         self._autoscaler: Autoscaler | None = None
-        self.wanted = run.config.first_actors
+        self.wanted = run.setup.first_actors
 
     @property
     def size(self) -> int:
@@ -36,9 +36,9 @@ class ActorPool:
         return len(self._supervisor.having("actor", State.WORKING))
 
     def resize(self) -> None:
-        if self._run.config.is_remote:
+        if self._run.setup.is_remote:
             return
-        settings, commanded = self._run.config.actors, self._run.commands.actors
+        settings, commanded = self._run.setup.actors, self._run.commands.actors
         if (count := settings.count if commanded is None else commanded) != "auto":
             self._autoscaler, self.wanted = None, count
         elif self._autoscaler is None:

@@ -72,7 +72,7 @@ class ActorController:
         self._least_grants = self._orders = self._turns = 0
         self._heard_at = 0.0
         self._has_measured_memory = not fleet.backend.is_local
-        self.blockages = Blockages(stall_limit(run.config.cluster))
+        self.blockages = Blockages(stall_limit(run.plan.cluster))
         # Sums over the actors.
         self.granted = self.unstored_rows = 0
         fleet.supervisor.watch("actor", self._forget)
@@ -94,7 +94,7 @@ class ActorController:
 
     def waits(self) -> Iterator[Wait]:
         yield from self.blockages.oldest()
-        if not self._pool.wanted and (self._outside.actors or self._run.config.is_remote):
+        if not self._pool.wanted and (self._outside.actors or self._run.plan.is_remote):
             yield from self._outside.waits()
         elif not self._pool.wanted:
             yield Wait("actors", self._heard_at, "the run is scaled to 0")
@@ -110,7 +110,7 @@ class ActorController:
             self._actors[slot], self._idle[slot] = _Actor(MIN_GRANT), None
             self._least_grants += MIN_GRANT
 
-        plan = self._run.plan
+        plan = self._run.parts.rollout
         self._supervisor.start(slot, lambda Role: Role(plan, slot.index, slot.life), started)
 
     def _forget(self, slot: ActorSlot) -> None:
@@ -177,7 +177,7 @@ class ActorController:
         self._supervisor.call(
             slot,
             lambda role: role.run(order, weights),
-            step_deadline(run.config.actors, turn_s),
+            step_deadline(run.plan.actors, turn_s),
             partial(self._hear, slot, grant),
         )
 
@@ -231,7 +231,7 @@ class ActorController:
         actor.steps_per_s = report.env_steps / report.elapsed_s
         # Small orders waste calls, unless the environment is so slow that they fill a turn.
         two_turns = 2 * self._turn_s * actor.steps_per_s
-        least = math.ceil(min(MIN_GRANT, max(two_turns, self._run.config.actors.envs)))
+        least = math.ceil(min(MIN_GRANT, max(two_turns, self._run.plan.actors.envs)))
         self._least_grants += least - actor.least_grant
         actor.least_grant = least
         if not self._has_measured_memory and actor.productive_s > MEASURE_MEMORY_AFTER_S:

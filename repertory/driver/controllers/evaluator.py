@@ -39,7 +39,9 @@ class EvaluatorController:
         self._current: Version | None = None
         self._began_at = 0.0
         self._is_closing = False
-        self._jobs = run.plan.invocation << 32  # So that a late score fits no job of a resume.
+        self._jobs = (
+            run.parts.rollout.invocation << 32
+        )  # So that a late score fits no job of a resume.
         self._last: Version | None = None
         fleet.supervisor.watch("evaluator", self._forget)
 
@@ -58,7 +60,7 @@ class EvaluatorController:
         return bool(self._slot or self._run.roster.evaluators())
 
     def advance(self) -> None:
-        slot, plan, outside = self._slot, self._run.plan, self._run.roster.evaluators()
+        slot, plan, outside = self._slot, self._run.parts.rollout, self._run.roster.evaluators()
         if slot and slot.state is State.EMPTY:
             self._supervisor.start(slot, lambda Role: Role(plan, slot.life))
         self._follow_job(outside)
@@ -123,7 +125,7 @@ class EvaluatorController:
         self._supervisor.call(
             self._slot,
             lambda evaluator: evaluator.run(new_weights, TURN_S),
-            step_deadline(self._run.config.actors, TURN_S),
+            step_deadline(self._run.plan.actors, TURN_S),
             partial(self._hear, version),
         )
 

@@ -30,7 +30,7 @@ class LearnerController:
         self._slot = fleet.learner
         self._placement = fleet.placement
         self._shards = shards
-        self.blockages = Blockages(stall_limit(run.config.cluster))
+        self.blockages = Blockages(stall_limit(run.plan.cluster))
         self._forget(fleet.learner)
         fleet.supervisor.watch("learner", self._forget)
 
@@ -64,7 +64,7 @@ class LearnerController:
 
     def waits(self) -> Iterator[Wait]:
         yield from self.blockages.oldest()
-        turn_s = self._run.config.learner.publish_every_s
+        turn_s = self._run.plan.learner.publish_every_s
         if self._orders and self._supervisor.now - self._slot.heard_at > turn_s + SHOW_AFTER_S:
             yield Wait("the learner's update", self._slot.heard_at)
 
@@ -84,7 +84,7 @@ class LearnerController:
                 )
 
     def _start(self) -> None:
-        slot, plan, weights = self._slot, self._run.plan, self._run.weights
+        slot, plan, weights = self._slot, self._run.parts.learner, self._run.weights
         assert slot.identity
         on_gpu = self._placement.learner_on_gpu
         rows_to_come = self._shards.rows_to_come(slot.identity.node)
@@ -101,10 +101,10 @@ class LearnerController:
         most = 2 * limiter.turn_updates + _SPARE_UPDATES
         grant = math.floor(max(0, min(allowed - self._granted, most)))
         if (snapshot := run.weights.asks_for_snapshot()) or grant:
-            turn_s = run.config.learner.publish_every_s
+            turn_s = run.plan.learner.publish_every_s
             shards, share_left = self._shards.in_service, run.stop_rule.share_left()
             order = LearningOrder(grant, snapshot, shards, turn_s, share_left)
-            self._order(order, step_deadline(run.config.actors, turn_s))
+            self._order(order, step_deadline(run.plan.actors, turn_s))
 
     def _order(self, order: LearningOrder, deadline: Deadline) -> None:
         self._orders += 1

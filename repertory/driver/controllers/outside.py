@@ -47,7 +47,7 @@ class OutsideController:
         self._supervisor = fleet.supervisor
         self._pool = fleet.pool
         self._shards = shards
-        self._writer = ReplayWriter(shards.links, origin=run.plan.row_origin)
+        self._writer = ReplayWriter(shards.links, origin=run.parts.rollout.row_origin)
         self._paces: dict[Member, _Pace] = {}
         self._stepped_at = fleet.supervisor.now
         # Those that are present, with the one that has waited longest first.
@@ -92,7 +92,7 @@ class OutsideController:
 
     def top_up(self, paced: float, left: float, own_turns: int, own_waiting: int) -> None:
         """Shares out what pacing and the budget leave, by turns with the run's own actors."""
-        granted, rows_per_env_step = self.granted, self._run.config.rows_per_env_step
+        granted, rows_per_env_step = self.granted, self._run.plan.rows_per_env_step
         room = min(paced, left) - granted
         for member in list(self.actors):
             pace = self._paces[member]
@@ -159,7 +159,7 @@ def _cover_s(member: Member) -> float:
 
 def absence(run: Run, what: str, since: float, now: float) -> Wait:
     """The wait of a run that has only outside actors. Past its limit, the run fails."""
-    limit = Deadline(run.config.actors.absence_timeout_s, "actors.absence_timeout_s")
+    limit = Deadline(run.setup.actors.absence_timeout_s, "actors.absence_timeout_s")
     if limit.is_missed(now - since):
         raise RunFailedError(f"the run waited {limit} for {what}")
     return Wait(what, since)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from repertory.backends.clock import Jobs
-from repertory.config.origin import require_same_origin
 from repertory.driver.calls import Deadline
 from repertory.driver.controllers.shard_polls import ShardPolls
 from repertory.driver.fleet import Fleet
@@ -16,8 +15,10 @@ from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State
 from repertory.errors import RunFailedError
+from repertory.memory import require_room_for_shards
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import is_wildcard
+from repertory.replay_origin import require_same_origin
 from repertory.replay_server.client.links import RemoteLink, ShardUnavailableError
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class ShardController:
         self._backend = backend
         self._supervisor = supervisor
         self._slots = slots
-        self._standalone = run.config.replay.addresses
+        self._standalone = run.plan.replay.addresses
         self._restores: dict[Slot[ShardRole], _Restore] = {}
         self._restored_rows: dict[int, int] = {}
         self._cut_off_since: dict[str, float] = {}
@@ -83,7 +84,7 @@ class ShardController:
 
     def rows_to_come(self, node: str) -> int:
         """How many more rows the shards that are on this node, or may yet be, will take."""
-        capacity = self._run.config.replay.shard_capacity
+        capacity = self._run.plan.replay.shard_capacity
         beside = (s.index for s in self._slots if not s.identity or s.identity.node == node)
         return sum(capacity - (s.size if (s := self._polls.stats[i]) else 0) for i in beside)
 
@@ -116,10 +117,10 @@ class ShardController:
     def _start(self, slot: "Slot[ShardRole]") -> None:
         identity = slot.identity
         assert identity
-        plan, host = self._run.plan, self._run.config.cluster.host
+        plan, host = self._run.parts.shard, self._run.plan.cluster.host
         if slot.life == 0:
             nodes = Counter(other.identity.node for other in self._slots if other.identity)
-            plan.require_replay_memory(nodes[identity.node], identity.available_bytes)
+            require_room_for_shards(self._run.plan, nodes[identity.node], identity.available_bytes)
         # One address can belong to only one node.
         if not host or not (
             is_wildcard(host) or identity.node == self._backend.cluster().driver_node
@@ -189,16 +190,16 @@ class ShardController:
                     self._supervisor.fail(slot, f"its server was silent for {limit}: {error}")
 
     def _check_standalone(self) -> None:
-        config = self._run.config
+        plan = self._run.plan
         answers = {shard: stats for shard, stats in self._polls.stats.items() if stats}
         for shard, stats in answers.items():
-            require_same_origin(self._standalone[shard], stats, self._run.plan.row_origin)
-            if stats.prioritized != config.replay.prioritized:
+            require_same_origin(self._standalone[shard], stats, self._run.parts.rollout.row_origin)
+            if stats.prioritized != plan.replay.prioritized:
                 raise InputError(
                     "replay.prioritized must match the --prioritized of every replay-server"
                 )
         capacity = sum(stats.capacity for stats in answers.values())
-        if len(answers) == len(self.links) and capacity < config.replay.warmup_rows:
+        if len(answers) == len(self.links) and capacity < plan.replay.warmup_rows:
             raise InputError(
                 "replay.warmup_rows is above the capacity of the shards at replay.addresses"
             )
@@ -208,7 +209,7 @@ class ShardController:
         self._check_standalone_silence()
 
     def _check_standalone_silence(self) -> None:
-        settings, ping = self._run.config.cluster, self._supervisor.ping
+        settings, ping = self._run.plan.cluster, self._supervisor.ping
         patient = Deadline(settings.replacement_timeout_s, "cluster.replacement_timeout_s")
         limit = patient if self._has_opened else ping
         errors = {i: link.last_error or f"shard {link.address}" for i, link in self.links.items()}

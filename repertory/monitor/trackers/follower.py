@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from repertory.config import yaml_text
+from repertory.config.files import read_config
 from repertory.monitor.trackers.clients import CLIENTS, Client, Tracked
 from repertory.monitor.trackers.sink import LAST_WAIT_S, position_file, sent_bytes
 from repertory.store.directory import RunDirectory, write_atomically
@@ -22,7 +22,7 @@ from repertory.store.journal import parse_records
 SEND_EVERY_S, RETRY_AFTER_S = 2.0, 5.0
 RECORDS_AT_ONCE = 50
 # They say nothing of learning, and may hold credentials.
-_PRIVATE_SECTIONS = ("format", "cluster", "checkpoint", "metrics")
+_PRIVATE_SECTIONS = ("cluster.", "checkpoint.", "metrics.")
 
 
 class Follower:
@@ -54,13 +54,8 @@ class Follower:
             self._has_ended.wait(SEND_EVERY_S)
 
     def _tracked(self) -> Tracked:
-        sections = yaml_text.read_file(self._directory.config)
-        settings = {
-            f"{name}.{key}": value
-            for name, values in sections.items()
-            if name not in _PRIVATE_SECTIONS
-            for key, value in values.items()
-        }
+        values = read_config(self._directory.config).values
+        settings = {key: v for key, v in values.items() if not key.startswith(_PRIVATE_SECTIONS)}
         return Tracked(self._directory, str(self._directory.contents().identity()), settings)
 
     def _send_some(self, client: Client) -> bool:

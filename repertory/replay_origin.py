@@ -4,35 +4,37 @@ import hashlib
 import json
 from typing import Any
 
-from repertory.config.schema import Config
+from repertory.config.plan import Plan
 from repertory.learner.sizes import sequence_layout
 from repertory.protos.replay_pb2 import ShardStats
-from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
-from repertory.protos.support.settings import ReturnSettings
+from repertory.protos.support.settings import Fixed, ReturnSettings, Trait, having, marks
 from repertory.replay_server.origin import DIGEST_PREFIX, Origin, conflict
 
 _MAX_SHOWN_CHARACTERS = 100
-# Arguments may hold passwords.
-_NEVER_SHOWN = ("env.kwargs", "env.wrappers")
-# A time limit changes which rows are seen, as exploration does, but not what they mean.
-_LEAVE_ROWS_ALONE = {"max_episode_steps", "info_keys", "one_per_process"}
 
 
-def row_origin(config: Config, spec: EnvSpec, run_id: str = "") -> str:
+def row_origin(plan: Plan, run_id: str = "") -> str:
     """The origin that a run gives its inserts: a few hundred characters, whatever the config.
 
     `run_id` is the identity that the run keeps across resumes. With it, a run that is resumed with
     other `env.kwargs` or wrappers is still let into the shards that it filled.
     """
-    env = config.env.model_dump(mode="json", exclude_defaults=True, exclude=_LEAVE_ROWS_ALONE)
+    kind, spec = type(plan.env), plan.spec
+    # A time limit changes which transitions are seen, as exploration does, but not what they mean.
+    secrets = having(kind, Trait.SECRET)
+    env = plan.env.model_dump(
+        mode="json", exclude_defaults=True, include={*marks(kind, Fixed), *secrets}
+    )
     values = {f"env.{key}": value for key, value in env.items()}
-    values |= {f"algo.{key}": getattr(config.algorithm, key) for key in ReturnSettings.model_fields}
-    if layout := sequence_layout(spec, config.algorithm):
+    values |= {f"algo.{key}": getattr(plan.algo, key) for key in ReturnSettings.model_fields}
+    if layout := sequence_layout(spec, plan.algo):
         values["algo.memory"] = layout._asdict()
     spaces = spec.model_dump(mode="json", exclude_defaults=True)
     values |= {"the observation space": spaces["leaves"], "the action space": spaces["actions"]}
-    settings = {key: _abridge(value, key in _NEVER_SHOWN) for key, value in values.items()}
+    settings = {
+        key: _abridge(value, key.removeprefix("env.") in secrets) for key, value in values.items()
+    }
     return Origin(run_id, settings).text()
 
 

@@ -1,0 +1,121 @@
+"""The plan of a run: every setting, resolved once and frozen."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings
+from repertory.config import sections
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.sizes import frame_sharing, row_schema
+from repertory.protos.rows import stride_of
+from repertory.protos.spec import EnvSpec
+from repertory.replay_server.storage import stored_row_bytes
+from repertory.store.changes import Change
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """Some of a plan's settings."""
+
+    run: sections.RunSection
+
+    @classmethod
+    def of(cls, whole: Any, **more: Any) -> Self:
+        """Takes each of its fields from `more`, or else from the larger part `whole`."""
+        names = (field.name for field in fields(cls) if field.name not in more)
+        return cls(**{name: getattr(whole, name) for name in names}, **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers(Part):
+    """The workers of a run."""
+
+    actors: sections.ActorsSection
+    learner: sections.LearnerSection
+    eval: sections.EvalSection
+    # Whether only outside actors have environments.
+    is_remote: bool
+
+    @property
+    def first_actors(self) -> int:
+        """How many of its own the run starts with."""
+        return 0 if self.is_remote else self.actors.first_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(Workers):
+    """What a run needs in order to start the worker that looks at the task. It holds nothing that
+    is fitted to the task, so the plan that follows agrees with it."""
+
+    env: EnvSettings
+    replay: sections.ShardsSection
+    checkpoint: sections.CheckpointSection
+    cluster: sections.ClusterSection
+    metrics: sections.MetricsSection
+    # `auto` until the actions have picked one.
+    algorithm_name: str
+    is_paced: bool
+    # Whatever may name the user's own code.
+    references: tuple[str, ...]
+
+    @staticmethod
+    def facts(built: dict[str, Any]) -> dict[str, Any]:
+        """The fields that follow from the sections."""
+        algo, env = built["algo"], built["env"]
+        networks = (getattr(algo, key, None) for key in ("name", "policy", "critic"))
+        return {
+            "algorithm_name": algo.name,
+            "is_paced": built["pacing"].samples_per_insert is not None,
+            "is_remote": env.id == REMOTE,
+            "references": (*env.references, *filter(None, networks)),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(Workers):
+    """How the task is learned."""
+
+    spec: EnvSpec
+    algo: AlgorithmSettings
+    exploration: ExplorationSettings
+    replay: sections.ReplaySection
+
+    @property
+    def rows_per_env_step(self) -> float:
+        """On average, once the transitions that wait for an episode's end have come."""
+        if self.algo.has_memory:
+            return 1 / stride_of(self.algo.sequence_length)
+        return 1 + (self.replay.hindsight or 0)
+
+    @property
+    def stored_row_bytes(self) -> int:
+        return transition_bytes(self.spec, self.algo, self.replay.prioritized)
+
+    @property
+    def demo_batch_rows(self) -> int:
+        """How many of a batch's transitions are demonstrations."""
+        size, replay = self.algo.batch_size, self.replay
+        return min(max(round(size * replay.demo_share), 1), size - 1) if replay.demos else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Workload, Setup):
+    """Every setting of a run, and what the run has to say of them."""
+
+    replay: sections.ReplaySection
+    pacing: sections.PacingSection
+    # The content of `config.yaml`.
+    text: str
+    # For the start of the run: what was fitted and from what, and what has no effect.
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    changes: dict[str, Change]
+
+    @property
+    def changes_returns(self) -> bool:
+        return any(change.shapes_returns for change in self.changes.values())
+
+
+def transition_bytes(spec: EnvSpec, algo: AlgorithmSettings, prioritized: bool) -> int:
+    """An estimate of what one transition, or one sequence, takes in a shard."""
+    return stored_row_bytes(row_schema(spec, algo).blank(0), frame_sharing(spec, algo), prioritized)

@@ -1,0 +1,360 @@
+"""The defaults that follow from other settings, the task and the machine: a formula for each.
+
+A formula reads values, never whether they were given, so giving a default's own value changes
+nothing. None leaves the algorithm's default. No formula knows an environment's name.
+docs/algorithms.md gives the reasons.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from repertory.config.plan import transition_bytes
+from repertory.learner.settings import (
+    CriticSettings,
+    DQNSettings,
+    EntropySettings,
+    SACSettings,
+)
+from repertory.protos.rows import stride_of
+from repertory.protos.spec import VECTOR, Leaf, Task
+
+# What a formula is given: `s.algo.lr` and every other setting, `s.task` with the `facts` below,
+# `s.machine`, `s.spec`, the algorithm's `s.family` and class `s.Settings`, and `s.default`.
+Inputs = Any
+
+MIN_CAMERA_SIDE = 48
+FINAL_LR_SHARE = 0.1
+# An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
+HORIZONS = 5
+MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
+FEW_ACTIONS, LONG_EPISODE, NARROW_OBS = 2, 500, 32
+HINDSIGHT_GOALS = 4
+RECENT_ROWS = 15_000
+CPU_BATCH, GPU_BATCH = 128, 1024
+FINAL_EPSILON = 0.05
+ACTOR_CRITICS = ("sac", "td3", "ddpg")
+
+
+class Formula(NamedTuple):
+    compute: Callable[[Inputs], Any]
+    # Whether it is a choice for the task, which `run.defaults: plain` and a resume leave out.
+    is_tuning: bool
+    # Whether null asks for it, where otherwise null is a value like any other.
+    fills_null: bool = False
+
+
+FORMULAS: dict[str, Formula] = {}
+
+
+def always(*keys: str, fills_null: bool = False) -> Callable[[Callable[[Inputs], Any]], None]:
+    return lambda compute: FORMULAS.update(dict.fromkeys(keys, Formula(compute, False, fills_null)))
+
+
+def tuned(key: str) -> Callable[[Callable[[Inputs], Any]], None]:
+    return lambda compute: FORMULAS.update({key: Formula(compute, True)})
+
+
+def facts(task: Task) -> dict[str, Any]:
+    """All that formulas know of a task."""
+    spec = task.spec
+    images = spec.images.values()
+    return {
+        "episode_steps": task.episode_steps,
+        "actions": spec.actions.size,
+        "observed_numbers": spec.critic_shapes.get(VECTOR, (0,))[0],
+        "images": len(images),
+        "policy_images": len(spec.seen.images),
+        "image_side": min((min(leaf.planes[1:]) for leaf in images), default=0),
+        "camera": all(map(_is_from_a_camera, images)),
+        "goals": not task.goals.obstacle,
+    }
+
+
+def _is_from_a_camera(image: Leaf) -> bool:
+    """Boards, grids and windows of time are smaller, or are not bytes in three colours."""
+    channels, *sides = image.planes
+    is_rgb = (channels, image.dtype, image.peak) == (3, "uint8", 255)
+    return is_rgb and min(sides) >= MIN_CAMERA_SIDE
+
+
+# Kinds of run.
+
+
+def has_critic(s: Inputs) -> bool:
+    return issubclass(s.Settings, CriticSettings)
+
+
+def has_own_networks(s: Inputs) -> bool:
+    return bool(s.algo.policy or (has_critic(s) and s.algo.critic))
+
+
+def on_gpu(s: Inputs) -> bool:
+    return bool(s.machine.has_gpu and s.learner.device != "cpu")
+
+
+def is_sample_efficient(s: Inputs) -> bool:
+    return bool(s.run.defaults == "sample-efficient")
+
+
+def _is_sac_on_long_episodes(s: Inputs) -> bool:
+    return issubclass(s.Settings, SACSettings) and (s.task.episode_steps or 0) >= LONG_EPISODE
+
+
+def has_small_steps(s: Inputs) -> bool:
+    """One step changes little, so actions are explored and judged over several."""
+    return _is_sac_on_long_episodes(s) and s.task.actions <= FEW_ACTIONS
+
+
+def is_locomotion(s: Inputs) -> bool:
+    """Many actions over long episodes, with cheap transitions that are drawn uniformly."""
+    if not _is_sac_on_long_episodes(s) or s.task.actions <= FEW_ACTIONS:
+        return False
+    is_expensive = is_sample_efficient(s) or s.task.images or s.algo.has_memory
+    return not (is_expensive or s.replay.prioritized or s.replay.hindsight or s.replay.demos)
+
+
+def is_small_body(s: Inputs) -> bool:
+    """With bounded critics or a low temperature, it often settles for moving on its back."""
+    return is_locomotion(s) and s.task.observed_numbers <= NARROW_OBS
+
+
+def hindsight_obstacle(s: Inputs) -> str | None:
+    if s.algo.standardize_rewards:
+        return "it cannot go with algo.standardize_rewards"
+    if s.algo.has_memory:
+        return "it cannot go with algo.memory, whose stored states are of the real goal"
+    return None
+
+
+# Environments.
+
+
+@always("env.frame_stack")
+def _(s: Inputs) -> Any:
+    return 3 if s.env.pixels else None
+
+
+@always("actors.envs", "eval.envs")
+def _(s: Inputs) -> Any:
+    return 1 if s.env.one_per_process else None
+
+
+# Exploration.
+
+
+@always("exploration.kind")
+def _(s: Inputs) -> Any:
+    if issubclass(s.Settings, DQNSettings):
+        return "epsilon"
+    return "none" if issubclass(s.Settings, EntropySettings) else None
+
+
+@always("exploration.scale")
+def _(s: Inputs) -> Any:
+    if s.exploration.kind == "none":
+        return 0
+    if not issubclass(s.Settings, DQNSettings):
+        return s.default
+    if s.algo.noisy:
+        return 0
+    # Trained networks are past the part of the schedule that is for random ones.
+    final = s.exploration.final_scale if s.run.init_from else None
+    return 1 if final is None else final
+
+
+@always("exploration.final_scale")
+def _(s: Inputs) -> Any:
+    is_decaying = issubclass(s.Settings, DQNSettings) and not s.algo.noisy
+    return FINAL_EPSILON if is_decaying and s.exploration.kind != "none" else None
+
+
+@tuned("exploration.hold_steps")
+def _(s: Inputs) -> Any:
+    return 16 if has_small_steps(s) else None
+
+
+@tuned("algo.temperature")
+def _(s: Inputs) -> Any:
+    return 0.2 if is_small_body(s) and s.algo.learn_temperature and s.algo.scale_rewards else None
+
+
+@tuned("algo.target_entropy")
+def _(s: Inputs) -> Any:
+    return -s.task.actions / 2 if issubclass(s.Settings, SACSettings) else None
+
+
+@tuned("algo.min_temperature")
+def _(s: Inputs) -> Any:
+    if not (has_small_steps(s) and s.algo.learn_temperature and s.algo.scale_rewards):
+        return None
+    # A floor would keep the policy from a lower entropy that the user asks for.
+    target = s.algo.target_entropy
+    is_thwarted = target is None or target < -s.task.actions / 2
+    return None if is_thwarted else min(0.02, 0.4 * s.algo.temperature)
+
+
+# Returns.
+
+
+@tuned("algo.gamma")
+def _(s: Inputs) -> Any:
+    if "v_min" in s.Settings.model_fields and (s.algo.v_min, s.algo.v_max) != (None, None):
+        return None  # The user's support is for the discount that they know.
+    if has_small_steps(s) or (is_locomotion(s) and not is_small_body(s)):
+        return 0.99
+    if steps := s.task.episode_steps:
+        return min(max(1 - HORIZONS / steps, MIN_GAMMA), MAX_GAMMA)
+    # Where each step costs, a long horizon makes a crash pay.
+    return MIN_GAMMA if s.replay.hindsight else None
+
+
+@tuned("algo.n_step")
+def _(s: Inputs) -> Any:
+    if s.replay.hindsight:
+        return 1
+    return 8 if has_small_steps(s) else {"sac": 2, "ddpg": 3, "dqn": 3}.get(s.family)
+
+
+# Networks.
+
+
+@tuned("algo.hidden")
+def _(s: Inputs) -> Any:
+    if s.algo.policy:
+        return None
+    if on_gpu(s):
+        return 256, 256
+    # Values turn on fine differences between a state and a goal.
+    return (128, 128, 128) if has_critic(s) and s.replay.hindsight else None
+
+
+@tuned("algo.critic_hidden")
+def _(s: Inputs) -> Any:
+    if s.algo.critic or not (on_gpu(s) or is_sample_efficient(s)):
+        return None
+    width = min(2 * max(s.algo.hidden), 512 if on_gpu(s) else 256)
+    return (width, width) if width > max(s.algo.hidden) else None
+
+
+@tuned("algo.layer_norm")
+def _(s: Inputs) -> Any:
+    is_wanted = s.replay.hindsight if has_critic(s) else s.family == "dqn" or s.replay.demos
+    return True if is_wanted and not s.algo.policy else None
+
+
+@tuned("algo.critic_layer_norm")
+def _(s: Inputs) -> Any:
+    if s.algo.critic or is_small_body(s):
+        return None
+    # With demonstrations, values would run away on actions that they never show.
+    return True if s.family in ACTOR_CRITICS or is_sample_efficient(s) or s.replay.demos else None
+
+
+@tuned("algo.atoms")
+def _(s: Inputs) -> Any:
+    if s.family not in ACTOR_CRITICS or s.algo.critic or s.algo.loss != "mse":
+        return None
+    return None if s.replay.hindsight or is_small_body(s) else 51
+
+
+@tuned("algo.double")
+def _(s: Inputs) -> Any:
+    return True if s.family == "dqn" else None
+
+
+# Observations.
+
+
+@tuned("algo.sparse_obs")
+def _(s: Inputs) -> Any:
+    return s.algo.normalize_obs or None
+
+
+@tuned("algo.center_images")
+def _(s: Inputs) -> Any:
+    return True if s.task.images and s.algo.normalize_obs and not has_own_networks(s) else None
+
+
+@tuned("algo.shared_encoder")
+def _(s: Inputs) -> Any:
+    return True if s.task.policy_images and not has_own_networks(s) else None
+
+
+@tuned("algo.random_shift")
+def _(s: Inputs) -> Any:
+    is_a_picture = s.task.images and (s.env.pixels or s.task.camera)
+    return max(1, s.task.image_side // 20) if is_a_picture else None
+
+
+# Updates.
+
+
+@tuned("algo.final_lr")
+def _(s: Inputs) -> Any:
+    return s.algo.lr * FINAL_LR_SHARE
+
+
+@tuned("algo.policy_period")
+def _(s: Inputs) -> Any:
+    return 2 if s.family in ACTOR_CRITICS else None
+
+
+@always("algo.batch_size")
+def _(s: Inputs) -> Any:
+    if s.algo.has_memory:  # A sequence is many steps.
+        return 16
+    if not s.is_tuned:
+        return None
+    if on_gpu(s):  # There an update's time goes to launching kernels, almost whatever their size.
+        return 256 if s.task.images else GPU_BATCH
+    if s.task.images:
+        return 64
+    return CPU_BATCH if s.family in ACTOR_CRITICS else None
+
+
+@tuned("pacing.samples_per_insert")
+def _(s: Inputs) -> Any:
+    if is_sample_efficient(s):
+        return 256, 512
+    if s.replay.hindsight:
+        return 4, 64
+    # Convolutions make a transition expensive to learn from, so fresh ones are the better buy.
+    return (8, 256) if s.task.images else None
+
+
+# The replay buffer.
+
+
+@always("replay.hindsight", fills_null=True)
+def _(s: Inputs) -> Any:
+    return HINDSIGHT_GOALS if s.task.goals and not hindsight_obstacle(s) else 0
+
+
+@tuned("replay.recent_rows")
+def _(s: Inputs) -> Any:
+    if not is_locomotion(s):
+        return None
+    # A transition stays among the newest for as many updates on either machine.
+    return RECENT_ROWS * (GPU_BATCH // CPU_BATCH if on_gpu(s) else 1)
+
+
+@always("replay.warmup_rows")
+def _(s: Inputs) -> Any:
+    if s.algo.has_memory:
+        return math.ceil(s.default / stride_of(s.algo.sequence_length))
+    return 2000 if s.is_tuned and is_sample_efficient(s) else None
+
+
+@always("replay.capacity")
+def _(s: Inputs) -> Any:
+    rows = s.default
+    if s.algo.has_memory:
+        rows = max(math.ceil(rows / stride_of(s.algo.sequence_length)), s.replay.warmup_rows)
+    if s.is_tuned and s.machine.free_bytes is not None and not s.replay.addresses:
+        # The shards take at most a third of the free memory, and the learner's copy as much.
+        each = transition_bytes(s.spec, s.algo, s.replay.prioritized)
+        if (fitting := int(s.machine.free_bytes / 3 / each)) < rows:
+            # Rounded down to one digit, so that runs on one machine agree.
+            rows = max(fitting - fitting % 10 ** (len(str(fitting)) - 1), s.replay.warmup_rows)
+    return None if rows == s.default else rows

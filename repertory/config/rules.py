@@ -1,0 +1,144 @@
+"""What a plan may be: which settings go together, fit the task, and may change on resume."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from repertory.actors.settings import REMOTE
+from repertory.config.layers import Layer
+from repertory.config.plan import Plan
+from repertory.config.recipe import hindsight_obstacle
+from repertory.config.sections import SECTIONS
+from repertory.learner.algorithms import ALGORITHMS, find_entry
+from repertory.protos.spec import Task
+from repertory.protos.support.definitions import PREFIX
+from repertory.protos.support.errors import InputError
+from repertory.protos.support.settings import Fixed, IdleWhen, Section, Trait, marks
+from repertory.store.changes import Change
+
+# Whether a setting, by its section and key, is the user's.
+IsGiven = Callable[[str, str], bool]
+
+_NOISES_FOR_DISCRETE = ("epsilon", "none")
+
+
+def check_together(s: Any) -> None:
+    """`s` has the sections as attributes. Each has checked itself."""
+    is_remote = s.env.id == REMOTE
+    if s.actors.count == "auto" and (s.run.inline or not s.pacing.samples_per_insert):
+        raise InputError("actors.count auto needs Ray and a pacing.samples_per_insert to follow")
+    if s.run.inline and (s.cluster.address or s.replay.addresses):
+        raise InputError("an inline run cannot use cluster.address or replay.addresses")
+    if is_remote and (s.run.inline or s.eval.video_every_s):
+        cause = "--inline" if s.run.inline else "eval.video_every_s"
+        raise InputError(f"--env remote cannot go with {cause}, which needs an environment here")
+    if s.replay.demos and getattr(s.algo, "batch_size", None) == 1:
+        raise InputError("replay.demos needs an algo.batch_size of at least 2")
+    if s.run.resume and s.run.dir is None:
+        raise InputError("--resume needs --run-dir")
+    second_copies = {
+        "--inline": s.run.inline,
+        "actors.envs above 1": s.actors.envs > 1,
+        "eval.envs above 1": s.eval.envs > 1,
+        "eval.video_every_s": s.eval.video_every_s,
+    }
+    for cause in filter(second_copies.get, second_copies) if s.env.one_per_process else ():
+        raise InputError(f"env.one_per_process cannot go with {cause}, which needs a second copy")
+
+
+def check_task(plan: Plan, task: Task) -> None:
+    spec, name = plan.spec, plan.algo.name
+    entries = ALGORITHMS | {name: find_entry(name)}
+    fitting = [each for each, entry in entries.items() if entry.fits(spec)]
+    if name not in fitting and entries[name].fits(spec.for_policy()):
+        raise InputError(
+            f"env.critic_only needs a critic apart from the policy, and {name} has none. These "
+            f"do: {', '.join(fitting)}"
+        )
+    if plan.algo.has_memory and spec.critic_only.leaves:
+        raise InputError(
+            "algo.memory cannot go with env.critic_only: the critic trains the memory, and would "
+            "have no need of it"
+        )
+    misfit = f"does not fit the {spec.actions.kind} actions of {plan.env.id}. These do:"
+    if name not in fitting:
+        raise InputError(f"algo.name {name} {misfit} {', '.join(fitting)}")
+    if spec.actions.kind == "discrete" and plan.exploration.kind not in _NOISES_FOR_DISCRETE:
+        kinds = ", ".join(_NOISES_FOR_DISCRETE)
+        raise InputError(f"exploration.kind {plan.exploration.kind} {misfit} {kinds}")
+    if plan.replay.hindsight and (obstacle := task.goals.obstacle or hindsight_obstacle(plan)):
+        raise InputError(f"replay.hindsight is {plan.replay.hindsight}, but {obstacle}")
+
+
+def warnings(plan: Plan, task: Task, is_chosen: IsGiven) -> Iterator[str]:
+    obstacle = task.goals.obstacle or hindsight_obstacle(plan)
+    if task.goals.exist and obstacle and not is_chosen("replay", "hindsight"):
+        yield f"Hindsight replay is off: {obstacle}"
+    for name in SECTIONS:
+        for key, idle in marks(type(getattr(plan, name)), IdleWhen).items():
+            if is_chosen(name, key) and idle.holds(plan):
+                yield f"{name}.{key} has no effect, since {idle.condition}"
+
+
+def check_resume(replaced: Layer, built: dict[str, Any]) -> None:
+    """`replaced` has the run's own values of the settings that may differ."""
+    for name, section in built.items():
+        for key, fixed, old, new in _fixed_differences(replaced[name], section):
+            check_unchanged(f"{name}.{key}", old, new, fixed)
+
+
+def check_unchanged(key: str, old: Any, new: Any, fixed: Fixed) -> None:
+    # Code from a script or notebook is not stored, so whatever is given in its place counts.
+    if old != new and not str(old).startswith(PREFIX):
+        remedy = ", with --init-from if the networks still fit" * (fixed.warm_start == "free")
+        raise InputError(
+            f"{key} cannot change on resume: the run has {old}, not {new}, and {fixed.reason}. "
+            f"Start a new run{remedy}"
+        )
+
+
+def check_warm_start(source: Layer, built: dict[str, Any], is_given: IsGiven) -> None:
+    def refuse(key: str, old: Any, new: Any, reason: str) -> InputError:
+        return InputError(
+            f"--init-from: the stored networks do not fit these settings. {key} is {old} in "
+            f"{built['run'].init_from}, not {new}, and {reason}"
+        )
+
+    before, now = source["algo"]["name"], built["algo"].name
+    if find_entry(before).Settings is not type(built["algo"]):
+        raise refuse("algo.name", before, now, "they have other networks")
+    for name, values in source.items():
+        for key, fixed, old, new in _fixed_differences(values, built[name]):
+            is_bound = {
+                "free": False,
+                "same": True,
+                "same if given": is_given(name, key) and new is not None,
+                "set in both": None in (old, new),
+            }
+            if is_bound[fixed.warm_start]:
+                raise refuse(f"{name}.{key}", old, new, fixed.reason)
+
+
+def changes(replaced: Layer, built: dict[str, Any]) -> dict[str, Change]:
+    """How a resume differs from its run."""
+    found = {}
+    for name, section in built.items():
+        for key, new in section.model_dump(mode="json", include=set(replaced[name])).items():
+            traits = type(section).model_fields[key].metadata
+            if (old := replaced[name][key]) != new and Trait.ONE_INVOCATION not in traits:
+                marked = Trait.SHAPES_RETURNS in traits, Trait.SECRET in traits
+                found[f"{name}.{key}"] = Change(old, new, *marked)
+    return found
+
+
+def _fixed_differences(
+    written: dict[str, Any], section: Section
+) -> Iterator[tuple[str, Fixed, Any, Any]]:
+    """Each fixed setting that differs: its key, its mark, and both values."""
+    kind, new = type(section), section.model_dump(mode="json")
+    old = new | written
+    for key, fixed in marks(kind, Fixed).items():
+        before, now = old[key], new[key]
+        if fixed.unset_means:
+            before, now = before or old[fixed.unset_means], now or new[fixed.unset_means]
+        if before != now and (fixed.only_with is None or new[fixed.only_with]):
+            yield key, fixed, before, now

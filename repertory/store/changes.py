@@ -1,0 +1,52 @@
+"""`changes.jsonl`: a line for each resume that has changed a setting."""
+
+import itertools
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from repertory.protos.support.errors import InputError
+from repertory.store.directory import RunDirectory, write_atomically
+
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxstring = 120
+
+
+class Change(NamedTuple):
+    """A setting's old value and its new one."""
+
+    old: Any
+    new: Any
+    # Whether later returns no longer compare with earlier ones.
+    shapes_returns: bool
+    is_secret: bool
+
+    def __str__(self) -> str:
+        old, new = _BRIEFLY.repr(self.old), _BRIEFLY.repr(self.new)
+        return "changes" if self.is_secret else f"changes from {old} to {new}"
+
+
+def record_changes(directory: RunDirectory, changes: Mapping[str, Change], env_steps: int) -> None:
+    """Also sets the best policy so far aside, if no later score can be compared with its own."""
+    kept = None
+    if directory.best.exists() and any(change.shapes_returns for change in changes.values()):
+        names = map(directory.earlier_best, itertools.count(env_steps))
+        kept = directory.best.rename(next(path for path in names if not path.exists())).name
+    record = {
+        "format": 1,
+        "env_steps": env_steps,
+        "changes": {key: {"from": each.old, "to": each.new} for key, each in changes.items()},
+        "earlier_best": kept,
+    }
+    before = directory.changes.read_bytes() if directory.changes.exists() else b""
+    write_atomically(directory.changes, before + json.dumps(record).encode() + b"\n")
+
+
+def read_changes(directory: RunDirectory) -> list[dict[str, Any]]:
+    """Oldest first."""
+    try:
+        lines = directory.changes.read_bytes().splitlines() if directory.changes.exists() else []
+        return [record for record in map(json.loads, lines) if record["changes"].keys()]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot read {directory.changes}: {error!r}") from None
