@@ -223,34 +223,22 @@ def test_a_standalone_shard_serves_over_tls_and_refuses_a_run_with_other_rows(tm
 
 
 STARTS = """
-import os, repertory
-from unittest.mock import patch
-from repertory.backends.ray import compat
+import os
 from repertory.backends.ray.embedded import embedded_ray
 from tests.plans import setup_for
+"""
+TASK = """
+with embedded_ray(setup_for(env="any", actors={"count": 1})):
+    import ray
 
-def try_a_task(**options):
-    with embedded_ray(setup_for(env="any", actors={"count": 1})):
-        import ray
-        task = ray.remote(num_cpus=0, **options)(lambda: os.environ.get("WORD", "ran"))
-        print(ray.get(task.remote(), timeout=90), flush=True)
+    options = {"num_cpus": 0, "runtime_env": {"env_vars": {"WORD": "given"}}}
+    task = ray.remote(**options)(lambda: os.environ["WORD"])
+    assert ray.get(task.remote(), timeout=90) == "given"
 """
 
 
-@pytest.mark.parametrize(
-    ("code", "word", "is_retried"),
-    [
-        ("try_a_task(runtime_env={'env_vars': {'WORD': 'given'}})", "given", False),
-        ("compat.shortened = lambda *_: 1 / 0; try_a_task()", "ran", True),
-        ("compat._NODE = 'ray._private.renamed:Node'; try_a_task()", "ran", False),
-    ],
-    ids=["a task has a runtime env", "a shortcut fails", "a private name is gone"],
-)
-def test_the_embedded_ray_runs_tasks_with_or_without_its_shortcuts(code, word, is_retried):
-    command = [sys.executable, "-c", STARTS + code]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert result.stdout.split()[-1:] == [word], result.stderr
-    assert ("without shortcuts" in result.stderr) == is_retried
+def test_the_embedded_ray_starts_its_agent_for_a_task_with_a_runtime_env():
+    subprocess.run([sys.executable, "-c", STARTS + TASK], check=True, timeout=200)
 
 
 DROPPED = """

@@ -1,26 +1,27 @@
 """Every use of Ray's private names: shortcuts of an embedded Ray's start and stop, and heartbeats.
 
-Where a version of Ray has renamed one, the run does without what it gave.
+They are those of the one minor version that pyproject.toml allows. The figures are what each
+shortcut saves a start, which takes about 1.1 CPU seconds with all of them, besides torch's import.
 """
 
 import os
-import pkgutil
 import re
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from importlib import import_module
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
+from ray._private import node, services, utils
+from ray.experimental import internal_kv
+from ray.util import serialization_addons
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
 from repertory.backends.ray import on_demand
 
-_FORKS_AT_ONCE = 16
-_KEY_VALUE_STORE = "ray.experimental.internal_kv"
 _HEARTBEATS = b"repertory-heartbeats"
-_NODE = "ray._private.node:Node"
 # A raylet waits for each agent to report its ports, unless they are given. -1 means none.
 _DASHBOARD_PORTS = (
     "--metrics-agent-port",
@@ -37,21 +38,21 @@ _WORKER_SCRIPT = re.compile(r'"[^"]*/default_worker\.py"|\S*/default_worker\.py(
 
 @contextmanager
 def quick_start(fork_client: Sequence[str]) -> Iterator[None]:
-    """Leaves out the autoscaler, the API server and idle agents, which take seconds to start
-    and have no work here. Python processes start through `fork_client`, if there is one."""
+    """Leaves out processes that have no work here. Python processes start through `fork_client`,
+    if there is one."""
+    start_process = services.start_ray_process
 
-    def start(original: Callable[..., Any], command: list[str], *args: Any, **kwargs: Any) -> Any:
+    def start(command: list[str], *args: Any, **kwargs: Any) -> Any:
         if not _RUNTIME_ENV_VARIABLES & os.environ.keys():
             command = shortened(command, fork_client)
-        return original(command, *args, **kwargs)
+        return start_process(command, *args, **kwargs)
 
-    with suppress(ImportError):  # `ray.shutdown` imports it, and the driver has time to spare now.
-        import_module("ray.dag.compiled_dag_node")
     with (
-        _wrapped(_NODE, "start_monitor", _skip),
-        _wrapped(_NODE, "start_api_server", _skip),
-        _wrapped("ray._private.utils", "get_dashboard_dependency_error", lambda _: ImportError()),
-        _wrapped("ray._private.services", "start_ray_process", start),
+        patch.object(services, "start_ray_process", start),
+        patch.object(node.Node, "start_monitor", _skip),  # The autoscaler: 0.5 s.
+        patch.object(node.Node, "start_api_server", _skip),  # It runs with no dashboard too: 0.7 s.
+        # To find out, the driver would import all that the dashboard needs: 0.2 s.
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),
     ):
         yield
 
@@ -61,17 +62,15 @@ def shortened(command: list[str], fork_client: Sequence[str]) -> list[str]:
     client = subprocess.list2cmdline(fork_client)
     arguments = []
     for argument in command:
-        flag = argument.partition("=")[0]
-        if argument.endswith("/log_monitor.py"):
+        flag, _, value = argument.partition("=")
+        if argument.endswith("/log_monitor.py"):  # Its import of Ray: 0.4 s.
             arguments += [*fork_client, argument]
-        elif flag == "--python_worker_command" and client:
+        elif flag == "--python_worker_command" and client:  # Each worker's imports.
             arguments.append(_WORKER_SCRIPT.sub(lambda script: f"{client} {script[0]}", argument))
-        elif flag == "--maximum_startup_concurrency" and client:
-            arguments.append(f"{flag}={_FORKS_AT_ONCE}")
-        elif flag == "--dashboard_agent_command":
+        elif flag == "--dashboard_agent_command":  # 0.7 s, which the raylet would wait for.
             arguments += [f"{flag}={_IDLE_AGENT}", *(f"{port}=-1" for port in _DASHBOARD_PORTS)]
-        elif flag == "--runtime_env_agent_command":
-            arguments += _on_demand(flag, agent=argument.partition("=")[2])
+        elif flag == "--runtime_env_agent_command":  # 0.4 s, which it would also wait for.
+            arguments += _on_demand(flag, agent=value)
         else:
             arguments.append(argument)
     return arguments
@@ -86,66 +85,46 @@ def _on_demand(flag: str, agent: str) -> list[str]:
     return [f"{flag}={command}", f"--runtime_env_agent_port={port}"]
 
 
-@contextmanager
-def quick_stop() -> Iterator[None]:
-    """Ray would give each of its processes a second to drain, but they hold nothing of ours."""
+def quick_stop() -> AbstractContextManager[object]:
+    """Ray would wait 3 s for its processes to drain, but they hold nothing of ours."""
+    kill_all = node.Node.kill_all_processes
 
-    def kill(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        options.pop("allow_graceful", None)
-        return original(*args, **options)
+    def kill_at_once(*args: Any, **options: Any) -> None:
+        options["allow_graceful"] = False
+        kill_all(*args, **options)
 
-    with _wrapped(_NODE, "kill_all_processes", kill):
-        yield
-
-
-def without_serializer_addons() -> ExitStack:
-    """Each process would import pyarrow and pydantic.v1 to pickle types that no message has."""
-    return _wrapped("ray.util.serialization_addons", "apply", _skip)
+    return patch.object(node.Node, "kill_all_processes", kill_at_once)
 
 
-def on_loopback() -> ExitStack:
-    """Ray reads its switch for this as it is imported, which the caller may have done already."""
-    return _wrapped("ray._private.services", "resolve_ip_for_localhost", lambda _, host: host)
+def without_serializer_addons() -> AbstractContextManager[object]:
+    """Each process would import pyarrow and pydantic.v1, for types that no message has: 0.3 s."""
+    return patch.object(serialization_addons, "apply", _skip)
 
 
-def node_preference(node: str) -> Any:
-    """A scheduling strategy: this node, or any other if it is gone or full."""
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as Strategy
+def on_loopback() -> AbstractContextManager[object]:
+    """Not for speed: Ray would listen on the network. It reads its own switch for this as it is
+    imported, which the caller may have done already."""
+    return patch.object(services, "resolve_ip_for_localhost", lambda host: host)
 
-    try:
-        return Strategy(node, soft=True, _spill_on_unavailable=True)
-    except TypeError:
-        return "SPREAD"
+
+def node_preference(node_id: str) -> NodeAffinitySchedulingStrategy:
+    """This node, or any other if it is gone or full."""
+    return NodeAffinitySchedulingStrategy(node_id, soft=True, _spill_on_unavailable=True)
 
 
 def post_heartbeat(name: str) -> None:
     """Through the head, since a worker in a long call can answer no other."""
     with suppress(Exception):  # It must not be taken for the environment's.
-        import_module(_KEY_VALUE_STORE)._internal_kv_put(name, b"", namespace=_HEARTBEATS)
+        internal_kv._internal_kv_put(name, b"", namespace=_HEARTBEATS)
 
 
 def take_heartbeats(prefix: str) -> list[str]:
     """The names with this prefix that have posted one since the last call."""
-    with suppress(ImportError, AttributeError):
-        store = import_module(_KEY_VALUE_STORE)
-        names = store._internal_kv_list(prefix, namespace=_HEARTBEATS)
-        for name in names:
-            store._internal_kv_del(name, namespace=_HEARTBEATS)
-        return [name.decode() for name in names]
-    return []
+    names = internal_kv._internal_kv_list(prefix, namespace=_HEARTBEATS)
+    for name in names:
+        internal_kv._internal_kv_del(name, namespace=_HEARTBEATS)
+    return [name.decode() for name in names]
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-def _wrapped(owner: str, name: str, wrapper: Callable[..., Any]) -> ExitStack:
-    """Sends calls to `wrapper`, with the original function as a first argument."""
-    stack = ExitStack()
-    with suppress(ImportError, AttributeError):
-        target = pkgutil.resolve_name(owner)
-        original = getattr(target, name)
-        stack.enter_context(
-            patch.object(target, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-        )
-    return stack

@@ -5,21 +5,12 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from importlib import import_module
 from unittest.mock import patch
 
-from repertory.backends.ray.compat import (
-    on_loopback,
-    quick_start,
-    quick_stop,
-    without_serializer_addons,
-)
 from repertory.backends.ray.launch import RAY_ENVIRONMENT, claim_launch, shielded
 from repertory.config.plan import Setup
 from repertory.errors import RunFailedError
 from repertory.protos.support.heap import collector_paused
-
-logger = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 2**30
 # Ray's sockets lie about 70 bytes below this folder, and a socket's path is limited to 107.
@@ -33,16 +24,13 @@ def embedded_ray(setup: Setup, on_started: Callable[[], object] = lambda: None) 
     with ExitStack() as stack:
         launch = stack.enter_context(closing(claim_launch()))
         with patch.dict(os.environ, launch.environment), collector_paused():
-            # It imports Ray. Now, while the workers' imports are what the run waits for.
-            import_module("repertory.backends.ray.backend")
-            stack.enter_context(without_serializer_addons())
+            # Ray is imported only now, with that environment, and while the workers' imports are
+            # what the run waits for.
+            from repertory.backends.ray import backend, compat  # noqa: F401
+
+            stack.enter_context(compat.without_serializer_addons())
             stack.callback(_stop)
-            try:
-                with quick_start(launch.fork_client):
-                    _start(workers, on_started)
-            except RunFailedError as error:
-                logger.warning("Starting Ray again, without shortcuts: %s", error.__cause__)
-                _stop()
+            with compat.quick_start(launch.fork_client):
                 _start(workers, on_started)
         yield
 
@@ -53,7 +41,9 @@ def shared_ray(address: str, on_started: Callable[[], object]) -> Iterator[None]
     with patch.dict(os.environ, RAY_ENVIRONMENT), collector_paused():
         import ray
 
-        with without_serializer_addons(), on_loopback():
+        from repertory.backends.ray import compat
+
+        with compat.without_serializer_addons(), compat.on_loopback():
             ray.init(address, logging_level=logging.ERROR, _node_ip_address="127.0.0.1")
         on_started()
     try:
@@ -65,9 +55,11 @@ def shared_ray(address: str, on_started: Callable[[], object]) -> Iterator[None]
 def _start(workers: int, on_started: Callable[[], object]) -> None:
     import ray
 
+    from repertory.backends.ray import compat
+
     temp = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     try:
-        with shielded(), on_loopback(), ExitStack() as stack:
+        with shielded(), compat.on_loopback(), ExitStack() as stack:
             stack.callback(on_started)
             ray.init(
                 address="local",
@@ -86,5 +78,7 @@ def _start(workers: int, on_started: Callable[[], object]) -> None:
 def _stop() -> None:
     import ray
 
-    with quick_stop():
+    from repertory.backends.ray import compat
+
+    with compat.quick_stop():
         ray.shutdown()

@@ -74,7 +74,7 @@ def _prepare(modules: list[str]) -> None:
     if "ray" in sys.modules:
         from repertory.backends.ray.compat import without_serializer_addons
 
-        without_serializer_addons()
+        without_serializer_addons().__enter__()  # For good, in every fork.
     gc.freeze()  # Or each fork's collector would write to, and so copy, every page.
     gc.enable()
     if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
