@@ -9,12 +9,15 @@ SEALED ?= $(shell scripts/sealed true 2>/dev/null && echo scripts/sealed)
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-ray test-clusters test-embedded test-without-ray test-fast lint generate bench
+.PHONY: demo install check test test-ray test-clusters test-embedded test-without-ray test-fast lint generate bench
 
 demo: $(VENV)/.core
 	$(SEALED) $(BIN)/repertory train pendulum-sac --actors 2 --shards 2
 
 install: $(VENV)/.dev
+
+check: $(VENV)/.dev
+	$(MAKE) --jobs 4 --keep-going --output-sync --no-print-directory test-ray test-without-ray lint
 
 # Tests on Ray mostly wait, so they run in two sealed networks, beside the others.
 test: $(VENV)/.dev
@@ -37,7 +40,7 @@ test-fast: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 	$(BIN)/lint-imports
 	scripts/generate-protos --check
 
