@@ -292,13 +292,13 @@ def test_rows_of_another_environment_are_refused():
 
 def test_a_new_learner_learns_while_it_refills(serve, monkeypatch):
     monkeypatch.setattr(tails, "PAGE_ROWS", 10)
-    links = {0: serve(1000)}
-    links[0].insert("a", 1, numbered(0, 1000)).result()
-    source = resident(links, [1000], min_size=30)
+    links = {0: serve(200)}
+    links[0].insert("a", 1, numbered(0, 200)).result()
+    source = resident(links, [200], min_size=30)
     eventually(lambda: source.ready(1))
-    assert 30 <= len(source.copy) < 1000 and source.is_behind
+    assert 30 <= len(source.copy) < 200 and source.is_behind
     eventually(lambda: source.ready(1) and not source.is_behind)
-    assert len(source.copy) == 1000
+    assert len(source.copy) == 200
 
 
 def test_priorities_go_back_once_and_a_new_learner_finds_them(serve, monkeypatch):
