@@ -10,6 +10,7 @@ from torch import Tensor
 
 from repertory.learner.algorithm import Due, Metrics, Outcome
 from repertory.learner.errors import DivergedError
+from repertory.learner.footprint import MAX_RECORDING_BYTES, footprint
 from repertory.learner.parts import LOOSE, Parts
 from repertory.learner.precision import Bfloat16Products
 from repertory.learner.recording.python_values import (
@@ -20,7 +21,6 @@ from repertory.learner.recording.python_values import (
 )
 from repertory.learner.recording.update import Launch, RecordedUpdates
 from repertory.learner.settings import AlgorithmSettings
-from repertory.learner.sizes import MAX_RECORDING_BYTES, footprint
 from repertory.learner.sources.source import BatchSource, Survey, importance_weights
 from repertory.protos.data import Arrays
 from repertory.protos.rows import by_role

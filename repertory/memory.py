@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from repertory.actors.exploration.noise import PinkNoise
 from repertory.config.plan import Workload
+from repertory.learner.footprint import MAX_RECORDING_BYTES, Footprint, footprint
 from repertory.learner.settings import CriticSettings, DQNSettings
-from repertory.learner.sizes import MAX_RECORDING_BYTES, Footprint, footprint, row_schema
+from repertory.learner.sizes import row_schema
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.memory import available_bytes, require_memory
 

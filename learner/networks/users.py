@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from repertory.learner.footprint import UserWeights
 from repertory.learner.settings import AlgorithmSettings, CriticSettings
-from repertory.learner.sizes import UserWeights, body_outputs, critic_outputs, encoded
+from repertory.learner.sizes import body_outputs, critic_outputs, encoded
 from repertory.learner.torch_state import seeded_initializers
 from repertory.protos.spec import EnvSpec, Shapes
 from repertory.protos.support.errors import InputError

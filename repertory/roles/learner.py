@@ -12,13 +12,13 @@ import torch
 from repertory import memory
 from repertory.actors import heartbeat
 from repertory.actors.envs.seeding import seed_global_generators
+from repertory.learner.footprint import footprint
 from repertory.learner.learner import Learner
 from repertory.learner.networks.users import (
     check_user_networks,
     count_user_weights,
     import_networks,
 )
-from repertory.learner.sizes import footprint
 from repertory.learner.sources.device_copy import OutgrownError
 from repertory.learner.torch_state import torch_defaults
 from repertory.protos.data import Arrays, Rows

@@ -14,9 +14,10 @@ import repertory
 from repertory import InputError, memory
 from repertory.learner import learner as learner_module
 from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.footprint import footprint
 from repertory.learner.networks.users import count_user_weights
+from repertory.learner.parts import Parts
 from repertory.learner.recording.operations import tensors
-from repertory.learner.sizes import footprint
 from repertory.learner.sources.resident import SURVEY_BYTES
 from repertory.protos.spec import Leaf
 from tests.actors.support import spec_of
@@ -85,6 +86,9 @@ def train(run_dir, spaces, **sections):
     ("name", "leaves", "changes"),
     [
         *((name, (VECTOR, IMAGE, FRAMES), {}) for name in ALGORITHMS),
+        *((name, (VECTOR, IMAGE), {"memory": "gru"}) for name in ALGORITHMS),
+        *((name, (VECTOR, FRAMES), {"shared_encoder": True}) for name in ("sac", "hybrid-sac")),
+        ("sac", (VECTOR,), {"critics": 1, "atoms": 11}),
         ("sac", (VECTOR,), {"target_policy": True, "critic_hidden": (7, 5, 3)}),
         ("td3", (VECTOR,), {"optimizer": "sgd", "optimizer_kwargs": {"momentum": 0.9}}),
         ("sac", (VECTOR,), USERS),
@@ -93,13 +97,14 @@ def train(run_dir, spaces, **sections):
     ],
 )
 def test_the_estimate_counts_every_weight(name, leaves, changes):
-    learner, _ = make_learner(name, leaves=leaves, graphs=False, **changes)
-    spec, settings = spec_for(name, leaves), learner.settings
+    spec, settings = spec_for(name, leaves), settings_for(name, **changes)
+    parts = Parts(spec, settings, torch.device("cpu"), torch.Generator(), 0)
     sizes = footprint(spec, settings, count_user_weights(spec, settings))
     small = r"scaler\.|rewards\.|values\.|.*\.temperature$|log_temperature\.|.*\.step$"
-    held = [tensor for key, tensor in learner.tensors.items() if not re.match(small, key)]
+    held = [tensor for key, tensor in parts.tensors.items() if not re.match(small, key)]
     assert sizes.state_bytes == sum(tensor.nbytes for tensor in held)
-    assert sizes.policy_bytes == learner.algorithm.policy.flat.nbytes
+    published = filter(None, [parts.algorithm.policy, parts.encoder])
+    assert sizes.policy_bytes == sum(network.flat.nbytes for network in published)
 
 
 @pytest.mark.parametrize("graphs", [False, True])
