@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
+from repertory.actors.envs.closing import closed_on_error
 from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected
 from repertory.actors.envs.offscreen import prepare_offscreen
@@ -38,12 +39,12 @@ class Camera:
         prepare_offscreen()
         purpose = Purpose(evaluation=True, first_copy_index=copy_index, render_mode="rgb_array")
         self.envs = Environments(settings, 1, rng, purpose, expected, max_steps)
-        self.envs.reset()
-        try:
-            self.frame()
-        except Exception as error:
-            self.close()
-            raise InputError(f"cannot film {settings.id}: {_explain(error)}") from None
+        with closed_on_error(self):
+            self.envs.reset()
+            try:
+                self.frame()
+            except Exception as error:
+                raise InputError(f"cannot film {settings.id}: {_explain(error)}") from None
 
     def frame(self) -> np.ndarray:
         """[H, W, 3] bytes: what the environment draws, or else its image observation."""

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from repertory.actors import heartbeat
+from repertory.actors.envs.closing import close_or_warn, closed_on_error
 from repertory.actors.envs.factory import import_env_modules, make_env
 from repertory.actors.envs.multi_agent import is_multi_agent, known_agents
 from repertory.actors.envs.seeding import seed_global_generators
@@ -43,24 +44,21 @@ class Copies:
         # A module may seed the generators as it is imported, and a constructor as it runs.
         import_env_modules(settings)
         seed_global_generators(rng)
-        try:
+        with closed_on_error(self):
             while len(self.envs) < count and not (
                 self.envs and isinstance(self.envs[0], VectorEnv)
             ):
                 heartbeat.beat()
                 self._add(make_env(settings, **_context(purpose, len(self.envs), rng)))
             self.observation_space, self.spec = self._describe()
-        except BaseException:
-            self.close()
-            raise
-        seed_global_generators(rng)
-        warn_of_wrappers(self.envs[0])
+            seed_global_generators(rng)
+            warn_of_wrappers(self.envs[0])
 
     def close(self) -> None:
         for key in [key for key, holder in _holders.items() if holder is self]:
             del _holders[key]
         while self.envs:
-            self.envs.pop().close()
+            close_or_warn(self.envs.pop())
 
     def _add(self, env: Any) -> None:
         innermost = getattr(list(layers(env))[-1], "unwrapped", env)

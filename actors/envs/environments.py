@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.closing import closed_on_error
 from repertory.actors.envs.copies import Copies, Purpose, draw_seed
 from repertory.actors.envs.encoding import FrameStack
 from repertory.actors.envs.env_list import EnvList
@@ -71,11 +72,8 @@ class Environments:
         self._settings = settings
         self._rng = rng
         self._built = Copies(settings, 1 if settings.one_per_process else count, rng, purpose)
-        try:
+        with closed_on_error(self):
             self._simulator, self.spec = self._connect(expected)
-        except BaseException:
-            self.close()
-            raise
         self.copies = self._simulator.copies
         self.size = self.copies * self._simulator.streams_each
         self.fps: float | None = getattr(self._built.envs[0], "metadata", {}).get("render_fps")

@@ -10,6 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from repertory.actors.envs.closing import close_or_warn, closed_on_error
 from repertory.actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
 from repertory.actors.envs.multi_agent import is_multi_agent
 from repertory.actors.envs.offscreen import prepare_offscreen
@@ -86,9 +87,11 @@ def make_env(settings: EnvSettings, **context: Any) -> Any:
                 env = _make_registered(source, settings, context)
             else:
                 env = _make_from_factory(source, settings, context)
-        env = _repeated_and_drawn(env, settings)
+        with closed_on_error(env):
+            env = _repeated_and_drawn(env, settings)
         for wrapper in settings.wrappers:
-            env = _wrapped(env, wrapper)
+            with closed_on_error(env):
+                env = _wrapped(env, wrapper)
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise missing_extra(error) from None
     return env
@@ -146,11 +149,14 @@ def _make_registered(env_id: str, settings: EnvSettings, context: dict[str, Any]
     try:
         return gym.make(env_id, **kwargs)
     except TypeError as error:
-        cause = str(error).partition(" was raised from")[0]
+        # Gymnasium appends every kwarg to the constructor's error, and one may be a key.
+        cause, has_kwargs, _ = str(error).partition(" was raised from")
         if "argument" in cause and any(repr(key) in cause for key in (*kwargs, *parameters)):
-            raise InputError(f"env.kwargs: {error}") from None
+            raise InputError(f"env.kwargs: {cause}") from None
         if "must inherit from the gymnasium.Env" in cause or "gym.Env" in cause:
-            raise InputError(f"env.id: {error}") from None
+            raise InputError(f"env.id: {cause}") from None
+        if has_kwargs and error.__context__:
+            raise error.__context__ from None
         raise
 
 
@@ -167,6 +173,7 @@ def _make_from_factory(
     if settings.max_episode_steps is None or is_multi_agent(env):
         return env
     if isinstance(env, VectorEnv):
+        close_or_warn(env)
         raise InputError("env.max_episode_steps cannot limit a VectorEnv: set it in the factory")
     extend_time_limits(env, settings.max_episode_steps)
     return gym.wrappers.TimeLimit(env, settings.max_episode_steps)

@@ -10,11 +10,15 @@ from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State, Supervisor
 from repertory.monitor.status import FleetStatus, OutsideStatus, WorkerStatus
+from repertory.roles.messages import LEAVE_WAIT_S
 
 if TYPE_CHECKING:
     from repertory.roles.evaluator import EvaluatorRole
     from repertory.roles.learner import LearnerRole
     from repertory.roles.shard import ShardRole
+
+# After a signal, SIGKILL may follow at any moment.
+HURRIED_CLOSE_S = 1.0
 
 
 class Fleet:
@@ -69,4 +73,5 @@ class Fleet:
         )
 
     def close(self) -> None:
-        self.supervisor.close()
+        timeout_s = HURRIED_CLOSE_S if self._run.stop_rule.is_signalled else LEAVE_WAIT_S
+        self.supervisor.close(timeout_s, lambda: self._run.show_wait("environments to close"))

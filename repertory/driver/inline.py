@@ -57,9 +57,10 @@ class _InlineSchedule:
                     finally:
                         self._wind_up()
             finally:
-                if self._evaluator:
-                    with self._backend.calling(_takes_too_long_to_leave):
-                        self._evaluator.leave()
+                for role in *self._actors, self._evaluator:
+                    if role:
+                        with self._backend.calling(_takes_too_long_to_leave):
+                            role.close()
 
     def _start(self) -> bool:
         """Builds the roles. Returns whether the run goes on."""

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from repertory.protos.support.signals import signals_to_handle
+
 # `timeout`, `uv run` and systemd each deliver one request as two signals in quick succession.
 ECHO_S = 0.2
 # After a repeated signal the run has this long to end by itself, and then as long to be saved.
@@ -19,7 +20,7 @@ CLOSE_S = 5.0
 
 
 class SignalWatch:
-    """Notes SIGINT, SIGTERM and SIGHUP in `received`, for the driver's loop to act on."""
+    """Notes SIGINT and the ending signals in `received`, for the driver's loop to act on."""
 
     def __init__(self) -> None:
         self.received: list[signal.Signals] = []
@@ -35,10 +36,8 @@ class SignalWatch:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = {number: signal.getsignal(number) for number in _SIGNALS}
-        if previous[signal.SIGHUP] == signal.SIG_IGN:  # Under nohup.
-            del previous[signal.SIGHUP]
-        self._watched = list(previous)
+        self._watched = [signal.SIGINT, *signals_to_handle()]
+        previous = {number: signal.getsignal(number) for number in self._watched}
         # A handler waits for the main thread to leave native code. A byte on this socket does not.
         reader, writer = socket.socketpair()
         writer.setblocking(False)
@@ -67,7 +66,7 @@ class SignalWatch:
             threading.Thread(target=self._exit, args=arguments, daemon=True).start()
 
     def _note(self, number: int, frame: object) -> None:
-        if time.monotonic() - self._noted_at > ECHO_S:
+        if not self.received or _is_a_new_request(number, self._noted_at):
             self._noted_at = time.monotonic()
             self.received.append(signal.Signals(number))
 
@@ -77,7 +76,7 @@ class SignalWatch:
             while byte := reader.recv(1):
                 if byte[0] in self._watched:
                     first = first or (byte[0], time.monotonic())
-                    if time.monotonic() - first[1] > ECHO_S:
+                    if _is_a_new_request(byte[0], first[1]):
                         self._exit(first[0], GRACE_S)
 
     def _exit(self, number: int, after_s: float) -> None:
@@ -87,3 +86,8 @@ class SignalWatch:
             saving.join(GRACE_S)
             if not self._is_over.is_set():
                 os._exit(128 + number)
+
+
+def _is_a_new_request(number: int, last_at: float) -> bool:
+    """The kernel repeats SIGXCPU by itself, for each further second of CPU time."""
+    return number != signal.SIGXCPU and time.monotonic() - last_at > ECHO_S

@@ -16,7 +16,7 @@ from repertory.config.sections import ClusterSection
 from repertory.driver.calls import Deadline, recorded
 from repertory.errors import RunFailedError
 from repertory.protos.support.errors import InputError
-from repertory.roles.messages import Answer, Identity
+from repertory.roles.messages import LEAVE_WAIT_S, Answer, Identity
 from repertory.roles.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ PING_EVERY_S, MAX_PINGS_PER_S = 1.0, 32
 CHECK_EVERY_S, MAX_CHECKS_PER_S = 0.1, 2000
 # Any longer gap between two polls is a pause of the driver's own, and counts as this much.
 MAX_POLL_GAP_S = 0.5
+# A worker is not replaced for a signal before the driver can have had the same one.
+SIGNAL_SPREAD_S = 0.5
 
 
 class State(Enum):
@@ -65,10 +67,26 @@ class Slot(Generic[R]):
     handle: Handle | None = None
     calls: deque[_Call] = field(default_factory=deque)
     heard_at: float = 0.0
+    signalled_at: float = math.inf
+
+    @property
+    def may_hold_environments(self) -> bool:
+        has_a_role = self.state in (State.STARTING, State.WORKING, State.LEAVING)
+        is_probing = any(call.method == "probe" for call in self.calls)
+        return self.role in ("actor", "evaluator") and (has_a_role or is_probing)
 
     def __str__(self) -> str:
         is_one_of_many = self.role in ("actor", "shard")
         return f"{self.role} {self.index}" if is_one_of_many else f"the {self.role}"
+
+
+@dataclass
+class _Closing:
+    """A worker that has lost its slot, and is closing its environments before it is killed."""
+
+    place: tuple[str, int]
+    answers_due: int
+    since: float
 
 
 class Supervisor:
@@ -88,6 +106,7 @@ class Supervisor:
         self._slots: dict[Slot[Any], None] = {}
         self._by_state: dict[tuple[str, State], dict[Slot[Any], None]] = defaultdict(dict)
         self._by_handle: dict[Handle, Slot[Any]] = {}
+        self._closing: dict[Handle, _Closing] = {}
         self._lives: Counter[tuple[str, int]] = Counter()
         self._watchers: dict[str, list[Callable[[Slot[Any]], None]]] = defaultdict(list)
         self._healed_roles: Collection[str] | None = None
@@ -122,13 +141,15 @@ class Supervisor:
         self._enter(slot, State.ABSENT)
         return slot
 
-    def remove(self, slot: Slot[Any]) -> None:
-        self._kill(slot)
+    def remove(self, slot: Slot[Any], can_close: bool = True) -> None:
+        self._kill(slot, can_close)
         del self._slots[slot], self._by_state[slot.role, slot.state][slot]
 
     def is_due(self, slot: Slot[Any]) -> bool:
-        """Whether the slot has no worker, and has waited out its backoff."""
-        return slot.state is State.ABSENT and self.now >= slot.retry_at
+        """Whether the slot has waited out its backoff, and its last worker holds nothing."""
+        if slot.state is not State.ABSENT or self.now < slot.retry_at:
+            return False
+        return all(each.place != (slot.role, slot.index) for each in self._closing.values())
 
     def spawn(self, slot: Slot[Any], request: Request, threads: int = 1) -> None:
         # Counted by index, so that an actor that returns after a scale-down gets new seeds too.
@@ -196,7 +217,7 @@ class Supervisor:
         def left(result: T) -> None:
             if then:
                 then(result)
-            self.remove(slot)
+            self.remove(slot, can_close=False)
 
         if slot.state is State.WORKING:
             self._enter(slot, State.LEAVING)
@@ -208,12 +229,17 @@ class Supervisor:
         """Clears a slot's failures. Only progress earns this: time alone does not."""
         slot.failures = 0
 
-    def fail(self, slot: Slot[Any], cause: str, counts: bool = True) -> None:
-        """Kills a worker, to be replaced after a backoff. Too many in a row end the run."""
+    def fail(
+        self, slot: Slot[Any], cause: str, counts: bool = True, can_close: bool = True
+    ) -> None:
+        """Ends a worker, to be replaced after a backoff. Too many in a row end the run.
+
+        One that `can_close`, being neither dead nor stuck, first closes its environments.
+        """
         if slot.state is State.LEAVING:
-            self.remove(slot)
+            self.remove(slot, can_close)
             return
-        self._kill(slot)
+        self._kill(slot, can_close)
         if self._healed_roles is not None and slot.role not in self._healed_roles:
             return
         slot.failures += counts
@@ -248,15 +274,28 @@ class Supervisor:
                         self._hear_of_death(slot, event)
                 except Exception as error:
                     errors.append(error)
+            elif closing := self._closing.get(handle):
+                closing.answers_due -= isinstance(event, Answer)
+                if isinstance(event, Death) or not closing.answers_due:
+                    self._end_closing(handle)
         if errors:
             raise errors[0]
         if self.now - self._checked_at >= max(CHECK_EVERY_S, len(self._slots) / MAX_CHECKS_PER_S):
             self._checked_at = self.now
             self._check_silence()
 
-    def close(self) -> None:
-        for slot in list(self._slots):
-            self.remove(slot)
+    def close(self, timeout_s: float, on_wait: Callable[[], None]) -> None:
+        """Ends every worker. Those that were leaving have had their time already."""
+        deadline = self.now + timeout_s
+        try:
+            for slot in list(self._slots):
+                self.remove(slot, can_close=slot.state is not State.LEAVING)
+            while self._closing and self.now < deadline:
+                on_wait()
+                self.poll(POLL_S)
+        finally:
+            for handle in list(self._closing):
+                self._end_closing(handle)
 
     def _send(
         self,
@@ -279,23 +318,25 @@ class Supervisor:
                 self._recent_warnings.append(warning)
                 logger.warning("%s", warning)
         if answer.fatal and slot.state is not State.LEAVING:
-            self._kill(slot)
+            self._kill(slot, can_close=True)
             raise (InputError if answer.fatal == "input" else RunFailedError)(answer.error)
         if answer.error:
             self.fail(slot, f"it raised:\n{answer.error}")
         elif call.then:
             call.then(answer.value)
         if answer.signal and slot.handle and self._healed_roles is None:
-            self.fail(slot, f"it received {answer.signal}")
+            slot.signalled_at = min(slot.signalled_at, self.now)
+            if self.now - slot.signalled_at > SIGNAL_SPREAD_S:
+                self.fail(slot, f"it received {answer.signal}")
 
     def _hear_of_death(self, slot: Slot[Any], death: Death) -> None:
         node = slot.identity and slot.identity.node
         if death.is_preemption or (node and node not in self._backend.cluster().nodes):
-            self.fail(slot, "its node was lost", counts=False)
+            self.fail(slot, "its node was lost", counts=False, can_close=False)
         else:
             # An evaluator between evaluations has done nothing that could be its fault.
             was_idle = slot.role == "evaluator" and all(c.method == "ping" for c in slot.calls)
-            self.fail(slot, death.cause, counts=not was_idle)
+            self.fail(slot, death.cause, counts=not was_idle, can_close=False)
 
     def _check_silence(self) -> None:
         ping_after_s = max(PING_EVERY_S, len(self._slots) / MAX_PINGS_PER_S)
@@ -305,14 +346,26 @@ class Supervisor:
                 if silent_s > ping_after_s:
                     self.call_worker(slot, lambda worker: worker.ping(), self.ping)
             elif (deadline := slot.calls[0].deadline).is_missed(silent_s):
-                self.fail(slot, f"it was stuck for {deadline}")
+                self.fail(slot, f"it was stuck for {deadline}", can_close=False)
+        for handle, closing in list(self._closing.items()):
+            if self.now - closing.since > LEAVE_WAIT_S:
+                self._end_closing(handle)
 
-    def _kill(self, slot: Slot[Any]) -> None:
+    def _end_closing(self, handle: Handle) -> None:
+        del self._closing[handle]
+        self._backend.kill(handle)
+
+    def _kill(self, slot: Slot[Any], can_close: bool) -> None:
         if (handle := slot.handle) is None:
             return
-        self._backend.kill(handle)
+        if can_close and slot.may_hold_environments:
+            self.call_worker(slot, lambda worker: worker.close(), Deadline(LEAVE_WAIT_S))
+            self._closing[handle] = _Closing((slot.role, slot.index), len(slot.calls), self.now)
+        else:
+            self._backend.kill(handle)
         del self._by_handle[handle]
         slot.handle = slot.identity = None
+        slot.signalled_at = math.inf
         slot.calls.clear()
         self._enter(slot, State.ABSENT)
         for watcher in self._watchers[slot.role]:

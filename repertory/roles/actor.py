@@ -3,10 +3,11 @@
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Protocol
 
 from repertory.actors.actor import Actor, Writer
+from repertory.actors.envs.closing import closed_on_error
 from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected, read_task
 from repertory.actors.exploration.explorer import Explorer
@@ -57,24 +58,29 @@ class ActorRole:
         import_networks(plan.algo)
         purpose = Purpose(index, first_copy_index=plan.first_copy_index(index))
         expected = Expected(plan.spec, "the first actor")
-        envs = Environments(plan.env, plan.actors.envs, rng, purpose, expected)
-        self._connections = Connections(plan.access, links)
-        self._writer: QueuedWriter = writer or ReplayWriter(
-            self._connections.links, index % plan.replay.shards, plan.row_origin
-        )
-        self._policy = RolloutPolicy(plan.spec, plan.algo, seed=int(rng.integers(2**62)))
         self._policy_updates: int | None = None
-        explorer = Explorer(plan.exploration, plan.spec.actions, envs.size, rng)
-        self._actor = Actor(envs, explorer, actors_adder(plan, envs, rng), self._writer)
         self._adds_noise = plan.exploration.kind != "none"
         self._has_ended_episode = False
-        if writer:  # Compiled now, so that a robot's first weights cause no pause in an episode.
-            PolicyState(envs.size).act(self._policy, explorer.for_policy(envs.obs), 1.0)
+        self._connections = Connections(plan.access, links)
+        self._error: str | None = None
+        envs = Environments(plan.env, plan.actors.envs, rng, purpose, expected)
+        with closed_on_error(envs):
+            self._writer: QueuedWriter = writer or ReplayWriter(
+                self._connections.links, index % plan.replay.shards, plan.row_origin
+            )
+            self._policy = RolloutPolicy(plan.spec, plan.algo, seed=int(rng.integers(2**62)))
+            explorer = Explorer(plan.exploration, plan.spec.actions, envs.size, rng)
+            self._actor = Actor(envs, explorer, actors_adder(plan, envs, rng), self._writer)
+            # Compiled now, so that a robot's first weights cause no pause in an episode.
+            if writer:
+                PolicyState(envs.size).act(self._policy, explorer.for_policy(envs.obs), 1.0)
 
     probe = staticmethod(read_task)
 
     def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
         """Every turn ends with a flush, so no row waits out a pause or grows old."""
+        if self._error:  # The order was on its way already.
+            return RolloutReport(error=self._error)
         self._connections.follow(order.shards)
         if weights is not None:
             self._policy.load(weights.arrays)
@@ -87,7 +93,7 @@ class ActorRole:
         except InputError:
             raise
         except Exception:
-            report.error = traceback.format_exc()
+            report.error = self._error = traceback.format_exc()
         self._actor.flush(drain=report.error is not None)
         if report.error:
             _wait_until(self._writer.all_stored, LEAVE_WAIT_S)
@@ -99,10 +105,13 @@ class ActorRole:
 
     def leave(self) -> LastRows:
         """Gives replay every step that it has made."""
-        self._actor.flush(drain=True)
-        _wait_until(self._writer.all_stored, LEAVE_WAIT_S)
-        self._actor.envs.close()
+        with closing(self):
+            self._actor.flush(drain=True)
+            _wait_until(self._writer.all_stored, LEAVE_WAIT_S)
         return LastRows(self._actor.rows, self._writer.lost_rows + self._writer.unstored_rows)
+
+    def close(self) -> None:
+        self._actor.envs.close()
 
     def _collect(self, order: RolloutOrder, report: RolloutReport, deadline: float) -> None:
         while report.env_steps < order.max_env_steps and time.monotonic() < deadline:

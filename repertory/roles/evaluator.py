@@ -5,6 +5,7 @@ import math
 import time
 from dataclasses import replace
 
+from repertory.actors.envs.closing import closed_on_error
 from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected
 from repertory.actors.evaluator import Evaluation, Evaluator
@@ -27,15 +28,17 @@ class EvaluatorRole:
         if plan.eval.video_every_s:
             rng, steps = plan.rng("evaluator", 1, life), plan.eval.video_steps
             self._camera = Camera(plan.env, rng, steps, expected, copy_index=plan.eval.envs)
-        self._envs = Environments(
-            plan.env,
-            min(plan.eval.envs, plan.eval.episodes),
-            plan.rng("evaluator", life=life),
-            Purpose(evaluation=True),
-            expected,
-            plan.eval.max_episode_steps,
-        )
-        self._policy = RolloutPolicy(plan.spec, plan.algo)
+        with closed_on_error(self._camera):
+            self._envs = Environments(
+                plan.env,
+                min(plan.eval.envs, plan.eval.episodes),
+                plan.rng("evaluator", life=life),
+                Purpose(evaluation=True),
+                expected,
+                plan.eval.max_episode_steps,
+            )
+        with closed_on_error(self):
+            self._policy = RolloutPolicy(plan.spec, plan.algo)
         self._filming: Filming | None = None
         self._video: bytes | None = None
         self._film_at = -math.inf
@@ -70,7 +73,9 @@ class EvaluatorRole:
             self._film_at = time.monotonic() + (self._settings.video_every_s or 0)
         return None
 
-    def leave(self) -> None:
+    def close(self) -> None:
         self._envs.close()
         if self._camera:
             self._camera.close()
+
+    leave = close

@@ -18,14 +18,13 @@ from repertory.actors import heartbeat
 from repertory.protos.support import references
 from repertory.protos.support.errors import InputError
 from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.signals import ENDING_SIGNALS, signals_to_handle
 from repertory.replay_server.memory import available_bytes
 from repertory.roles.cores import core_wait_s, usable_cores
 from repertory.roles.messages import HEARTBEAT_EVERY_S, Answer, Identity
 
 # Where processes share cores, the learner is the one that must not wait.
 _NICENESS = 4
-# What a service manager or a closed terminal sends to every process of a run at once.
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def identify() -> Identity:
@@ -51,6 +50,7 @@ class Worker:
         self._role = role
         self._target: Any = self
         self._signal: str | None = None
+        self._has_started = False
         sys.path += [path for path in import_paths if path not in sys.path]
         references.first_folders[:] = import_paths
         self._warnings = _Warnings()
@@ -94,18 +94,21 @@ class Worker:
         self.limit_threads(threads)
 
     def _outlast_signals(self) -> None:
-        """The learner and the shards hold what the driver must save when all get one signal.
-
-        Other roles keep the defaults, which their environments' own processes inherit.
-        """
+        """When all get one signal, the driver still has to save what each of them holds."""
+        handled = signals_to_handle()
 
         def note(number: int, frame: object) -> None:
             self._signal = signal.Signals(number).name
 
-        for number in _ENDING_SIGNALS if self._role in ("learner", "shard") else ():
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, note)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
+        def restore_defaults() -> None:
+            for number in handled:
+                signal.signal(number, signal.SIG_DFL)
+
+        for number in handled:
+            signal.signal(number, note)
+        # An environment must be able to end the processes that it forks.
+        os.register_at_fork(after_in_child=restore_defaults)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)
 
     def limit_threads(self, threads: int) -> None:
         threadpool_limits(threads)
@@ -114,9 +117,14 @@ class Worker:
 
     def start(self, *args: Any) -> None:
         """Builds the role from its constructor's arguments."""
-        self._target = self._target(*args)
+        self._target, self._has_started = self._target(*args), True
         # Only now, so that the first rows are collected while the learner is still starting.
         os.nice(_NICENESS if self._role == "actor" else 0)
+
+    def close(self) -> None:
+        """Has an actor or evaluator close its environments, before the process is killed."""
+        if self._has_started:
+            self._target.close()
 
     def own_memory_bytes(self) -> int:
         """The memory that this process shares with no other."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from repertory.roles.messages import LEAVE_WAIT_S
 from tests.simulation.scenarios import ROLES, Env, nodes
 
 UNLIMITED = {"env_steps": 10**6}
@@ -34,6 +35,23 @@ def test_an_env_whose_second_reset_always_raises_ends_the_run(play):
     world = play(env=Env(fault="second reset"), run=UNLIMITED)
     assert "failed 3 times in a row" in str(world.error)
     assert world.last.totals.episodes >= 3
+
+
+@pytest.mark.parametrize(("close_s", "is_awaited"), [(3, True), (1000, False)])
+def test_a_failed_actor_closes_its_environments_before_the_next_builds_any(
+    play, close_s, is_awaited
+):
+    env = Env(fault="second reset", close_s=close_s)
+    world = play(env=env, actors={"count": 1}, run=UNLIMITED)
+    actors = [worker for worker in world.backend.workers if worker.role == "actor"]
+    assert len(actors) == 3 and all(worker.has_closed for worker in actors)
+    assert 3 * min(close_s, LEAVE_WAIT_S) < world.last.totals.wall_s < 40
+    assert all(not worker.calls for worker in actors) == is_awaited
+
+
+def test_a_signal_that_reaches_the_driver_last_costs_no_shard(play):
+    world = play((5, "terminate", "shard"), (5, "terminate", "learner"), (5.4, "signal"))
+    assert (world.last.status, world.restarts) == ("stopped", {})
 
 
 def test_the_step_timeout_is_for_one_step_of_one_env(play):

@@ -20,6 +20,7 @@ class Worker:
         self.world, self.number, self.role, self.request = world, number, role, request
         self.node = self.signal = self.shard = self.index = None
         self.is_dead = self.is_hung = self.is_harmed = self.is_killed = self.has_left = False
+        self.is_given_up = self.has_closed = False
         self.slowness, self.reply_delay_s = 1.0, 0.0
         self.calls = deque()
         self._target = ROLES[role]
@@ -76,6 +77,9 @@ class Worker:
             self._target.__init__(*args)
         elif method == "own_memory_bytes":
             return 10**8
+        elif method == "close":
+            self.spend(self.world.scenario.env.close_s)
+            self.has_closed = True
         elif method not in ("ping", "limit_threads"):
             self.has_left = self.has_left or method == "leave"
             return getattr(self._target, method)(*args)
@@ -154,6 +158,7 @@ class FakeBackend:
     def call(self, handle, method, args):
         assert not handle.is_killed, "a call to a worker that the driver has killed"
         self._world.on_call(handle, method, args)
+        handle.is_given_up |= method == "close"
         handle.calls.append((method, args))
         self.clock.after(LATENCY_S, handle.work)
 

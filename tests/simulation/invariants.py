@@ -80,7 +80,8 @@ class Invariants:
             self._most_actors = max(self._most_actors, len(self._world.living("actor")))
 
     def on_event(self, worker, event):
-        report = event.value if isinstance(event, Answer) and not worker.is_killed else None
+        is_heard = isinstance(event, Answer) and not (worker.is_killed or worker.is_given_up)
+        report = event.value if is_heard else None
         if isinstance(report, RolloutReport) and report.env_steps:
             self.env_steps += report.env_steps
             self._explained_at = self._now

@@ -81,6 +81,9 @@ class ActorRole(Role):
         self._send()
         return LastRows(0, len(self._held))
 
+    def close(self):
+        pass
+
     def _send(self):
         cut_off = self._unreachable(self._shards)
         if self._held and (open_to := [a for a in self._shards.values() if a not in cut_off]):
@@ -150,8 +153,10 @@ class EvaluatorRole(Role):
         self._left_s -= self.worker.spend(min(self._left_s, max(duration_s, 0.4)))
         return Evaluation((float(self._score),), 100, 0) if self._left_s <= 1e-9 else None
 
-    def leave(self):
+    def close(self):
         pass
+
+    leave = close
 
 
 class ShardRole(Role):

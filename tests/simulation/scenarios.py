@@ -32,6 +32,7 @@ class Env(NamedTuple):
     step_s: float = 0.004
     length: int = 10
     fault: str | None = None
+    close_s: float = 0.0
 
 
 class Fault(NamedTuple):

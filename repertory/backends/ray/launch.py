@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from repertory.backends.ray.fork_server import ForkServer
 from repertory.backends.ray.reaper import Reaper
+from repertory.protos.support.signals import ENDING_SIGNALS
 
 # A sweep tells its runs by this where its embedded Ray is, which they then treat as their own.
 SHARED_RAY_VARIABLE = "REPERTORY_SHARED_RAY"
@@ -44,12 +45,12 @@ def joins_a_cluster(address: str | None) -> bool:
 
 @contextmanager
 def shielded() -> Iterator[None]:
-    """Processes that start in this block, and theirs, are deaf to SIGTERM and SIGHUP.
+    """Processes that start in this block, and theirs, are deaf to the ending signals.
 
     systemd, Slurm and a closed terminal signal every process at once. The driver needs Ray alive in
     order to save the run, and ends it afterwards.
     """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGHUP))
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
     try:
         yield
     finally:
