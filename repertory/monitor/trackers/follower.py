@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 from repertory.config.files import read_config
 from repertory.monitor.trackers.clients import CLIENTS, Client, Tracked
@@ -56,6 +57,9 @@ class Follower:
     def _tracked(self) -> Tracked:
         values = read_config(self._directory.config).values
         settings = {key: v for key, v in values.items() if not key.startswith(_PRIVATE_SECTIONS)}
+        settings["env.kwargs"] = _without_text(settings.get("env.kwargs", {}))
+        for wrapper in settings.get("env.wrappers", ()):
+            wrapper["kwargs"] = _without_text(wrapper.get("kwargs", {}))
         return Tracked(self._directory, str(self._directory.contents().identity()), settings)
 
     def _send_some(self, client: Client) -> bool:
@@ -80,6 +84,15 @@ class Follower:
         self._has_ended.set()
         time.sleep(LAST_WAIT_S)
         os.killpg(0, signal.SIGKILL)  # With whatever the client has started.
+
+
+def _without_text(value: Any) -> Any:
+    """Text in kwargs may be a key or a password. Numbers are what runs are compared by."""
+    if isinstance(value, dict):
+        return {key: _without_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_text(item) for item in value]
+    return value if isinstance(value, int | float | None) else "(hidden)"
 
 
 if __name__ == "__main__":
