@@ -8,7 +8,7 @@ from repertory.protos import control_pb2 as repertory_dot_protos_dot_control__pb
 class ControlStub(object):
     """Commands for a live run, served by its driver.
 
-    Every call needs the metadata `authorization: Bearer TOKEN`, or fails with UNAUTHENTICATED.
+    greeter.proto says what every call needs.
     A value out of range fails with INVALID_ARGUMENT and changes nothing. Calls return as soon as
     the command is accepted; Status shows it taking effect.
     """
@@ -44,7 +44,7 @@ class ControlStub(object):
 class ControlServicer(object):
     """Commands for a live run, served by its driver.
 
-    Every call needs the metadata `authorization: Bearer TOKEN`, or fails with UNAUTHENTICATED.
+    greeter.proto says what every call needs.
     A value out of range fails with INVALID_ARGUMENT and changes nothing. Calls return as soon as
     the command is accepted; Status shows it taking effect.
     """
@@ -109,7 +109,7 @@ def add_ControlServicer_to_server(servicer, server):
 class Control(object):
     """Commands for a live run, served by its driver.
 
-    Every call needs the metadata `authorization: Bearer TOKEN`, or fails with UNAUTHENTICATED.
+    greeter.proto says what every call needs.
     A value out of range fails with INVALID_ARGUMENT and changes nothing. Calls return as soon as
     the command is accepted; Status shows it taking effect.
     """

@@ -123,7 +123,7 @@ class Score(_message.Message):
     def __init__(self, tag: _Optional[int] = ..., returns: _Optional[_Iterable[float]] = ..., env_steps: _Optional[int] = ..., capped_episodes: _Optional[int] = ..., success_rate: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., saturation: _Optional[float] = ...) -> None: ...
 
 class ExchangeRequest(_message.Message):
-    __slots__ = ("id", "batches", "score", "tag", "queued_rows", "queued_s", "lost_rows", "is_paused", "leaves", "turn_s")
+    __slots__ = ("id", "batches", "score", "tag", "queued_rows", "queued_s", "lost_rows", "is_paused", "leaves", "turn_s", "last_env_steps")
     ID_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +134,7 @@ class ExchangeRequest(_message.Message):
     IS_PAUSED_FIELD_NUMBER: _ClassVar[int]
     LEAVES_FIELD_NUMBER: _ClassVar[int]
     TURN_S_FIELD_NUMBER: _ClassVar[int]
+    LAST_ENV_STEPS_FIELD_NUMBER: _ClassVar[int]
     id: str
     batches: _containers.RepeatedCompositeFieldContainer[Batch]
     score: Score
@@ -144,7 +145,8 @@ class ExchangeRequest(_message.Message):
     is_paused: bool
     leaves: bool
     turn_s: float
-    def __init__(self, id: _Optional[str] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., tag: _Optional[int] = ..., queued_rows: _Optional[int] = ..., queued_s: _Optional[float] = ..., lost_rows: _Optional[int] = ..., is_paused: bool = ..., leaves: bool = ..., turn_s: _Optional[float] = ...) -> None: ...
+    last_env_steps: int
+    def __init__(self, id: _Optional[str] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., tag: _Optional[int] = ..., queued_rows: _Optional[int] = ..., queued_s: _Optional[float] = ..., lost_rows: _Optional[int] = ..., is_paused: bool = ..., leaves: bool = ..., turn_s: _Optional[float] = ..., last_env_steps: _Optional[int] = ...) -> None: ...
 
 class PublishedWeights(_message.Message):
     __slots__ = ("tag", "updates", "safetensors")
@@ -157,7 +159,7 @@ class PublishedWeights(_message.Message):
     def __init__(self, tag: _Optional[int] = ..., updates: _Optional[int] = ..., safetensors: _Optional[bytes] = ...) -> None: ...
 
 class ExchangeReply(_message.Message):
-    __slots__ = ("sequence", "allowance", "weights", "run_env_steps", "noise_multiplier", "pause_s", "ended")
+    __slots__ = ("sequence", "allowance", "weights", "run_env_steps", "noise_multiplier", "pause_s", "ended", "spare_env_steps")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +167,7 @@ class ExchangeReply(_message.Message):
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     PAUSE_S_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    SPARE_ENV_STEPS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     allowance: int
     weights: PublishedWeights
@@ -172,4 +175,5 @@ class ExchangeReply(_message.Message):
     noise_multiplier: float
     pause_s: float
     ended: bool
-    def __init__(self, sequence: _Optional[int] = ..., allowance: _Optional[int] = ..., weights: _Optional[_Union[PublishedWeights, _Mapping]] = ..., run_env_steps: _Optional[int] = ..., noise_multiplier: _Optional[float] = ..., pause_s: _Optional[float] = ..., ended: bool = ...) -> None: ...
+    spare_env_steps: float
+    def __init__(self, sequence: _Optional[int] = ..., allowance: _Optional[int] = ..., weights: _Optional[_Union[PublishedWeights, _Mapping]] = ..., run_env_steps: _Optional[int] = ..., noise_multiplier: _Optional[float] = ..., pause_s: _Optional[float] = ..., ended: bool = ..., spare_env_steps: _Optional[float] = ...) -> None: ...

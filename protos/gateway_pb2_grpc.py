@@ -7,7 +7,7 @@ from repertory.protos import gateway_pb2 as repertory_dot_protos_dot_gateway__pb
 
 class GatewayStub(object):
     """The way into a live run for actors and evaluators outside Ray. It is served on the control
-    service's address, and needs the same token. The run never calls back.
+    service's address, and needs what greeter.proto says. The run never calls back.
 
     A request above 32 MiB fails with RESOURCE_EXHAUSTED. Another protocol, other spaces or an inline
     run fail with FAILED_PRECONDITION, and bad rows or figures with INVALID_ARGUMENT.
@@ -38,7 +38,7 @@ class GatewayStub(object):
 
 class GatewayServicer(object):
     """The way into a live run for actors and evaluators outside Ray. It is served on the control
-    service's address, and needs the same token. The run never calls back.
+    service's address, and needs what greeter.proto says. The run never calls back.
 
     A request above 32 MiB fails with RESOURCE_EXHAUSTED. Another protocol, other spaces or an inline
     run fail with FAILED_PRECONDITION, and bad rows or figures with INVALID_ARGUMENT.
@@ -93,7 +93,7 @@ def add_GatewayServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Gateway(object):
     """The way into a live run for actors and evaluators outside Ray. It is served on the control
-    service's address, and needs the same token. The run never calls back.
+    service's address, and needs what greeter.proto says. The run never calls back.
 
     A request above 32 MiB fails with RESOURCE_EXHAUSTED. Another protocol, other spaces or an inline
     run fail with FAILED_PRECONDITION, and bad rows or figures with INVALID_ARGUMENT.

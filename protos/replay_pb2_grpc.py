@@ -8,7 +8,7 @@ from repertory.protos import replay_pb2 as repertory_dot_protos_dot_replay__pb2
 class ReplayStub(object):
     """One replay shard. Shards know nothing of each other.
 
-    Every call needs the metadata `authorization: Bearer TOKEN`, or fails with UNAUTHENTICATED.
+    greeter.proto says what every call needs.
     A request that does not make sense fails with INVALID_ARGUMENT, and one above 256 MiB with
     RESOURCE_EXHAUSTED. A call that fails changes nothing. No call waits for data.
     """
@@ -64,7 +64,7 @@ class ReplayStub(object):
 class ReplayServicer(object):
     """One replay shard. Shards know nothing of each other.
 
-    Every call needs the metadata `authorization: Bearer TOKEN`, or fails with UNAUTHENTICATED.
+    greeter.proto says what every call needs.
     A request that does not make sense fails with INVALID_ARGUMENT, and one above 256 MiB with
     RESOURCE_EXHAUSTED. A call that fails changes nothing. No call waits for data.
     """
@@ -180,7 +180,7 @@ def add_ReplayServicer_to_server(servicer, server):
 class Replay(object):
     """One replay shard. Shards know nothing of each other.
 
-    Every call needs the metadata `authorization: Bearer TOKEN`, or fails with UNAUTHENTICATED.
+    greeter.proto says what every call needs.
     A request that does not make sense fails with INVALID_ARGUMENT, and one above 256 MiB with
     RESOURCE_EXHAUSTED. A call that fails changes nothing. No call waits for data.
     """

@@ -1,27 +1,40 @@
-"""Opens gRPC servers and channels, with a token check, size limits, keepalive and no proxy."""
+"""Opens gRPC servers and channels, with TLS, a token check, size limits, keepalive and no proxy.
+
+protos/greeter.proto says what any caller must do.
+"""
 
 import errno
+import hashlib
 import hmac
+import ipaddress
 import re
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
+from repertory.protos import greeter_pb2, greeter_pb2_grpc, proofs
 from repertory.protos.support.errors import InputError
 from repertory.protos.support.heap import keep_freed_memory
+from repertory.protos.support.notices import warn_once
 
+# As in pyproject.toml. A server refuses callers of any other.
+VERSION = "0.2.0"
+VERSION_METADATA = ("repertory-version", VERSION)
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_CONCURRENT_CALLS = 8192
 SERVER_THREADS = 4
-TLS_SERVER_NAME = "repertory"
 KEEPALIVE_EVERY_MS = 10_000
 KEEPALIVE_TIMEOUT_MS = 10_000
-_HEALTH_SERVICE = "/grpc.health.v1.Health/"
+# How a call ends that got no answer.
+SILENCES = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED
+# Orchestrators' probes cannot carry a token, and a caller greets before it shows one.
+_OPEN_SERVICES = "/grpc.health.v1.Health/", "/repertory.v1.Greeter/"
+_SHORT_TOKEN = 20
 
 
 @dataclass(frozen=True)
@@ -31,34 +44,95 @@ class Access:
     token: str = field(repr=False)
     certificate: bytes | None = None
     private_key: bytes | None = field(default=None, repr=False)
+    # Whether TLS is required. None: beyond loopback.
+    tls: bool | None = None
+    # The run itself has started the server, so it needs no greeting.
+    is_vouched_for: bool = False
+    # A server also admits the token that has this digest.
+    other_digest: bytes = field(default=b"", repr=False)
 
     @property
-    def metadata(self) -> tuple[tuple[str, str]]:
-        return (("authorization", f"Bearer {self.token}"),)
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return ("authorization", f"Bearer {self.token}"), VERSION_METADATA
+
+    def needs_tls(self, host: str) -> bool:
+        return not is_loopback(host) if self.tls is None else self.tls
+
+    def for_server(self, host: str) -> Self:
+        """With a certificate made from the token, if a server on `host` needs one and has none."""
+        if self.private_key or not self.needs_tls(host):
+            return self
+        if len(self.token) < _SHORT_TOKEN:
+            warn_once(
+                "The token is short, and whoever reaches this port can test guesses at it. "
+                "`openssl rand -hex 32` makes a good REPERTORY_TOKEN"
+            )
+        certificate, key = proofs.make_certificate(self.token, proofs.new_salt())
+        return replace(self, certificate=certificate, private_key=key)
+
+    def with_stand_in_token(self) -> Self:
+        """For servers that admit this token without being told it, and for their callers."""
+        digest = _digest(dict(self.metadata)["authorization"])
+        return replace(self, token=proofs.new_token(), other_digest=digest)
 
 
-class _TokenGuard(grpc.ServerInterceptor):
-    """Refuses every call that lacks the token, except health checks."""
+def _digest(authorization: object) -> bytes:
+    return hashlib.sha256(str(authorization).encode()).digest()
+
+
+class _Guard(grpc.ServerInterceptor):
+    """Refuses calls that lack the token, and those of another version."""
 
     def __init__(self, access: Access) -> None:
-        self._expected = access.metadata[0][1].encode()
-        # A streaming handler answers before the request's body has been read.
-        self._refusal: Any = grpc.stream_unary_rpc_method_handler(
-            lambda _, context: context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, "the run's token is missing or wrong"
-            )
-        )
+        self._admitted = _digest(dict(access.metadata)["authorization"]), access.other_digest
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
-        given = str(dict(details.invocation_metadata).get("authorization", "")).encode()
-        # Orchestrators' probes cannot carry a token, and health reveals nothing.
-        if hmac.compare_digest(given, self._expected) or details.method.startswith(_HEALTH_SERVICE):
+        metadata = dict(details.invocation_metadata)
+        if (version := metadata.get(*VERSION_METADATA)) != VERSION:
+            return _refusal(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"it runs Repertory {VERSION}, and the caller {version[:40]}. Install the same "
+                "version on both",
+            )
+        given = _digest(metadata.get("authorization"))
+        has_token = any(hmac.compare_digest(given, each) for each in self._admitted)
+        if has_token or details.method.startswith(_OPEN_SERVICES):
             return continuation(details)
-        return self._refusal
+        return _refusal(grpc.StatusCode.UNAUTHENTICATED, "the run's token is missing or wrong")
+
+
+def _refusal(code: grpc.StatusCode, cause: str) -> Any:
+    """A streaming handler, since that answers before the request's body has been read."""
+    return grpc.stream_unary_rpc_method_handler(lambda _, context: context.abort(code, cause))
+
+
+class _Greeter(greeter_pb2_grpc.GreeterServicer):
+    def __init__(self, access: Access) -> None:
+        self._access, self._salt = access, proofs.new_salt()
+
+    def Greet(self, request: greeter_pb2.GreetRequest, context: Any) -> greeter_pb2.GreetReply:
+        if self._access.private_key:
+            return greeter_pb2.GreetReply()
+        proof = proofs.answer_challenge(self._access.token, self._salt, request.challenge)
+        return greeter_pb2.GreetReply(salt=self._salt, proof=proof)
 
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether every address of `host` is one."""
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, ValueError):
+        return False
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
 
 
 def is_wildcard(host: str) -> bool:
@@ -68,8 +142,8 @@ def is_wildcard(host: str) -> bool:
 
 def reachable_address(address: str, own_host: str) -> str:
     """The HOST:PORT to call, for a server that listens at `address` on the machine `own_host`."""
-    host, _, port = address.rpartition(":")
-    return join_address(own_host, int(port)) if is_wildcard(host.strip("[]")) else address
+    host, port = split_address(address)
+    return join_address(own_host, port) if is_wildcard(host) else address
 
 
 def open_server(
@@ -84,9 +158,10 @@ def open_server(
     It takes the first free one of several ports, or any free port for 0.
     """
     keep_freed_memory()
+    access = access.for_server(host)
     server = grpc.server(
         ThreadPoolExecutor(max_workers=threads),
-        interceptors=[_TokenGuard(access)],
+        interceptors=[_Guard(access)],
         maximum_concurrent_rpcs=MAX_CONCURRENT_CALLS,
         options=[
             ("grpc.max_receive_message_length", max_message_bytes),
@@ -99,6 +174,7 @@ def open_server(
             ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_EVERY_MS // 2),
         ],
     )
+    greeter_pb2_grpc.add_GreeterServicer_to_server(_Greeter(access), server)
     ports = [port] if isinstance(port, int) else port
     # Twice, because two processes that try a port in the same instant can both be refused it.
     for candidate in chain(ports, ports):
@@ -134,6 +210,7 @@ def _bind(server: grpc.Server, host: str, port: int, access: Access) -> int | No
 
 
 def open_channel(address: str, access: Access) -> grpc.Channel:
+    """To a server that is vouched for. For any other, see protos/greeting.py."""
     keep_freed_memory()
     options: list[tuple[str, Any]] = [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -151,8 +228,7 @@ def open_channel(address: str, access: Access) -> grpc.Channel:
     ]
     if access.certificate is None:
         return grpc.insecure_channel(address, options)
-    # Workers land on addresses that nobody knows in advance, so all share one name.
-    options.append(("grpc.ssl_target_name_override", TLS_SERVER_NAME))
+    options.append(("grpc.ssl_target_name_override", proofs.SERVER_NAME))
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(access.certificate), options)
 
 

@@ -48,7 +48,8 @@ def train(
 
     `on_evaluation` gets an `EvaluationReport` after each evaluation, and stops the run by
     returning true. Bad input raises `InputError`, and a failure `RunFailedError`. After SIGINT,
-    SIGTERM or SIGHUP the run is saved, and `KeyboardInterrupt` or `SystemExit` is raised.
+    SIGTERM, SIGHUP, SIGUSR1, SIGUSR2 or SIGXCPU the run is saved, and `KeyboardInterrupt` or
+    `SystemExit` is raised.
     """
     forget_warnings()
     request = load_request(config, **changes)
@@ -167,3 +168,5 @@ def _invite(address: str) -> None:
     logger.info("Outside actors join with: repertory actor %s --env ENV", address)
     if address.startswith("127."):
         logger.info("For those on other machines, set cluster.host to 0.0.0.0")
+    else:
+        logger.info("They need the run's token in REPERTORY_TOKEN: see its file `token`")

@@ -7,9 +7,10 @@ from typing import Annotated
 
 from typer import Option
 
-from repertory.cli.control import Certificate, Run
+from repertory.cli.control import Certificate, NoTls, Run
 from repertory.cli.policies import EnvAssignments
 from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.signals import signals_to_handle
 
 
 def actor(
@@ -35,6 +36,7 @@ def actor(
         ),
     ] = None,
     certificate: Certificate = None,
+    no_tls: NoTls = False,
 ) -> None:
     """Collect for a live run from any machine that can reach it, without Ray."""
     with collector_paused():
@@ -45,17 +47,18 @@ def actor(
         from repertory.outside import serve
 
     changes = env_changes(env, assignments or ())
-    dialer, received = Dialer(RunClient(run, certificate), timeout_s), []
+    dialer, received = Dialer(RunClient(run, certificate, no_tls), timeout_s), []
 
     def leave(number: int, frame: object) -> None:
         logging.getLogger("repertory").info("Leaving. A second signal ends the process at once")
-        signal.signal(number, signal.SIG_DFL)
+        if number != signal.SIGXCPU:  # The kernel repeats that one by itself.
+            signal.signal(number, signal.SIG_DFL)
         received.append(number)
         dialer.cancelled.set()
 
     with ExitStack() as stack:
         stack.callback(TerminalSink().stop)
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in signal.SIGINT, *signals_to_handle():
             stack.callback(signal.signal, number, signal.signal(number, leave))
         serve(dialer, changes, envs, evaluate)
     if received:

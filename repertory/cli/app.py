@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from repertory.cli import actor, control, plot, policies, replay, studies, train
+from repertory.cli import actor, control, plot, policies, replay, studies, tls, train
 
 app = typer.Typer(
     help="Distributed actor-learner training for off-policy reinforcement learning.",
@@ -53,3 +53,5 @@ app.command()(policies.export)
 app.command()(policies.record)
 app.command()(plot.plot)
 app.command()(replay.replay_server)
+app.command()(tls.certificate)
+app.command()(tls.ray_tls)

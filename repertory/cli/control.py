@@ -20,23 +20,28 @@ MAX_STOP_TIMEOUT_S = 1_000_000
 
 Run = Annotated[str, Argument(metavar="RUN", help="A run directory, or HOST:PORT of a live run.")]
 Certificate = Annotated[
-    Path | None, Option("--tls-certificate", metavar="PEM", help="For a HOST:PORT that uses TLS.")
+    Path | None,
+    Option("--tls-certificate", metavar="PEM", help="For a HOST:PORT that has its own."),
+]
+NoTls = Annotated[
+    bool, Option("--no-tls", help="Allow clear text, for a HOST:PORT that has TLS turned off.")
 ]
 
 
-def _client(run: str, certificate: Path | None) -> "RunClient":
+def _client(run: str, certificate: Path | None, no_tls: bool) -> "RunClient":
     from repertory.control.client import RunClient
 
-    return RunClient(run, certificate)
+    return RunClient(run, certificate, no_tls)
 
 
 def status(
     run: Run,
     as_json: Annotated[bool, Option("--json", help="Print the keys of summary.json.")] = False,
     certificate: Certificate = None,
+    no_tls: NoTls = False,
 ) -> None:
     """Show how a run is doing."""
-    summary = _client(run, certificate).status()
+    summary = _client(run, certificate, no_tls).status()
     if as_json:
         print(json.dumps(summary, indent=2))
         return
@@ -93,10 +98,11 @@ def scale(
     run: Run,
     actors: Annotated[str, Argument(metavar="N|auto", help=f"0 to {MAX_ACTORS}, or auto.")],
     certificate: Certificate = None,
+    no_tls: NoTls = False,
 ) -> None:
     """Change the number of actors of a live run."""
     count = _read_count(actors)
-    _client(run, certificate).scale(count)
+    _client(run, certificate, no_tls).scale(count)
     print("Scaling automatically" if count == "auto" else f"Scaling to {count} actors")
 
 
@@ -110,10 +116,13 @@ def _read_count(text: str) -> int | Literal["auto"]:
 
 
 def noise(
-    run: Run, factor: Annotated[float, Argument(metavar="SCALE")], certificate: Certificate = None
+    run: Run,
+    factor: Annotated[float, Argument(metavar="SCALE")],
+    certificate: Certificate = None,
+    no_tls: NoTls = False,
 ) -> None:
     """Multiply the configured exploration noise of a live run."""
-    _client(run, certificate).noise(factor)
+    _client(run, certificate, no_tls).noise(factor)
     print(f"Exploration noise is now {factor:g} times the configured one")
 
 
@@ -129,6 +138,7 @@ def stop(
         ),
     ] = None,
     certificate: Certificate = None,
+    no_tls: NoTls = False,
 ) -> None:
     """Ask a live run to save a checkpoint and end."""
     if timeout_s is not None and not (wait and 0 < timeout_s <= MAX_STOP_TIMEOUT_S):
@@ -136,7 +146,7 @@ def stop(
             f"it needs --wait, and is above 0 and at most {MAX_STOP_TIMEOUT_S:,}",
             param_hint="--timeout",
         )
-    client = _client(run, certificate)
+    client = _client(run, certificate, no_tls)
     if not wait:
         client.stop()
         print("Stopping")

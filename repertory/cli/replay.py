@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
+from repertory.protos.support.signals import signals_to_handle
+
 
 def replay_server(
     host: Annotated[str, Option(help="The interface to listen on.")] = "127.0.0.1",
@@ -13,8 +15,13 @@ def replay_server(
     capacity: Annotated[str | None, Option(metavar="ROWS", help="As replay.capacity.")] = None,
     prioritized: Annotated[bool, Option("--prioritized", help="As replay.prioritized.")] = False,
     alpha: Annotated[str | None, Option(metavar="A", help="As replay.alpha.")] = None,
-    tls_certificate: Annotated[str | None, Option(metavar="PEM")] = None,
-    tls_key: Annotated[str | None, Option(metavar="PEM")] = None,
+    tls: Annotated[
+        bool | None, Option("--tls/--no-tls", help="Unset: on, unless the host is loopback.")
+    ] = None,
+    tls_certificate: Annotated[
+        str | None, Option(metavar="PEM", help="Unset: one that is made from the token.")
+    ] = None,
+    tls_key: Annotated[str | None, Option(metavar="PEM", help="Its private key.")] = None,
 ) -> None:
     """Run one replay shard alone. Callers need the token in REPERTORY_TOKEN."""
     import numpy as np
@@ -34,7 +41,7 @@ def replay_server(
         problem = error.errors()[0]
         raise InputError(f"--{problem['loc'][0]}: {problem['msg']}") from None
     require_memory(settings.capacity, MIN_ROW_BYTES, available_bytes())
-    access = server_access(required_token("replay-server"), tls_certificate, tls_key)
+    access = server_access(required_token("replay-server"), tls_certificate, tls_key, tls)
     received: list[int] = []
     stopping = threading.Event()
 
@@ -42,7 +49,7 @@ def replay_server(
         received.append(number)
         stopping.set()
 
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in signal.SIGINT, *signals_to_handle():
         signal.signal(number, stop)
     shard = Shard(settings.capacity, settings.exponent, np.random.default_rng())
     server = ShardServer(shard, access, host, port)

@@ -182,8 +182,8 @@ class ClusterSection(Section):
     address: Annotated[Text | None, Trait.ONE_INVOCATION] = None
     """The Ray cluster to join, or `auto`. Unset: `RAY_ADDRESS`, or else an embedded Ray."""
     host: Text | None = None
-    """The address that shards and the control service listen on. Unset: loopback for an embedded
-    or inline run, and each node's own address on a cluster."""
+    """The address that the control service listens on, and on a cluster the shards too. Unset:
+    loopback for an embedded or inline run, and each node's own address on a cluster."""
     ports: tuple[Port, Port] | None = None
     """The ports that they may take, one each, as in `20000-20099`. Unset: any free ones."""
     files: Annotated[tuple[Text, ...], AsList] = ()
@@ -200,8 +200,11 @@ class ClusterSection(Section):
     """How long actors or the learner may be unable to reach replay before the run fails."""
     max_failures: Count = 5
     """Failures in a row of one worker that end the run. Lost nodes do not count."""
+    tls: Annotated[Literal["auto"] | bool, AsKeyword] = "auto"
+    """TLS for replay and control: `true`, `false`, or `auto` for wherever they listen beyond
+    loopback. Its certificate is made from the token, so callers need nothing else."""
     tls_certificate: Annotated[Text | None, Trait.PATH] = None
-    """A PEM certificate for the name `repertory`. Replay and control then use TLS."""
+    """A PEM certificate of your own, for the name `repertory`. TLS is then on everywhere."""
     tls_key: Annotated[Text | None, Trait.PATH] = None
     """Its private key."""
 
@@ -243,6 +246,8 @@ class ClusterSection(Section):
     def _has_both_halves(self) -> Self:
         if (self.tls_certificate is None) != (self.tls_key is None):
             raise ValueError("cluster.tls_certificate and cluster.tls_key go together")
+        if self.tls is False and self.tls_certificate:
+            raise ValueError("cluster.tls is false, so it cannot have a cluster.tls_certificate")
         return self
 
 
@@ -250,7 +255,7 @@ class MetricsSection(Section):
     port: Annotated[Annotated[Natural, Field(le=65_535)] | None, Trait.ONE_INVOCATION] = None
     """The Prometheus endpoint's port. Unset: the first free one from 9464 to 9495, or else any."""
     host: Text | None = None
-    """Its interface. Unset: loopback for an embedded or inline run, and all on a cluster."""
+    """Its interface. Unset: loopback. It speaks plain HTTP, and asks for no token."""
     trackers: Annotated[tuple[Annotated[Literal["wandb", "mlflow"], AsKeyword], ...], AsList] = ()
     """Also send the journal to any of `wandb` and `mlflow`, which their own variables set up."""
 

@@ -2,10 +2,10 @@
 
 import os
 import re
-import secrets
 import ssl
 from pathlib import Path
 
+from repertory.protos.proofs import new_token
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import Access
 
@@ -32,11 +32,15 @@ def read_pem(path: str | Path) -> bytes:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def server_access(token: str | None, certificate: str | None, key: str | None) -> Access:
+def server_access(
+    token: str | None, certificate: str | None, key: str | None, tls: bool | None = None
+) -> Access:
     """A server's credentials, from the paths of its PEM files. With no token, one is generated."""
-    token = token or secrets.token_urlsafe(32)
+    token = token or new_token()
     if certificate is None and key is None:
-        return Access(token)
+        return Access(token, tls=tls)
+    if tls is False:
+        raise InputError("TLS is turned off, so it cannot have a certificate or key")
     if certificate is None or key is None:
         raise InputError("TLS needs both a certificate and its key")
     access = Access(token, read_pem(certificate), read_pem(key))

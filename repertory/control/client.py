@@ -15,8 +15,9 @@ from repertory.control.limits import ENDED_STATUSES
 from repertory.errors import RunFailedError
 from repertory.protos import control_pb2 as pb
 from repertory.protos import control_pb2_grpc
+from repertory.protos.greeting import Greeted, SilenceError, greet
 from repertory.protos.support.errors import InputError
-from repertory.protos.transport import Access, explain_failure, open_channel
+from repertory.protos.transport import SILENCES, Access, explain_failure
 from repertory.store.directory import RunDirectory
 
 logger = logging.getLogger(__name__)
@@ -33,10 +34,13 @@ class NoAnswerError(RunFailedError):
 
 
 class RunClient:
-    """Sends commands to `run`, which is a run directory or the HOST:PORT of a live run."""
+    """Sends commands to `run`, which is a run directory or the HOST:PORT of a live run.
 
-    def __init__(self, run: str, certificate: Path | None = None) -> None:
-        self._run, self._certificate = run, certificate
+    `certificate` is for a run that has one of its own, and `no_tls` for one that has TLS off.
+    """
+
+    def __init__(self, run: str, certificate: Path | None = None, no_tls: bool = False) -> None:
+        self._run, self._certificate, self._no_tls = run, certificate, no_tls
         path = Path(run).expanduser()
         is_address = re.fullmatch(r"[^/]+:\d+", run) and not path.exists()
         self._directory = None if is_address else RunDirectory(path)
@@ -48,7 +52,7 @@ class RunClient:
             if self._directory is None:
                 raise
             summary = self._directory.read_summary()
-            if isinstance(error, NoAnswerError) and summary["status"] == "running":
+            if summary["status"] == "running":
                 logger.warning("warning: %s. Its last summary may be out of date", error)
             return summary
 
@@ -102,11 +106,6 @@ class RunClient:
             if time.monotonic() >= deadline:
                 return None
             raise RunFailedError(f"the run did not say how it ended: {error}") from None
-        if not reply.ended:
-            raise RunFailedError(
-                f"the run at {self._run} is stopping, but its Repertory is too old to say when it "
-                "has ended. Give its directory to wait for it"
-            )
         return json.loads(reply.json)
 
     def has_ended(self) -> bool:
@@ -122,7 +121,16 @@ class RunClient:
             address, token = self._await_address(directory, start_wait_s), _token_of(directory)
             if certificate is None and directory.certificate.exists():
                 certificate = directory.certificate
-        return address, Access(token, read_pem(certificate) if certificate else None)
+        # A run with TLS never answers the challenge that clear text takes, so its own directory
+        # can leave the choice to it.
+        tls = False if self._no_tls or directory else None
+        return address, Access(token, read_pem(certificate) if certificate else None, tls=tls)
+
+    def certificate(self) -> bytes | None:
+        """The one by which the server has proved itself. None if it speaks clear text."""
+        greeted = _greet(*self.locate(math.inf))
+        greeted.channel.close()
+        return greeted.certificate
 
     def _await_address(self, directory: RunDirectory, wait_s: float) -> str:
         deadline = time.monotonic() + min(wait_s, START_WAIT_S)
@@ -144,15 +152,22 @@ class RunClient:
         start_wait_s: float = math.inf,
     ) -> pb.StatusReply:
         address, access = self.locate(start_wait_s)
-        with open_channel(address, access) as channel:
+        with _greet(address, access).channel as channel:
             rpc = getattr(control_pb2_grpc.ControlStub(channel), method)
             try:
                 return rpc(request, timeout=timeout_s, metadata=access.metadata)
             except grpc.RpcError as error:
-                if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
+                if error.code() in SILENCES:
                     cause = explain_failure(error, timeout_s)
                     raise NoAnswerError(f"no run answers at {address}: {cause}") from None
                 raise InputError(f"the run at {address} refused: {error.details()}") from None
+
+
+def _greet(address: str, access: Access) -> Greeted:
+    try:
+        return greet(address, access, TIMEOUT_S)
+    except SilenceError as error:
+        raise NoAnswerError(f"no run answers at {address}: {error}") from None
 
 
 def _token_of(directory: RunDirectory) -> str:

@@ -14,7 +14,7 @@ from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
 from repertory.protos import control_pb2 as pb
 from repertory.protos import control_pb2_grpc
 from repertory.protos.support.errors import InputError
-from repertory.protos.transport import SERVER_THREADS, Access, open_server
+from repertory.protos.transport import SERVER_THREADS, Access, open_server, split_address
 
 MAX_WAITERS = 16
 
@@ -55,7 +55,7 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         self._waiters = threading.Semaphore(MAX_WAITERS)
         threads = SERVER_THREADS + MAX_WAITERS
         self._server, address = open_server(host, ports, access, MAX_REQUEST_BYTES, threads)
-        self.port = int(address.rpartition(":")[2])
+        self.port = split_address(address)[1]
         control_pb2_grpc.add_ControlServicer_to_server(self, self._server)
         if gateway:
             gateway.add_to(self._server)

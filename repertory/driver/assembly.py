@@ -3,6 +3,7 @@
 import logging
 import socket
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import psutil
 
@@ -23,7 +24,7 @@ from repertory.monitor.monitor import Monitor, Sink
 from repertory.monitor.prometheus import PrometheusSink
 from repertory.monitor.status import Endpoints
 from repertory.monitor.trackers.sink import TrackerSink
-from repertory.protos.transport import join_address, reachable_address
+from repertory.protos.transport import Access, join_address, reachable_address
 from repertory.store.directory import RunDirectory
 from repertory.store.mirror import Mirror
 
@@ -55,10 +56,11 @@ class Assembly:
         # Outside actors find a resumed run where it was.
         earlier_token, earlier_port = directory.last_access() if setup.run.resume else (None, None)
         token = token or earlier_token
-        access = server_access(token, setup.cluster.tls_certificate, setup.cluster.tls_key)
-        default_host = EVERY_INTERFACE if on_cluster else LOOPBACK
+        cluster = setup.cluster
+        tls = None if cluster.tls == "auto" else cluster.tls
+        access = server_access(token, cluster.tls_certificate, cluster.tls_key, tls)
 
-        metrics_host = setup.metrics.host or default_host
+        metrics_host = setup.metrics.host or LOOPBACK
         prometheus = PrometheusSink(directory.path.name, metrics_host, setup.metrics.port)
         stack.enter_context(closing(prometheus))
         self._metrics_address = join_address(metrics_host, prometheus.port)
@@ -71,7 +73,7 @@ class Assembly:
         sinks = [prometheus, *([terminal] if terminal else []), SummarySink(directory), journal]
         self._monitor = monitor = Monitor(setup.algorithm_name, [*sinks, *trackers])
 
-        commands, host = Commands(), setup.cluster.host or default_host
+        commands, host = Commands(), cluster.host or (EVERY_INTERFACE if on_cluster else LOOPBACK)
         clock = SystemClock()
         roster, ports = Roster(setup, clock), _control_ports(setup, earlier_port)
         control = ControlServer(
@@ -92,7 +94,10 @@ class Assembly:
 
         checkpointer = Checkpointer(setup, directory, mirror, clock)
         parts = commands, signals, limits, checkpointer, monitor
-        self.run = Run(request, setup, restored, access, *parts, clock, on_evaluation, roster)
+        replay_access = _replay_access(access, bool(setup.replay.addresses), on_cluster)
+        self.run = Run(
+            request, setup, restored, replay_access, *parts, clock, on_evaluation, roster
+        )
         signals.last_resort = self.run.abandon
         self.advertise(LOOPBACK if on_cluster else _own_address())
 
@@ -103,6 +108,16 @@ class Assembly:
         self.metrics_url, self.control_address = f"http://{metrics}/metrics", control
         self._monitor.advertise(Endpoints(self.metrics_url, control))
         self.run.show(waiting_for=None if self.run.setup.run.inline else "Ray to start")
+
+
+def _replay_access(access: Access, is_standalone: bool, on_cluster: bool) -> Access:
+    """What shards and their callers are given. It reaches them through Ray."""
+    if is_standalone:
+        return replace(access, private_key=None)
+    access = access.for_server(EVERY_INTERFACE if on_cluster else LOOPBACK)
+    access = replace(access, is_vouched_for=True)
+    # Ray may speak clear text, and the run's own token also steers it and outlasts it.
+    return access.with_stand_in_token() if on_cluster and access.certificate else access
 
 
 def _control_ports(setup: Setup, earlier: int | None) -> list[int]:

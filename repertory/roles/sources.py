@@ -21,7 +21,6 @@ from repertory.protos.transport import MAX_MESSAGE_BYTES
 from repertory.replay_server.client.links import (
     CALL_TIMEOUT_S,
     Link,
-    ShardOutdatedError,
     ShardUnavailableError,
 )
 from repertory.replay_server.client.reader import ReplayReader
@@ -152,10 +151,6 @@ class SourceChooser:
                 found[shard] = call.result(2 * CALL_TIMEOUT_S).stats
             except ShardUnavailableError:
                 continue
-            except ShardOutdatedError:
-                raise _NoCopyError(
-                    f"the replay-server at {addresses[shard]} is too old to be copied"
-                ) from None
         alphas = {stats.alpha for stats in found.values()} or {0.0}
         if len(alphas) > 1:
             raise _NoCopyError("the shards at replay.addresses differ in their --alpha")

@@ -1,8 +1,10 @@
 """Links: clients of one shard, in this process or over gRPC. Calls return futures at once."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -12,6 +14,7 @@ from repertory.protos import replay_pb2 as pb
 from repertory.protos import replay_pb2_grpc
 from repertory.protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
 from repertory.protos.data import Recency, Rows
+from repertory.protos.greeting import Greeted, SilenceError, greet
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import Access, explain_failure, open_channel
 from repertory.replay_server.shard import Chunk, Page, Shard, ShardSample
@@ -23,6 +26,7 @@ _REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.UNIMPLEMENTED,
 }
 
 
@@ -36,10 +40,6 @@ class ShardUnavailableError(ConnectionError):
 
 class ShardRefusedError(InputError):
     """The shard rejected the call, so a retry would fail too."""
-
-
-class ShardOutdatedError(ShardRefusedError):
-    """The shard runs a version that lacks the call."""
 
 
 class LocalLink:
@@ -94,6 +94,52 @@ class LocalLink:
         return future
 
 
+class _Line:
+    """The way to a shard. One that nobody vouches for is greeted at each new connection."""
+
+    def __init__(self, address: str, access: Access, timeout_s: float) -> None:
+        self._greet = partial(greet, address, access, timeout_s)
+        self._is_vouched_for, self._is_closed = access.is_vouched_for, False
+        self._lock = threading.Lock()
+        self._greeted: Greeted | None = None
+        self._stub: Future[replay_pb2_grpc.ReplayStub] = Future()
+        if access.is_vouched_for:
+            self._use(Greeted(open_channel(address, access), access.certificate), self._stub)
+        else:
+            self._stub.set_exception(SilenceError("the link is closed"))
+
+    def stub(self) -> Future[replay_pb2_grpc.ReplayStub]:
+        with self._lock:
+            is_settled = self._is_vouched_for or self._is_closed or not self._stub.done()
+            if not is_settled and (self._greeted is None or self._greeted.is_broken):
+                self._stub = Future()
+                threading.Thread(target=self._connect, args=[self._stub], daemon=True).start()
+            return self._stub
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._hang_up()
+
+    def _connect(self, stub: Future[replay_pb2_grpc.ReplayStub]) -> None:
+        self._hang_up()
+        try:
+            self._use(self._greet(), stub)
+        except Exception as error:
+            stub.set_exception(error)
+        if self._is_closed:
+            self._hang_up()
+
+    def _use(self, greeted: Greeted, stub: Future[replay_pb2_grpc.ReplayStub]) -> None:
+        self._greeted = greeted
+        stub.set_result(replay_pb2_grpc.ReplayStub(greeted.channel))
+
+    def _hang_up(self) -> None:
+        if greeted := self._greeted:
+            self._greeted = None
+            greeted.channel.close()
+
+
 class RemoteLink:
     """A link to a shard over gRPC. Every future ends within `timeout_s`.
 
@@ -110,8 +156,7 @@ class RemoteLink:
     ) -> None:
         self.address = address
         self.last_error: str | None = None
-        self._channel = open_channel(address, access)
-        self._stub = replay_pb2_grpc.ReplayStub(self._channel)
+        self._line = _Line(address, access, timeout_s)
         self._metadata = access.metadata
         self._on_latency = on_latency
         self._timeout_s = timeout_s
@@ -163,7 +208,7 @@ class RemoteLink:
         return self._call("Stats", pb.StatsRequest())
 
     def close(self) -> None:
-        self._channel.close()
+        self._line.close()
 
     def _call(
         self, method: str, request: Any, decode: Callable[[Any], Any] = lambda reply: reply
@@ -188,20 +233,24 @@ class RemoteLink:
                 if self._on_latency:
                     self._on_latency(method, time.perf_counter() - started)
 
-        rpc = getattr(self._stub, method)
-        try:
-            call = rpc.future(request, timeout=self._timeout_s, metadata=self._metadata)
-        except ValueError as error:  # Another thread has closed the channel.
-            fail(ShardUnavailableError(f"shard {self.address}: {error}", never_sent=True))
-        else:
-            call.add_done_callback(finish)
+        def send(stub: Future[replay_pb2_grpc.ReplayStub]) -> None:
+            left_s = started + self._timeout_s - time.perf_counter()
+            try:
+                rpc = getattr(stub.result(), method)
+                call = rpc.future(request, timeout=left_s, metadata=self._metadata)
+            except InputError as error:
+                fail(ShardRefusedError(f"shard {error}"))
+            except (SilenceError, ValueError) as error:  # ValueError: the channel has been closed.
+                fail(ShardUnavailableError(f"shard {self.address}: {error}", never_sent=True))
+            else:
+                call.add_done_callback(finish)
+
+        self._line.stub().add_done_callback(send)
         return future
 
     def _translate(self, error: grpc.RpcError) -> Exception:
         details = error.details() or error.code().name
         message = f"shard {self.address}: {details}"
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            return ShardOutdatedError(message)
         if error.code() in _REFUSALS or "larger than max" in details:
             return ShardRefusedError(message)
         message = f"shard {self.address}: {explain_failure(error, self._timeout_s)}"

@@ -14,7 +14,6 @@ from repertory.protos.replay_pb2 import ShardStats
 from repertory.replay_server.client.links import (
     Link,
     LocalLink,
-    ShardOutdatedError,
     ShardUnavailableError,
 )
 from repertory.replay_server.shard import Page
@@ -101,8 +100,6 @@ class TailReader:
                 # Its rows may come back from a save under other numbers, so none can stay.
                 self._peers[shard] = _Peer(link, asked_at=time.monotonic())
                 copy.drop(shard)
-            except ShardOutdatedError as error:
-                raise ShardChangedError(str(error)) from None
 
     def can_send(self, shard: int) -> bool:
         """Whether the shard has taken the priorities that it was last given."""

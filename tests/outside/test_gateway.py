@@ -3,7 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
+from unittest.mock import patch
 
 import grpc
 import numpy as np
@@ -23,13 +23,14 @@ from repertory.control.server import Commands, ControlServer
 from repertory.learner.sizes import row_schema
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.gateway_pb2_grpc import GatewayStub
+from repertory.protos.proofs import new_token
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import Access, open_channel
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import Parts
 from tests.plans import plan_for, setup_for
 
-ACCESS = Access("secret")
+ACCESS = Access(new_token())
 
 
 class Run:
@@ -82,7 +83,7 @@ def run(monkeypatch):
 
 def test_a_wrong_token_gets_nothing(run):
     run.join()
-    requests = pb.DescribeRequest(protocol=1), pb.JoinRequest(), pb.ExchangeRequest(id="a")
+    requests = pb.DescribeRequest(), pb.JoinRequest(), pb.ExchangeRequest(id="a")
     for method, request in zip(("Describe", "Join", "Exchange"), requests, strict=True):
         assert run.call(method, request, Access("guess")).startswith("UNAUTHENTICATED")
 
@@ -90,12 +91,12 @@ def test_a_wrong_token_gets_nothing(run):
 def test_other_spaces_protocols_and_inline_runs_are_refused_by_name(run):
     other = wire.write_task(read_task(Config(env="Acrobot-v1").env))
     assert "obs is 6 numbers, not 4 numbers" in run.join(task=other)
-    assert "protocol version 2, and the run version 1" in run.join(protocol=2)
+    assert "protocol version 1, and the run version 2" in run.join(protocol=1)
     assert "its spaces cannot be read" in run.join(task='[{"leaves": 3}]')
     assert (run.roster.refusals, run.roster.present()) == (3, [])
     with closing(Run(run={"inline": True})) as inline:
         assert "an inline run" in inline.join()
-    assert "secret" not in str(run.join().terms)
+    assert ACCESS.token not in str(run.join().terms)
 
 
 def test_the_first_task_that_the_driver_accepts_settles_a_remote_run(run):
@@ -168,7 +169,8 @@ def test_whatever_the_network_does_no_batch_is_taken_twice_or_lost_unnoticed(eve
     for event in [*events, "send"]:
         if event == "make":
             made += 1
-            box.put([{"reward": np.float32([made])}], RolloutReport(env_steps=1))
+            with patch.object(outbox, "MAX_BYTES", 5000):
+                box.put([{"reward": np.float32([made])}], RolloutReport(env_steps=1), may_drop=True)
         elif event == "resume":
             box.drop_those_in_doubt()
             last = 0
@@ -180,6 +182,7 @@ def test_whatever_the_network_does_no_batch_is_taken_twice_or_lost_unnoticed(eve
             if event == "send":
                 box.confirm(last)
     assert len(taken) == len(set(taken)) >= made - box.lost_rows
+    assert "resume" in events or len(taken) == made - box.lost_rows
     assert box.rows == box.env_steps == 0
 
 
@@ -247,11 +250,54 @@ def test_a_run_that_stays_silent_is_given_up(run):
     assert isinstance(eventually(lambda: link.outcome), NoAnswerError)
 
 
-@pytest.mark.parametrize("run_has_tls", [True, False])
-def test_tls_on_one_side_only_is_refused_at_once(run, tls_files, run_has_tls):
-    certificate, key = (Path(name).read_bytes() for name in tls_files)
-    secure = replace(ACCESS, certificate=certificate, private_key=key)
-    with closing(Run(access=secure if run_has_tls else ACCESS)) as run:
-        dialer = Dialer(RunClient(run.address, None if run_has_tls else tls_files[0]), 10)
-        with closing(dialer), pytest.raises(InputError, match="--tls-certificate"):
-            dialer.call("Describe", pb.DescribeRequest(protocol=wire.PROTOCOL))
+def test_an_actor_finds_a_resumed_run_again_though_its_certificate_is_new(monkeypatch):
+    monkeypatch.setenv("REPERTORY_TOKEN", ACCESS.token)
+    secure = replace(ACCESS, tls=True)
+    with closing(Run(access=secure)) as run:
+        link = joined(run)
+    with closing(Run(port=run.server.port, access=secure)) as resumed:
+        eventually(resumed.roster.present)[0].limit = 10
+        link.send_rows([run.rows(mark=1)], RolloutReport(env_steps=2))
+        assert (link.leave(), resumed.marks()) == (0, [1])
+
+
+def test_a_burst_beyond_the_queue_holds_the_actor_back_and_none_of_it_is_lost(run, monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(outbox, "BYTES_PER_REQUEST", 20_000)
+    monkeypatch.setattr(roster, "MAX_INBOX_BATCHES", 2)
+    link, taken = joined(run), []
+    run.roster.present()[0].limit = 10**6
+    eventually(lambda: link.next_order(0.05))
+    for _ in range(2):
+        link.send_rows([run.rows(2000)], RolloutReport(env_steps=2))
+    assert link.next_order(0.05) is None
+
+    def has_all():
+        taken.extend(delivery.report.rows for _, delivery in run.roster.take(2**30))
+        return sum(taken) == 4000
+
+    eventually(has_all)
+    assert eventually(lambda: link.next_order(0.05)) and max(taken) < 500
+    assert (link.leave(), run.roster.take_lost_rows()) == (0, 0)
+
+
+@pytest.mark.parametrize(("spare", "taken"), [(100, [1, 2, 3]), (4, [1, 2])])
+def test_a_leaving_actors_steps_are_taken_despite_pacing_within_the_budget(run, spare, taken):
+    run.roster.spare_env_steps = spare
+    link = joined(run)
+    for mark in 1, 2, 3:
+        link.send_rows([run.rows(mark=mark)], RolloutReport(env_steps=2))
+    run.roster.dismissed.add("actor")
+    assert link.leave() == run.roster.take_lost_rows() == 2 * (3 - len(taken))
+    assert run.marks() == taken
+
+
+def test_in_a_silence_an_actor_goes_no_further_than_the_budget(run, monkeypatch):
+    monkeypatch.setattr(connection, "SILENT_AFTER_S", 0.1)
+    run.roster.spare_env_steps = 20
+    link = joined(run)
+    run.roster.present()[0].limit = 10
+    eventually(lambda: link.next_order(0.05))
+    run.close()
+    eventually(lambda: link.next_order(0.05).max_env_steps > 10)
+    assert link.next_order(0.05).max_env_steps == 30

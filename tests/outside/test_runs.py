@@ -104,9 +104,7 @@ def test_an_outside_actor_shares_the_work_with_rays_and_leaves_nothing_behind(tm
 
 
 @pytest.mark.timeout(600)
-def test_two_actors_on_a_closed_host_learn_over_tls_through_delay_partition_and_a_kill(
-    tmp_path, tls_files
-):
+def test_two_actors_on_a_closed_host_learn_over_tls_through_delay_partition_and_a_kill(tmp_path):
     require("sshd", "nsenter", "ip", root=True)
     with closing(Network(tmp_path)) as network, (tmp_path / "log").open("w") as log:
         head, worker = network.head, network.worker
@@ -132,15 +130,17 @@ def test_two_actors_on_a_closed_host_learn_over_tls_through_delay_partition_and_
         train = begin(
             head,
             "repertory train --env remote --run-dir run --time-limit 400 --set algo.hidden=64,64 "
-            f"--set cluster.host={ADDRESSES['head']} --set cluster.ports=20000-20009 "
-            f"--set cluster.tls_certificate={tls_files[0]} --set cluster.tls_key={tls_files[1]}",
+            f"--set cluster.host={ADDRESSES['head']} --set cluster.ports=20000-20009",
         )
         begin(worker, f"python {ROOT}/tests/outside/delay.py 7000 head 20000 0.1")
         until(lambda status: True)
-        actor = f"repertory actor 127.0.0.1:7000 --env Pendulum-v1 --tls-certificate {tls_files[0]}"
+        actor = "repertory actor 127.0.0.1:7000 --env Pendulum-v1"
         actors, stranger = [begin(worker, actor) for _ in range(2)], begin(worker, actor, "guess")
         assert stranger.wait(60) == 2
         status = until(lambda status: status["actors"] == 2 and status["updates"])
+        listening = {line.split()[3] for line in head.run("ss -Hltn").splitlines()}
+        beyond_loopback = {each for each in listening if "127.0.0.1" not in each}
+        assert {each.rpartition(":")[2] for each in beyond_loopback} == {"22", "20000"}
 
         worker.run(f"kill -KILL {status['outside_actors'][0]['pid']}")
         actors.append(begin(worker, actor))

@@ -16,14 +16,16 @@ from repertory.cli import main
 from repertory.control import client
 from repertory.control.server import MAX_WAITERS, Commands, ControlServer
 from repertory.protos import control_pb2 as pb
+from repertory.protos import transport
 from repertory.protos.control_pb2_grpc import ControlStub
+from repertory.protos.proofs import new_token
 from repertory.protos.support.errors import InputError
-from repertory.protos.transport import Access, open_channel
+from repertory.protos.transport import VERSION, Access, open_channel
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
 from tests.system.support import COUNTER, ROOT, start
 
-ACCESS = Access("the-runs-own")
+ACCESS = Access(new_token())
 LIVE_LINES = ["bottleneck", "/s)", "127.0.0.1", "workers"]
 
 
@@ -45,9 +47,9 @@ class Run:
         self.summary = self.summary | changes
         write_atomically(self.directory.summary, json.dumps(self.summary).encode(), durable=False)
 
-    def listen(self):
+    def listen(self, access=ACCESS):
         self.server = ControlServer(
-            self.commands, lambda: self.summary, ACCESS, "127.0.0.1", 0, self.check_scale
+            self.commands, lambda: self.summary, access, "127.0.0.1", 0, self.check_scale
         )
         self.stack.callback(self.server.close)
         self.address = f"127.0.0.1:{self.server.port}"
@@ -97,6 +99,7 @@ def command(capsys, monkeypatch):
 def test_the_version_is_the_projects(command):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert command("--version") == (0, f"repertory {version}\n")
+    assert version == VERSION
 
 
 def test_commands_arrive_and_refused_ones_change_nothing(run, target, command):
@@ -123,6 +126,25 @@ def test_a_bad_scale_request_gets_its_code(run, fields, code):
     with open_channel(run.address, ACCESS) as channel, pytest.raises(grpc.RpcError) as refusal:
         ControlStub(channel).Scale(pb.ScaleRequest(**fields), metadata=ACCESS.metadata, timeout=5)
     assert (refusal.value.code(), run.commands) == (code, Commands())
+
+
+def test_commands_need_only_the_token_for_tls_and_one_prints_the_certificate(
+    starting, command, monkeypatch
+):
+    starting.listen(secure := ACCESS.for_server("0.0.0.0"))
+    monkeypatch.setenv("REPERTORY_TOKEN", ACCESS.token)
+    for target in starting.address, starting.directory.path:
+        assert command("stop", target) == (0, "Stopping\n")
+        assert command("certificate", target) == (0, secure.certificate.decode())
+
+
+def test_clear_text_beyond_loopback_takes_a_flag_or_the_directory(run, command, monkeypatch):
+    monkeypatch.setattr(transport, "is_loopback", lambda host: False)
+    monkeypatch.setenv("REPERTORY_TOKEN", ACCESS.token)
+    status, output = command("stop", run.address)
+    assert (status, "--no-tls" in output, run.commands.stops) == (2, True, 0)
+    assert command("stop", run.address, "--no-tls") == command("stop", run.directory.path)
+    assert run.commands.stops == 2
 
 
 def test_an_exported_token_serves_where_the_directorys_cannot_be_read(run, command, monkeypatch):

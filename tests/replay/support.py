@@ -1,9 +1,10 @@
 import numpy as np
 
 from repertory.protos.data import to_rows
+from repertory.protos.proofs import new_token
 from repertory.protos.transport import Access
 
-ACCESS = Access("secret")
+ACCESS = Access(new_token())
 
 
 def numbered(first, count):

@@ -10,19 +10,14 @@ import pytest
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from repertory.control.access import server_access
 from repertory.protos import replay_pb2 as pb
 from repertory.protos.codec import MalformedError, read_rows, write_rows
 from repertory.protos.data import Recency
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import MAX_MESSAGE_BYTES, Access, open_channel
 from repertory.replay_server.client.links import (
-    RemoteLink,
     ShardRefusedError,
-    ShardUnavailableError,
 )
-from repertory.replay_server.server import ShardServer
-from repertory.replay_server.shard import Shard
 from tests.fuzzing import mutations
 from tests.replay.support import ACCESS, numbered
 
@@ -154,28 +149,15 @@ def test_channels_ignore_proxy_settings(serve):
     script = (
         "import sys; from repertory.replay_server.client.links import RemoteLink;"
         "from repertory.protos.transport import Access;"
-        "print(RemoteLink(sys.argv[1], Access('secret')).stats().result().capacity)"
+        "print(RemoteLink(sys.argv[1], Access(sys.argv[2])).stats().result().capacity)"
     )
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         env = dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], url)
         output = subprocess.check_output(
-            [sys.executable, "-c", script, serve(7).address], env=env, timeout=30
+            [sys.executable, "-c", script, serve(7).address, ACCESS.token], env=env, timeout=30
         )
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
     assert output == b"7\n"
-
-
-def test_tls_admits_only_callers_that_use_it(tls_files):
-    access = server_access("secret", *tls_files)
-    server = ShardServer(Shard(7, None, np.random.default_rng(0)), access, "127.0.0.1")
-    try:
-        assert RemoteLink(server.address, access).stats().result().capacity == 7
-        with pytest.raises(ShardUnavailableError):
-            RemoteLink(server.address, ACCESS).stats().result()
-    finally:
-        server.close(0)
-    with pytest.raises(InputError, match="not a PEM certificate and its key"):
-        server_access("secret", *reversed(tls_files))

@@ -1,6 +1,5 @@
 """The learner's role with real shards: which source it takes, and what a turn does."""
 
-import grpc
 import numpy as np
 import pytest
 
@@ -8,7 +7,6 @@ import repertory
 from benchmarks.runs import eventually
 from repertory.protos.data import blank_rows
 from repertory.protos.spec import Leaf
-from repertory.replay_server import server
 from repertory.roles import learner as role_module
 from repertory.roles import sources
 from repertory.roles.learner import LearnerRole
@@ -138,17 +136,6 @@ def test_a_standalone_shard_that_starts_late_is_copied_too(shard):
     assert "a copy of 1,000 rows" in turn(role, links).source_choice
     shard(port=int(links[1].address.rpartition(":")[2]))
     assert "a copy of 2,000 rows" in eventually(lambda: turn(role, links, 1).source_choice)
-
-
-def test_a_standalone_shard_without_the_calls_for_a_copy_draws_the_batches(shard, monkeypatch):
-    def unknown(self, request, context):
-        context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
-
-    monkeypatch.setattr(server._Servicer, "Follow", unknown)
-    old = shard()
-    assert "too old" in turn(learner_role(addresses=[old.address]), [old]).source_choice
-    with pytest.raises(repertory.InputError, match=f"{old.address} is too old"):
-        learner_role(addresses=[old.address], resident=True)
 
 
 def test_standalone_shards_of_different_exponents_draw_the_batches(shard):

@@ -14,9 +14,12 @@ from repertory.backends.ray.shipping import defined_here, stage_local_code
 from repertory.config.plan import Setup
 from repertory.protos.support import definitions
 from repertory.protos.support.errors import InputError
+from repertory.protos.transport import is_loopback
 
 if TYPE_CHECKING:
     from repertory.backends.ray.backend import RayBackend
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -37,10 +40,23 @@ def connect(
         else:
             _join(setup, stack)
             on_started()
+            _warn_of_clear_text(setup)
         # No sooner, because an embedded start first sets what Ray reads as it is imported.
         from repertory.backends.ray.backend import RayBackend
 
         yield stack.enter_context(closing(RayBackend(is_local, packed)))
+
+
+def _warn_of_clear_text(setup: Setup) -> None:
+    """Only whoever starts a cluster can turn its TLS on."""
+    import ray
+
+    has_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+    if not (has_tls or setup.cluster.tls is False or is_loopback(ray.util.get_node_ip_address())):
+        logger.warning(
+            "This Ray has no TLS, so its calls carry the weights, the settings and replay's keys "
+            "between nodes in clear text. See `repertory ray-tls --help`"
+        )
 
 
 def _join(setup: Setup, stack: ExitStack) -> None:

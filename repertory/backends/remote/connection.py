@@ -12,10 +12,11 @@ from typing import NamedTuple
 from repertory.actors.evaluator import Evaluation
 from repertory.backends.remote import wire
 from repertory.backends.remote.dialer import Dialer, RunEndedError, UnknownCallerError
-from repertory.backends.remote.outbox import Outbox
+from repertory.backends.remote.outbox import BYTES_PER_REQUEST, Outbox
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.data import Rows, Weights
 from repertory.protos.spec import Task
+from repertory.protos.support.notices import warn_once
 from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
 
 # When a reply is this much later than usual, it is not pacing that holds the allowance back.
@@ -68,12 +69,12 @@ class Connection:
         self._back_at: float | None = None
         self._round_trips_s = deque([dialer.round_trip_s], maxlen=3)
         self._turned_at = time.monotonic()
-        self._is_leaving = False
+        self._is_leaving = self._has_declared_last_steps = False
         self._thread = threading.Thread(target=self._talk, daemon=True)
         self._thread.start()
 
     def next_order(self, turn_s: float) -> RolloutOrder | None:
-        """None, after a short wait, while pacing holds the actor back."""
+        """None, after a short wait, while pacing or a full outbox holds the actor back."""
         with self._news:
             if self._env_steps_allowed() < 1:
                 self._news.wait(turn_s / 4)
@@ -92,30 +93,39 @@ class Connection:
 
     def send_rows(self, parts: list[Rows], report: RolloutReport) -> None:
         with self._news:
-            self._outbox.put(parts, report)
+            lost_rows = self._outbox.lost_rows
+            self._outbox.put(parts, report, may_drop=self._dialer.is_silent)
             self._made += report.env_steps
+            if self._outbox.lost_rows > lost_rows:
+                warn_once("The run is silent and the queue is full, so its oldest transitions go")
 
     def send_score(self, weights: Weights, evaluation: Evaluation) -> None:
         self._score = wire.write_score(weights.version, evaluation)
 
     def leave(self) -> int:
-        """Sends what the run still takes. Returns how many rows it does not get."""
-        self._is_leaving = True
-        self._thread.join(LEAVE_WAIT_S)
+        """Sends for as long as the run takes any. Returns how many transitions it does not get."""
+        self._is_leaving, held = True, math.inf
+        while self._outbox.rows < held:
+            held = self._outbox.rows
+            self._thread.join(LEAVE_WAIT_S)
         return self._outbox.rows
 
     def _env_steps_allowed(self) -> float:
         """While the run is silent, an actor that pacing was holding back keeps to the pace that it
-        had, for a time. Any other, such as a robot, goes on freely."""
+        had, for a time. Any other, such as a robot, goes on freely, as far as the budget lasts."""
+        if self._outbox.is_full and not self._dialer.is_silent:
+            return 0
         allowed = self._limit - self._made
         if not self._marks or not self._is_cut_off():
             return allowed
         silent_s = time.monotonic() - self._marks[-1].at
         first, last = self._marks[0], self._marks[-1]
+        within_budget = allowed + self._reply.spare_env_steps
         if not any(mark.is_paused for mark in self._marks):
-            return math.inf
+            return within_budget
         pace = (last.env_steps - first.env_steps) / max(last.at - first.at, 1)
-        return max(allowed, last.env_steps + pace * min(silent_s, COAST_S) - self._made)
+        at_pace = last.env_steps + pace * min(silent_s, COAST_S) - self._made
+        return max(allowed, min(at_pace, within_budget))
 
     def _is_cut_off(self) -> bool:
         """Whether a reply is overdue, or the backlog from when one was has yet to go."""
@@ -142,10 +152,16 @@ class Connection:
                     self._hear(request, reply)
                 if request.leaves:
                     return
-                if reply and not self._is_leaving:
+                if reply and not self._hurries(request, reply):
                     time.sleep(reply.pause_s)
         except Exception as error:
             self.outcome = self.outcome or error
+
+    def _hurries(self, request: pb.ExchangeRequest, reply: pb.ExchangeReply) -> bool:
+        """Whether the next call has something to carry that should not wait."""
+        has_taken_all = request.batches and request.batches[-1].sequence <= reply.sequence
+        has_backlog = has_taken_all and self._outbox.size_bytes > BYTES_PER_REQUEST
+        return has_backlog or (self._is_leaving and not self._outbox.rows)
 
     def _request(self, is_reachable: bool) -> pb.ExchangeRequest:
         """Rows go only to a run that has just answered, so that few are ever in doubt."""
@@ -153,8 +169,8 @@ class Connection:
             self._asked_at = self._asked_at or time.monotonic()
             outbox, is_leaving = self._outbox, self._is_leaving
             batches = outbox.to_send(self._reply.allowance) if is_reachable else []
-            waits_for_more = outbox.rows and not self._reply.ended
-            leaves = is_leaving and not batches and not waits_for_more
+            has_been_refused = is_reachable and self._has_declared_last_steps
+            leaves = is_leaving and not batches and (has_been_refused or not outbox.rows)
             return pb.ExchangeRequest(
                 id=self._application.id,
                 batches=batches,
@@ -164,6 +180,7 @@ class Connection:
                 queued_s=outbox.age_s,
                 lost_rows=outbox.lost_rows + outbox.rows * leaves,
                 is_paused=0 < self._made >= self._limit,
+                last_env_steps=outbox.env_steps if is_leaving else None,
                 leaves=leaves,
                 turn_s=time.monotonic() - self._turned_at,
             )
@@ -174,6 +191,7 @@ class Connection:
             self._reply, now = reply, time.monotonic()
             self._outbox.confirm(reply.sequence)
             self._told_lost_rows = request.lost_rows
+            self._has_declared_last_steps = request.HasField("last_env_steps")
             self._limit = self._made - self._outbox.env_steps + reply.allowance
             if weights:
                 self._weights, self._tag = weights, weights.version
@@ -202,6 +220,6 @@ class Connection:
             raise TermsChangedError
         with self._news:
             self._outbox.lost_rows -= self._told_lost_rows
-            self._told_lost_rows = 0
+            self._told_lost_rows, self._has_declared_last_steps = 0, False
             self._outbox.drop_those_in_doubt()
             self._reply.allowance, self._tag, self._score = 0, 0, None

@@ -1,7 +1,6 @@
 """The dialer: an outside actor's calls to its run, which it repeats until they are answered."""
 
 import logging
-import re
 import threading
 import time
 from typing import Any
@@ -11,16 +10,14 @@ import grpc
 from repertory.backends.remote.wire import CALL_TIMEOUT_S
 from repertory.control.client import START_WAIT_S, NoAnswerError, RunClient
 from repertory.protos import gateway_pb2_grpc
+from repertory.protos.greeting import Greeted, SilenceError, greet
 from repertory.protos.support.errors import InputError
-from repertory.protos.transport import Access, explain_failure, open_channel
+from repertory.protos.transport import SILENCES, Access, explain_failure
 
 logger = logging.getLogger(__name__)
 
 RECONNECT_WAIT_S = 3600.0
 _RETRY_AFTER_S = 0.25
-_SILENCES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
-# What one side sees when only the other uses TLS, or trusts another certificate.
-_TLS_MISMATCH = re.compile(r"ssl|tls|handshake|socket closed|reset by peer|http/1", re.IGNORECASE)
 
 
 class RunEndedError(Exception):
@@ -38,7 +35,7 @@ class Dialer:
         self._client = client
         self._patience_s = patience_s
         self._target: tuple[str, Access] | None = None
-        self._channel: grpc.Channel | None = None
+        self._greeted: Greeted | None = None
         self._has_answered = False
         self._silent_since: float | None = None
         self.round_trip_s = 0.0
@@ -54,14 +51,11 @@ class Dialer:
         """The reply, or None after a pause if there is none. A refusal raises InputError."""
         began_at = time.monotonic()
         address, access = self._locate()
-        assert self._channel
-        rpc = getattr(gateway_pb2_grpc.GatewayStub(self._channel), method)
-        timeout_s = min(CALL_TIMEOUT_S, self._limit_s)
         try:
-            reply = rpc(request, timeout=timeout_s, metadata=access.metadata)
-        except grpc.RpcError as error:
-            cause = self._silence(error, address, timeout_s)
-            self._bear(f"no run answers at {address}: {cause}", began_at)
+            reply = self._ask(address, access, method, request)
+        except SilenceError as error:
+            self.close()  # The run may come back elsewhere.
+            self._bear(f"no run answers at {address}: {error}", began_at)
             return None
         if self._silent_since is not None:
             logger.info("The run answers")
@@ -70,8 +64,14 @@ class Dialer:
         return reply
 
     def close(self) -> None:
-        if self._channel:
-            self._channel.close()
+        if greeted := self._greeted:
+            self._greeted = None
+            greeted.channel.close()
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the last call went unanswered."""
+        return self._silent_since is not None
 
     @property
     def _limit_s(self) -> float:
@@ -84,32 +84,28 @@ class Dialer:
         if self._has_answered and self._client.has_ended():
             raise RunEndedError
         try:
-            target = self._client.locate(0 if self._target else self._limit_s)
+            self._target = self._client.locate(0 if self._target else self._limit_s)
         except (InputError, NoAnswerError):
             if not self._target:
                 raise
-            target = self._target
-        if target != self._target:
-            self.close()
-            self._target, self._channel = target, open_channel(*target)
-        return target
+        return self._target
 
-    def _silence(self, error: grpc.RpcError, address: str, timeout_s: float) -> str:
-        """Why there was no answer. Raises if there was one."""
-        code = error.code().name
-        if code == "NOT_FOUND":
-            raise UnknownCallerError from None
-        if code == "UNIMPLEMENTED":
-            raise InputError(f"{address} is no run, or one too old for outside actors") from None
-        if code not in _SILENCES:
+    def _ask(self, address: str, access: Access, method: str, request: Any) -> Any:
+        timeout_s = min(CALL_TIMEOUT_S, self._limit_s)
+        if self._greeted is None or self._greeted.is_broken:
+            self.close()
+            self._greeted = greet(address, access, timeout_s)
+        rpc = getattr(gateway_pb2_grpc.GatewayStub(self._greeted.channel), method)
+        try:
+            return rpc(request, timeout=timeout_s, metadata=access.metadata)
+        except grpc.RpcError as error:
+            if error.code() in SILENCES:
+                raise SilenceError(explain_failure(error, timeout_s)) from None
+            if error.code() == grpc.StatusCode.NOT_FOUND:
+                raise UnknownCallerError from None
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise InputError(f"{address} is a replay shard, and not a run") from None
             raise InputError(f"the run at {address} refused: {error.details()}") from None
-        cause = explain_failure(error, timeout_s)
-        if not self._has_answered and _TLS_MISMATCH.search(cause):
-            raise InputError(
-                f"{address} broke off the connection: {cause}. Give --tls-certificate if the run "
-                "has one, and only then"
-            ) from None
-        return cause
 
     def _bear(self, problem: str, began_at: float) -> None:
         if self._silent_since is None:

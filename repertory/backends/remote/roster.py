@@ -5,6 +5,7 @@ The gateway's threads and the driver meet here. Neither ever waits for the other
 
 import itertools
 import logging
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -37,7 +38,7 @@ _FAREWELL_S = 1.0
 
 @dataclass(eq=False)
 class Member:
-    """One outside actor or evaluator. The gateway writes all but `limit`."""
+    """One outside actor or evaluator. The driver raises `limit`, and writes nothing else."""
 
     role: str
     index: int
@@ -84,12 +85,13 @@ class Job(NamedTuple):
 
 
 class Roster:
-    """The driver sets `bulletin`, `job` and `wake`, and adds to `dismissed`."""
+    """The driver sets `bulletin`, `spare_env_steps`, `job` and `wake`, and adds to `dismissed`."""
 
     def __init__(self, setup: Setup, clock: Clock) -> None:
         self.setup = setup
         self.plan: RolloutPlan | None = None
         self.bulletin = Bulletin()
+        self.spare_env_steps = math.inf
         self.job: Job | None = None
         self.wake: Callable[[], None] = lambda: None
         # The roles that have been told to leave.
@@ -193,6 +195,7 @@ class Roster:
         if request.HasField("score"):
             member.score = request.score.tag, wire.read_score(request.score, self.plan)
         with self._lock:
+            self._allow_last_steps(member, request.last_env_steps)
             for sequence, delivery in deliveries if member.role == "actor" else ():
                 if self._inbox_bytes >= MAX_INBOX_BYTES or len(self._inbox) >= MAX_INBOX_BATCHES:
                     break
@@ -216,12 +219,18 @@ class Roster:
                 noise_multiplier=self.bulletin.noise_multiplier,
                 pause_s=max(PAUSE_S, len(self.present()) / MAX_CALLS_PER_S),
                 ended=member.role in self.dismissed,
+                spare_env_steps=self.spare_env_steps,
             )
         if weights := self._weights_for(member, request.tag):
             reply.weights.CopyFrom(weights)
         if deliveries or request.leaves:
             self.wake()
         return reply
+
+    def _allow_last_steps(self, member: Member, held: int) -> None:
+        if (extra := min(held - member.allowance, self.spare_env_steps)) >= 1:
+            member.limit = member.delivered + member.allowance + int(extra)
+            self.spare_env_steps -= extra
 
     def _weights_for(self, member: Member, tag: int) -> pb.PublishedWeights | None:
         if member.role == "evaluator":

@@ -19,7 +19,7 @@ from repertory.protos.spec import MASK, Task
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import RolloutPlan
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_BATCH_ENV_STEPS = 2**16
 CALL_TIMEOUT_S = 30.0

@@ -87,6 +87,7 @@ class OutsideController:
                 self._writer.write(concatenate(parts))
             for member, delivery in deliveries:
                 self._hear(member, delivery.report)
+        roster.spare_env_steps = max(0, run.state.env_steps_left - self.granted)
         lost, self._writer.lost_rows = self._writer.lost_rows + roster.take_lost_rows(), 0
         run.hear_last_rows(LastRows(0, lost))
 

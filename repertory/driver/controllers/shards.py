@@ -121,10 +121,9 @@ class ShardController:
         if slot.life == 0:
             nodes = Counter(other.identity.node for other in self._slots if other.identity)
             require_room_for_shards(self._run.plan, nodes[identity.node], identity.available_bytes)
-        # One address can belong to only one node.
-        if not host or not (
-            is_wildcard(host) or identity.node == self._backend.cluster().driver_node
-        ):
+        # One address can belong to only one node, and an embedded run's shards need none.
+        is_here = identity.node == self._backend.cluster().driver_node
+        if self._backend.is_local or not host or not (is_wildcard(host) or is_here):
             host = identity.ip
         supervisor = self._supervisor
         supervisor.start(slot, lambda Role: Role(plan, slot.index, slot.life, host))
