@@ -13,5 +13,4 @@ ENV HOME=/home/repertory
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 1000
 WORKDIR /home/repertory
-EXPOSE 9464
 CMD ["repertory", "--help"]

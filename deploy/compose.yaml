@@ -1,6 +1,6 @@
 # docker compose -f deploy/compose.yaml up, then open http://localhost:3000
 #
-# Both use the host's network, because a local run and an ssh tunnel listen on loopback only.
+# Both use the host's network, because metrics, and a tunnel to a cluster's, are on loopback only.
 # They listen on loopback too, which is why Grafana can do without a login.
 services:
   prometheus:

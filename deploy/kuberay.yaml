@@ -1,5 +1,9 @@
-# One training job on a Ray cluster of its own. It needs KubeRay 1.6 or newer, the image from
-# deploy/Dockerfile in your registry, and a PersistentVolumeClaim named repertory-runs.
+# One training job on a Ray cluster of its own. It needs KubeRay 1.7 or newer with the feature gate
+# RayClusterMTLS, cert-manager, the image from deploy/Dockerfile in your registry, and a
+# PersistentVolumeClaim named repertory-runs.
+#
+# Metrics stay on the head's loopback: `kubectl port-forward HEAD_POD 9464` reaches them. For a
+# Prometheus in the cluster, add `--set metrics.host=0.0.0.0`. They are plain HTTP, with no token.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -15,14 +19,15 @@ spec:
     rayVersion: "2.61.0"
     # This Ray asks every caller for a token, which the operator then makes and hands out.
     authOptions: {mode: token}
+    # Ray's own calls carry that token, the weights and the run's settings. Leave this out only
+    # where the network between pods is encrypted already.
+    tlsOptions: {enabled: true}
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2}
     headGroupSpec:
       labels: {role: stable}
       rayStartParams: {}
       template:
-        metadata:
-          annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
         spec:
           securityContext: {fsGroup: 1000}
           containers:

@@ -32,10 +32,15 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
+  # Ray's own calls carry the weights and the run's settings. This turns its TLS on.
+  - &tls >-
+    ray get-auth-token | repertory ray-tls &&
+    (grep -q ray/tls/env ~/.bashrc || echo 'source ~/.ray/tls/env' >> ~/.bashrc)
   # The second autoscaler may stop adding the workers of a `local` provider.
   - >-
     RAY_enable_autoscaler_v2=0 ray start --head --port=6379
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
+  - *tls
   - ray start --address=$RAY_HEAD_IP:6379

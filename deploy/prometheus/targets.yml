@@ -1,5 +1,7 @@
 # Each run takes the first free one of these ports. A port without a run is no fault.
-# For a run elsewhere, add the HOST:PORT in the `metrics` line of `repertory status`.
+# Metrics are on loopback on a cluster too, so forward the port of a run elsewhere to one of these:
+#   ray attach CLUSTER.yaml --port-forward 9464
+# If it has `metrics.host` set, add the HOST:PORT in the `metrics` line of `repertory status`.
 - targets: [
     "127.0.0.1:9464", "127.0.0.1:9465", "127.0.0.1:9466", "127.0.0.1:9467",
     "127.0.0.1:9468", "127.0.0.1:9469", "127.0.0.1:9470", "127.0.0.1:9471",

@@ -5,6 +5,7 @@ The laptop's namespace holds the bridge that joins them. Only the installed soft
 
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 ADDRESSES = {"laptop": "10.99.0.1", "head": "10.99.0.2", "worker": "10.99.0.3"}
@@ -70,6 +71,16 @@ class Host:
     def path(self, name):
         """Where the test's own process finds a file in this host's home."""
         return Path(f"/proc/{self.pid}/root{HOME}", name)
+
+    @contextmanager
+    def capture(self):
+        """Yields a buffer, which afterwards holds every packet that this host's link carried."""
+        script = f"exec python {Path(__file__).with_name('capture.py')} packets"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(self.command(script), env=ENVIRONMENT, **pipes) as capturing:
+            assert capturing.stdout.readline() == b"ready\n"
+            yield (packets := bytearray())
+        packets += self.path("packets").read_bytes()
 
     def close(self):
         self._root.communicate(timeout=60)
