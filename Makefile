@@ -9,7 +9,7 @@ SEALED ?= $(shell scripts/sealed true 2>/dev/null && echo scripts/sealed)
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install check test test-ray test-clusters test-embedded test-without-ray test-fast lint generate bench
+.PHONY: demo install check test test-ray test-clusters test-embedded test-without-ray test-fast check-kernels lint generate bench
 
 demo: $(VENV)/.core
 	$(SEALED) $(BIN)/repertory train pendulum-sac --actors 2 --shards 2
@@ -36,6 +36,11 @@ test-without-ray: $(VENV)/.dev
 
 test-fast: $(VENV)/.dev
 	$(SEALED) $(BIN)/pytest -m "not slow" $(PARALLEL)
+
+# Half an hour. NEON needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
+check-kernels: $(VENV)/.dev
+	nice $(BIN)/python -m tests.learner.random_programs 50000
+	nice $(BIN)/python -m tests.learner.random_programs 1000 --neon
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

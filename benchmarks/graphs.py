@@ -17,7 +17,7 @@ from benchmarks.report import report
 from benchmarks.timing import rates
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.learner import GPU_LAUNCH_UPDATES, Learner
-from repertory.learner.recording.update import TOLERANCE
+from repertory.learner.recording.recorded import TOLERANCE
 from repertory.protos.spec import EnvSpec
 
 # A long launch, and then each kind of single update.

@@ -1,17 +1,17 @@
 """A policy as actors, the evaluator and users run it: NumPy in and out, on the CPU."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from repertory.learner.algorithms import find_entry
+from repertory.learner.attributes import fit_buffers, is_attribute, modules_of, set_attributes
 from repertory.learner.networks.memory import Memory, RecurrentPolicy
 from repertory.learner.networks.pixels import EncodedPolicy, SharedEncoder
 from repertory.learner.networks.users import import_networks
-from repertory.learner.recording.python_values import users_modules
-from repertory.learner.recording.tape import Replay, find_target, record
+from repertory.learner.recording.python_state import is_users
+from repertory.learner.recording.recorded import Recorded
+from repertory.learner.recording.tape import CPU
 from repertory.learner.scaling import ObservationScaler
 from repertory.learner.settings import AlgorithmSettings
 from repertory.learner.sizes import encoded, sequence_layout
@@ -57,10 +57,13 @@ class ActingPolicy:
         self.state_size = layout.state_size if layout else 0
         self._parts = (*spec.shapes, MASK, NOISE, STATE)
         self._generator = torch.Generator().manual_seed(seed)
-        self._tensors = prefixed(policy=self.network.state_dict(), scaler=self.scaler.tensors())
 
     def load(self, arrays: Arrays) -> None:
-        load_tensors(self._tensors, arrays)
+        owners = modules_of("policy", self.network)
+        fit_buffers(owners, arrays, CPU)
+        tensors = prefixed(policy=self.network.state_dict(), scaler=self.scaler.tensors())
+        load_tensors(tensors, {name: a for name, a in arrays.items() if not is_attribute(name)})
+        set_attributes(owners, arrays, CPU)
 
     def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
         return self._run(obs, noise_scale)[0]
@@ -90,32 +93,38 @@ class ActingPolicy:
 
 
 class RolloutPolicy(ActingPolicy):
-    """For one thread, and batches of one size. The built-in networks then run from a tape.
+    """For one thread, and batches of one size. With `graphs`, built-in networks are compiled.
 
-    Users' own do not, since a tape would freeze the Python values that they read.
+    Users' own act eagerly: to watch their Python state at every step would cost as much.
     """
 
-    def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0) -> None:
+    def __init__(
+        self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0, graphs: bool = True
+    ) -> None:
         super().__init__(spec, settings, seed)
-        self._is_built_in = settings.policy is None and not users_modules(self.network)
-        self._taped_scale: float | None = None
+        is_theirs = settings.policy or any(is_users(type(m)) for m in self.network.modules())
+        is_wanted = graphs and not is_theirs
+        self.recorded = Recorded(self._on_inputs, self._generator, is_wanted, "Policies")
+        self._noise_scale: float | None = None
         self._inputs: Arrays = {}
 
+    def load(self, arrays: Arrays) -> None:
+        super().load(arrays)
+        if any(map(is_attribute, arrays)):  # A recording has taken the old ones as constants.
+            self._noise_scale = None
+
     def _run(self, obs: Arrays, noise_scale: float) -> list[np.ndarray]:
-        if not self._is_built_in:
+        if not self.recorded.enabled:
             return super()._run(obs, noise_scale)
-        if noise_scale == self._taped_scale:
+        if noise_scale == self._noise_scale:
             for name, part in self._inputs.items():
                 part[...] = obs[name]
-            self._replay()
+            outputs = self.recorded(noise_scale)
         else:
-            self._record(obs, noise_scale)
-        return [output.copy() for output in self._outputs]
+            self._inputs = {name: obs[name].copy() for name in self._parts if name in obs}
+            self._input_tensors, self._noise_scale = self._tensors_of(self._inputs), noise_scale
+            outputs = self.recorded.start(noise_scale)
+        return [output.numpy().copy() for output in outputs]
 
-    def _record(self, obs: Arrays, noise_scale: float) -> None:
-        self._inputs = {name: obs[name].copy() for name in self._parts if name in obs}
-        forward = partial(self._forward, self._tensors_of(self._inputs), noise_scale)
-        with torch_defaults():
-            self._replay: Replay[tuple[Tensor, ...]] = record(forward, find_target()[0])
-        self._outputs = [output.numpy() for output in self._replay.result]
-        self._taped_scale = noise_scale
+    def _on_inputs(self, noise_scale: float) -> tuple[Tensor, ...]:
+        return self._forward(self._input_tensors, noise_scale)

@@ -75,8 +75,8 @@ class Algorithm(ABC):
 
     @abstractmethod
     def update(self, batch: Batch, due: Due) -> Outcome:
-        """One update. It is recorded and replayed, so it changes only tensors, in place, and
-        never reads a tensor's value in Python."""
+        """One update. It is replayed from a recording, which is faster, if it changes only tensors,
+        in place, and never reads a tensor's value in Python."""
 
     def q(self, obs: Observation, action: Tensor) -> Tensor:
         """The learned value [B] of each action, in scaled rewards."""
@@ -86,5 +86,5 @@ class Algorithm(ABC):
         """Once stored tensors are loaded, resets those that a setting decides, in place."""
 
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:  # noqa: B027
-        """Sees unscaled warm-up data [N] once, before the first update. That has been recorded
-        by then, so this too changes only tensors, in place."""
+        """Sees unscaled warm-up data [N] once, before the first update. A built-in update has
+        been recorded by then, so there this changes only tensors, in place."""

@@ -9,17 +9,12 @@ import torch
 from torch import Tensor
 
 from repertory.learner.algorithm import Due, Metrics, Outcome
+from repertory.learner.attributes import LOOSE
 from repertory.learner.errors import DivergedError
 from repertory.learner.footprint import MAX_RECORDING_BYTES, footprint
-from repertory.learner.parts import LOOSE, Parts
+from repertory.learner.parts import Parts
 from repertory.learner.precision import Bfloat16Products
-from repertory.learner.recording.python_values import (
-    ValueWatch,
-    global_random_state,
-    is_users,
-    users_modules,
-)
-from repertory.learner.recording.update import Launch, RecordedUpdates
+from repertory.learner.recording.recorded import Recorded
 from repertory.learner.settings import AlgorithmSettings
 from repertory.learner.sources.source import BatchSource, Survey, importance_weights
 from repertory.protos.data import Arrays
@@ -28,13 +23,14 @@ from repertory.protos.spec import EnvSpec
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
 GPU_LAUNCH_UPDATES = 8
-# Updates between two checks of a recording of users' code.
-FIRST_CHECK_GAP, MAX_CHECK_GAP = 16, 1024
+
+# The updates that one call makes.
+Launch = tuple[Due, ...]
 
 
 @dataclass(frozen=True)
 class _Update:
-    """One update, from the draw to the new priorities: all that is recorded.
+    """A launch of updates, each from its draw to its new priorities: all that is recorded.
 
     It is no method of the learner, which would then be in a reference cycle, and leave its
     graphs and its copy of replay for the garbage collector to free at any moment.
@@ -46,7 +42,13 @@ class _Update:
     generator: torch.Generator
     bf16: bool
 
-    def __call__(self, due: Due) -> Outcome:
+    def __call__(self, launch: Launch) -> Outcome:
+        """The last update's priorities, and the latest value of each metric."""
+        outcomes = [self._update(due) for due in launch]
+        metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
+        return Outcome(outcomes[-1].priorities, metrics)
+
+    def _update(self, due: Due) -> Outcome:
         rows, chances = self.source.draw(self.generator)
         parts = self.parts
         if chances is None:
@@ -59,8 +61,7 @@ class _Update:
         if parts.sequences:
             priorities = parts.sequences.priorities(priorities)
         self.source.report(priorities)
-        for average in parts.averages.values() if due.policy else ():
-            average.follow()
+        parts.finish_update(due.policy)
         return Outcome(priorities, {name: t.detach() for name, t in metrics.items()})
 
 
@@ -90,10 +91,7 @@ class Learner:
         self._beta = torch.full((), settings.beta, device=device)
         self._parts = parts = Parts(spec, settings, device, self.generator, seed + 1)
         self.algorithm, self.average, self.rewards = parts.algorithm, parts.average, parts.rewards
-        self.scaler, self.tensors = parts.scalers["scaler"], parts.tensors
-        watched: list[object] = [self.algorithm] if is_users(type(self.algorithm)) else []
-        self._watch = ValueWatch([*watched, *(m for n in parts.networks for m in users_modules(n))])
-        self._check_gap = self._updates_to_check = FIRST_CHECK_GAP
+        self.scaler = parts.scalers["scaler"]
         # The estimate spares an attempt that would fail. The limit also holds for users' networks.
         fits = footprint(spec, settings).recording_bytes <= MAX_RECORDING_BYTES
         check_bytes = 2 * sum(tensor.nbytes for tensor in self.tensors.values())
@@ -103,20 +101,21 @@ class Learner:
         self._long_launch = self._upcoming(self.launch_updates)
         self.draw_from(source)
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self._parts.tensors
+
     def draw_from(self, source: BatchSource) -> None:
-        """Records each kind of update on this source, which need not have any rows yet."""
+        """Records each kind of built-in update on this source, which need not have rows yet."""
         self.source, self._layout = source, source.layout
         update = _Update(source, self._parts, self._beta, self.generator, self._bf16)
-        state = [*self.tensors.values(), *source.state]
-        self.update = RecordedUpdates(update, state, self.generator, self._graphs, self._tape_bytes)
+        users_root = self._parts if self._parts.has_users_code else None
+        options = self._graphs, "Updates", users_root, self._tape_bytes
+        self.update = Recorded(update, self.generator, *options)
         policy_period = self.algorithm.policy_period
         numbers = 1, policy_period, policy_period * self.settings.target_period
         singles: list[Launch] = [(self._due(number),) for number in numbers]
-        random_state = global_random_state()
-        self.update.record(dict.fromkeys([*singles, self._long_launch]))
-        if self._watch and global_random_state() != random_state:
-            self.update.give_up("they draw from Python's or NumPy's random generator")
-        self._watch_python_values(0)
+        self.update.rehearse(dict.fromkeys([*singles, self._long_launch]))
 
     def drop_source(self) -> None:
         """Frees the source's memory, to make room for the next."""
@@ -136,7 +135,6 @@ class Learner:
             self.draw_from(self.source)
         if survey := self.source.take_survey(self.generator):
             self._observe(survey)
-        self._watch_python_values(made)
         goal, long_launch = self.updates + made, self._long_launch
         launches = []
         while self.updates < goal:
@@ -145,7 +143,8 @@ class Learner:
                 launch = launch[:1]
             launches.append(launch)
             self.updates += len(launch)
-        self._metrics |= self.update(launches)
+        for outcome in self.update.call_each(launches):
+            self._metrics |= outcome.metrics
         return made
 
     def follow_run(self, share_left: float) -> None:
@@ -153,18 +152,6 @@ class Learner:
         first, last = self.settings.lr, self.settings.final_lr
         if last is not None and self._parts.lr_factor is not None:
             self._parts.lr_factor.fill_((last + (first - last) * share_left) / first)
-
-    def _watch_python_values(self, updates: int) -> None:
-        """Users' code may read values that change, which a recording has taken as constants."""
-        if not (self._watch and self.update.enabled):
-            return
-        if name := self._watch.changed():
-            self.update.give_up(f"the Python value {name} changes. A tensor or a buffer may")
-        # Others, such as the time, show only in their effect.
-        self._updates_to_check -= updates
-        if self._updates_to_check <= 0:
-            self._check_gap = self._updates_to_check = min(2 * self._check_gap, MAX_CHECK_GAP)
-            self.update.check_again()
 
     def _upcoming(self, count: int) -> Launch:
         return tuple(map(self._due, range(self.updates + 1, self.updates + 1 + count)))
@@ -211,12 +198,12 @@ class Learner:
 
     def weights(self) -> Arrays:
         """What an `ActingPolicy` loads."""
-        return self._download(self._parts.published)
+        return self._download(self._parts.published) | self._parts.published_attributes
 
     def state(self) -> Arrays:
         random_state = {f"rng.{self.device.type}": self.generator.get_state().numpy()}
         counters = {"updates": np.array(self.updates)}
-        return self._download(self.tensors) | random_state | counters
+        return self._download(self.tensors) | self._parts.attributes | random_state | counters
 
     def restore(self, state: Arrays) -> None:
         """Continues from `state`. Random state carries over only within a kind of device."""

@@ -1,7 +1,8 @@
 """An algorithm with its scalers and its published average: all that a checkpoint holds."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,15 @@ from torch import Tensor
 from repertory.learner.acting import load_tensors, prefixed
 from repertory.learner.algorithm import Batch, Context
 from repertory.learner.algorithms import ALGORITHMS, find_entry
+from repertory.learner.attributes import (
+    LOOSE,
+    FirstValues,
+    Owners,
+    fit_buffers,
+    is_attribute,
+    modules_of,
+    set_attributes,
+)
 from repertory.learner.networks.layers import Observation
 from repertory.learner.networks.memory import Memory
 from repertory.learner.networks.pixels import SharedEncoder, randomly_shifted
@@ -23,12 +33,9 @@ from repertory.protos.data import Arrays
 from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
 
-# Ends the stored name of a bare tensor, which may be infinite on purpose.
-LOOSE = "loose"
-
 
 class Parts:
-    """`tensors` has every one of their tensors, under the name that it is stored by."""
+    """Users' code may replace any attribute, so each is looked up by name when it is wanted."""
 
     def __init__(
         self,
@@ -66,31 +73,90 @@ class Parts:
         self.average = Follower(self.algorithm.policy, settings.average_rate)
         # What is published of each network, by its place in an `ActingPolicy`.
         self.averages = {"policy": self.average}
-        own = dict(_stored_parts(vars(self.algorithm)))
-        if settings.name in ALGORITHMS:  # They keep only constants and aliases loose.
-            own = {name: part for name, part in own.items() if not isinstance(part, _Loose)}
-        shared = {"average": self.average, **self.scalers, "rewards": self.rewards}
-        self._parts: dict[str, Any] = {**own, **shared}
+        self._shared: dict[str, Any] = {"average": self.average, **self.scalers}
+        self._shared["rewards"] = self.rewards
         if self.encoder:
             average = Follower(self.encoder, settings.average_rate)
             self.averages = {"policy.head": self.average, "policy.encoder": average}
-            self._parts |= {"encoder": self.encoder, "average_encoder": average}
-        self.tensors = prefixed(**{name: part.tensors() for name, part in self._parts.items()})
+            self._shared |= {"encoder": self.encoder, "average_encoder": average}
+        is_built_in = settings.name in ALGORITHMS  # They keep only constants and aliases loose.
+        self._built = {
+            path: part
+            for path, part in _stored_parts(vars(self.algorithm))
+            if not (is_built_in and isinstance(part, _Loose))
+        }
+        networks = settings.policy, getattr(settings, "critic", None)
+        self.has_users_code = not is_built_in or any(networks)
+        self._device = device
+        self._first = FirstValues(self._owners)
+        self._first_published = FirstValues(self._published_owners)
         # On every learning rate, if they fall. A tensor, so that a recorded update follows it.
         self.lr_factor = None if settings.final_lr is None else torch.ones((), device=device)
-        for trainable in self._parts.values():
-            if isinstance(trainable, Trainable):
-                trainable.lr_factor = self.lr_factor
+        self._adopt()
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Under the names that they are stored by."""
+        return prefixed(**{name: part.tensors() for name, part in self._parts.items()})
 
     @property
     def networks(self) -> list[torch.nn.Module]:
         return [p.module for p in self._parts.values() if isinstance(p, Trainable | Follower)]
 
     @property
+    def attributes(self) -> Arrays:
+        """What else a checkpoint holds."""
+        changed, parts = self._first.changed(self._owners), self._parts
+        return {k: v for k, v in changed.items() if k.removesuffix(f".tensor.{LOOSE}") not in parts}
+
+    @property
     def published(self) -> dict[str, Tensor]:
-        """What an `ActingPolicy` loads."""
+        """What an `ActingPolicy` loads, with `published_attributes`."""
         networks = {place: average.tensors() for place, average in self.averages.items()}
         return prefixed(**networks, scaler=self.scalers["scaler"].tensors())
+
+    @property
+    def published_attributes(self) -> Arrays:
+        return self._first_published.changed(self._published_owners)
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        own = {}
+        for path, built in self._built.items():
+            present = _part_at(vars(self.algorithm), path)
+            own[".".join(map(str, path))] = built if present is None else present
+        return own | self._shared
+
+    @property
+    def _owners(self) -> Owners:
+        if not self.has_users_code:
+            return {}
+        owners = {"": self.algorithm}
+        for name, part in self._parts.items():
+            if isinstance(module := getattr(part, "module", None), torch.nn.Module):
+                owners |= modules_of(name, module)
+        return owners
+
+    @property
+    def _published_owners(self) -> Owners:
+        averages = self.averages.items() if self.has_users_code else ()
+        networks = (modules_of(place, average.leader.module) for place, average in averages)
+        return {name: module for network in networks for name, module in network.items()}
+
+    def finish_update(self, has_moved_policy: bool) -> None:
+        if self.has_users_code:
+            self._adopt()
+        for average in self.averages.values() if has_moved_policy else ():
+            average.follow()
+
+    def _adopt(self) -> None:
+        """Of networks that have been built, or built again, and weights that have been moved."""
+        self.average.leader = self.algorithm.policy
+        for part in self._parts.values():
+            if isinstance(part, Trainable | Follower):
+                part.weights.gather()
+            if isinstance(part, Trainable):
+                part.lr_factor = self.lr_factor
 
     def batch(self, fields: dict[str, Any], weight: Tensor) -> Batch:
         """From rows as they are stored, by role, to what the algorithm takes."""
@@ -121,18 +187,32 @@ class Parts:
     def load(self, state: Arrays, with_moments: bool) -> None:
         """From a learner's state. New `optimizer_kwargs` may add a moment, which then stays at
         zero, or drop one."""
-        shared = self.tensors.keys() & state.keys() if with_moments else ()
+        owners = self._owners
+        fit_buffers(owners, state, self._device)
+        self._fit_loose_tensors(state)
+        parts, tensors = self._parts, self.tensors
+        shared = tensors.keys() & state.keys() if with_moments else ()
 
         def is_wanted(name: str) -> bool:
-            return name in shared or not (".optimizer." in name or name.startswith(_COUNTERS))
+            is_apart = ".optimizer." in name or name.startswith(_COUNTERS) or is_attribute(name)
+            return name in shared or not is_apart
 
         arrays = {name: array for name, array in state.items() if is_wanted(name)}
         for name in arrays:
             owner, is_moment, _ = name.partition(".optimizer.")
             if is_moment:
-                arrays[name] = self._parts[owner].without_frozen(arrays[name])
-        load_tensors({name: t for name, t in self.tensors.items() if is_wanted(name)}, arrays)
+                arrays[name] = parts[owner].without_frozen(arrays[name])
+        load_tensors({name: t for name, t in tensors.items() if is_wanted(name)}, arrays)
+        set_attributes(owners, state, self._device)
         self.algorithm.reapply_settings()
+
+    def _fit_loose_tensors(self, state: Arrays) -> None:
+        """The algorithm may have replaced one by one of another shape."""
+        held = vars(self.algorithm)
+        for name in (path[0] for path in self._built if isinstance(held.get(path[0]), Tensor)):
+            array = state.get(f"{name}.{LOOSE}")
+            if array is not None and array.shape != held[name].shape:
+                held[name] = torch.tensor(array, device=self._device)
 
 
 class _Loose(NamedTuple):
@@ -140,22 +220,35 @@ class _Loose(NamedTuple):
 
     held: Tensor | torch.nn.Module
 
+    @property
+    def module(self) -> torch.nn.Module | None:
+        return None if isinstance(self.held, Tensor) else self.held
+
     def tensors(self) -> dict[str, Tensor]:
         held = self.held
         return {LOOSE: held.detach()} if isinstance(held, Tensor) else held.state_dict()
 
 
-def _stored_parts(held: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Of an algorithm's attributes, also inside their lists and dicts."""
-    for name, part in held.items():
-        if hasattr(part, "tensors"):
-            yield f"{prefix}{name}", part
-        elif isinstance(part, Tensor | torch.nn.Module):
-            yield f"{prefix}{name}", _Loose(part)
-        elif isinstance(part, dict):
-            yield from _stored_parts(part, f"{prefix}{name}.")
-        elif isinstance(part, list | tuple):
-            yield from _stored_parts({str(i): p for i, p in enumerate(part)}, f"{prefix}{name}.")
+def _as_part(value: Any) -> Any:
+    if hasattr(value, "tensors"):
+        return value
+    return _Loose(value) if isinstance(value, Tensor | torch.nn.Module) else None
+
+
+def _stored_parts(held: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Of an algorithm's attributes, also inside their lists and dicts, each with its keys."""
+    for key, value in held.items() if isinstance(held, dict) else enumerate(held):
+        if (part := _as_part(value)) is not None:
+            yield (*path, key), part
+        elif isinstance(value, dict | list | tuple):
+            yield from _stored_parts(value, (*path, key))
+
+
+def _part_at(held: Any, path: tuple[Any, ...]) -> Any:
+    try:
+        return _as_part(reduce(getitem, path, held))
+    except (LookupError, TypeError):
+        return None
 
 
 _COUNTERS = ("rng.", "updates")

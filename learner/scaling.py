@@ -25,7 +25,7 @@ RARE_REWARDS = 2
 
 
 class ObservationScaler(nn.Module):
-    """Standardises the real elements of a layout's vector, and scales its images to [0, 1].
+    """Standardises the real elements of a layout's vector, and scales its images.
 
     A rare contact force is many deviations when it comes, and drowns the other inputs. With
     `sparse`, the deviation is taken over the share of rows in which an element is not 0.
@@ -40,7 +40,12 @@ class ObservationScaler(nn.Module):
     nonzero_share: Tensor | None
 
     def __init__(
-        self, layout: Layout, normalize: bool, sparse: bool = False, center: bool = False
+        self,
+        layout: Layout,
+        normalize: bool,
+        sparse: bool = False,
+        center: bool = False,
+        stretch: bool = True,
     ) -> None:
         super().__init__()
         is_real = [leaf.kind == "real" for leaf in layout.vector_leaves for _ in range(leaf.width)]
@@ -48,7 +53,9 @@ class ObservationScaler(nn.Module):
         self._normalize = normalize and any(is_real)
         self.images = nn.ModuleDict(
             {
-                name: _ImageScaler(leaf, layout.shapes[name][0], normalize, center)
+                name: _ImageScaler(
+                    leaf, layout.shapes[name][0], normalize and stretch, normalize and center
+                )
                 for name, leaf in layout.images.items()
             }
         )
@@ -64,7 +71,8 @@ class ObservationScaler(nn.Module):
 
     @classmethod
     def for_settings(cls, layout: Layout, settings: AlgorithmSettings) -> Self:
-        return cls(layout, settings.normalize_obs, settings.sparse_obs, settings.center_images)
+        images = settings.center_images, settings.stretch_images
+        return cls(layout, settings.normalize_obs, settings.sparse_obs, *images)
 
     def forward(self, obs: Observation) -> Observation:
         scaled = {name: scale(obs[name]) for name, scale in self.images.items()}
@@ -150,7 +158,7 @@ class ObservationScaler(nn.Module):
 
 
 class _ImageScaler(nn.Module):
-    """Divides each channel by the highest value that is usual in it, or else by the space's bound.
+    """Divides each channel by the space's bound, or with `stretch` by its highest usual value.
 
     A board whose bytes are codes from 0 to 10 would be all but black when divided by 255. With
     `center`, each channel's mean is taken off first, or a bright background would drown a detail.
@@ -160,12 +168,12 @@ class _ImageScaler(nn.Module):
     mean: Tensor
     count: Tensor
 
-    def __init__(self, leaf: Leaf, channels: int, normalize: bool, center: bool) -> None:
+    def __init__(self, leaf: Leaf, channels: int, stretch: bool, center: bool) -> None:
         super().__init__()
         self._bound = leaf.peak
         self._floor = 1.0 if leaf.dtype == "uint8" else leaf.peak / 255
-        self._is_fitted = normalize and leaf.is_fitted and self._bound > self._floor
-        self._is_centered = normalize and center
+        self._is_fitted = stretch and leaf.is_fitted and self._bound > self._floor
+        self._is_centered = center
         if self._is_fitted:  # 0 until the first survey.
             self.register_buffer("peak", torch.zeros(channels, 1, 1))
         if self._is_centered:

@@ -117,6 +117,9 @@ class AlgorithmSettings(ReturnSettings):
     """Scale an element that is often 0, such as a contact force, by its size when it is not."""
     center_images: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
     """Take each channel's running mean off an image."""
+    stretch_images: Annotated[bool, ShapesNetworks, NeedsStatistics] = True
+    """Divide each channel of an image by its highest usual value, and not by the space's bound.
+    It is off where your own network reads the images, which then lie in [0, 1]."""
     scale_rewards: Annotated[bool, ShapesNetworks] = True
     """Divide rewards by their running size, so that other settings suit any reward scale."""
     beta: Annotated[Share, NeedsPriorities] = 0.4

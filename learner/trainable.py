@@ -7,20 +7,32 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from repertory.learner.attributes import holding
 from repertory.learner.optimizers import make_optimizer
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.support.errors import InputError
 
 
-def _flatten(module: nn.Module) -> Tensor:
-    """Makes the module's trainable parameters views of one tensor, and returns it."""
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
-    for parameter, part in zip(
-        parameters, flat.split([p.numel() for p in parameters]), strict=True
-    ):
-        parameter.data = part.view_as(parameter)
-    return flat
+class _FlatParameters:
+    """A module's trainable parameters, as views of the one tensor `values`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.parameters = [each for each in module.parameters() if each.requires_grad]
+        self.values = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
+        self._views = self.views_of(self.values)
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            parameter.data = view
+
+    def views_of(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([parameter.numel() for parameter in self.parameters])
+        return [part.view_as(each) for part, each in zip(parts, self.parameters, strict=True)]
+
+    def gather(self) -> Tensor:
+        """`values`, after taking back any that `parameter.data = ...` has moved out of it."""
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.detach())
+        return self.values
 
 
 class Follower:
@@ -28,21 +40,20 @@ class Follower:
 
     def __init__(self, leader: "Trainable", rate: float) -> None:
         self.module = copy.deepcopy(leader.module).eval()
-        self._flat = _flatten(self.module)
+        self.leader = leader
+        self.weights = _FlatParameters(self.module)
         self.module.requires_grad_(False)
-        self._leader_flat = leader.flat
         self._rate = rate
-        own, theirs = self.module.state_dict(), leader.module.state_dict()
-        buffers = [name for name, _ in self.module.named_buffers() if name in own]
-        self._buffers = [(own[name], theirs[name]) for name in buffers]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
     def follow(self) -> None:
-        self._flat.lerp_(self._leader_flat, self._rate)
-        for own, theirs in self._buffers:
-            own.copy_(theirs)
+        self.weights.gather().lerp_(self.leader.weights.gather(), self._rate)
+        for own, theirs in zip(self.module.modules(), self.leader.module.modules(), strict=False):
+            for name, buffer in theirs._buffers.items():
+                if buffer is not None and name not in theirs._non_persistent_buffers_set:
+                    own._buffers[name] = holding(own._buffers.get(name), buffer)
 
     def tensors(self) -> dict[str, Tensor]:
         return dict(self.module.state_dict())
@@ -69,12 +80,11 @@ class Trainable:
         self.module = module.to(device)
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise InputError(f"the network {type(module).__name__} has nothing to train")
-        self.flat = _flatten(module)
-        self._parameters = [p for p in module.parameters() if p.requires_grad]
+        self.weights = _FlatParameters(module)
+        self.flat, self._parameters = self.weights.values, self.weights.parameters
         self._max_grad_norm = settings.max_grad_norm
         self._grad = torch.zeros_like(self.flat)
-        parts = self._grad.split([p.numel() for p in self._parameters])
-        self._grads = [part.view_as(p) for p, part in zip(self._parameters, parts, strict=True)]
+        self._grads = self.weights.views_of(self._grad)
         self.flat.grad = self._grad
         self._optimizer = make_optimizer(self.flat, lr, settings)
 
@@ -95,6 +105,7 @@ class Trainable:
         if self._max_grad_norm is not None:
             norm = torch.linalg.vector_norm(self._grad)
             self._grad.mul_((self._max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        self.weights.gather()
         self._optimizer.step(self.lr_factor)
 
     def tensors(self) -> dict[str, Tensor]:

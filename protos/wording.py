@@ -23,9 +23,11 @@ def numbers(values: Sequence[float]) -> str:
     return f"[{', '.join(texts)}]"
 
 
-def describe_reading(spec: EnvSpec, ignored: Sequence[str] = ()) -> list[str]:
+def describe_reading(
+    spec: EnvSpec, ignored: Sequence[str] = (), stretched: bool = True
+) -> list[str]:
     """A few lines for the start of a run."""
-    lines = _abridged([f"{leaf.name}: {_leaf(leaf)}" for leaf in spec.leaves])
+    lines = _abridged([f"{leaf.name}: {_leaf(leaf, stretched)}" for leaf in spec.leaves])
     if ignored:
         lines.append(f"ignored: {', '.join(ignored)}")
     lines += _abridged([f"{name}: {text}" for name, text in _actions(spec).items()])
@@ -70,12 +72,14 @@ def require_same_spaces(found: EnvSpec, expected: EnvSpec, owner: str) -> None:
         warn_once(opening.capitalize() + "; ".join(_abridged(changes)), topic=opening)
 
 
-def _leaf(leaf: Leaf) -> str:
+def _leaf(leaf: Leaf, stretched: bool = True) -> str:
     shaped = f" of shape {leaf.shape}" if len(leaf.shape) > 1 else ""
     if leaf.kind == "image":
         channels, height, width = leaf.planes
         order = "" if len(leaf.shape) == 2 else " last" if leaf.channels_last else " first"
-        scale = "scaled by the values seen" if leaf.is_fitted else "divided by its bound"
+        scale = (
+            "scaled by the values seen" if leaf.is_fitted and stretched else "divided by its bound"
+        )
         text = (
             f"a {height}×{width} image with {_count(channels, 'channel')}{order}, "
             f"{leaf.dtype} up to {leaf.peak:g}, {scale}"

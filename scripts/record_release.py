@@ -61,6 +61,10 @@ RUNS: dict[str, dict[str, dict[str, Any]]] = {
         "replay": {"warmup_rows": 32},
     },
     "hindsight": {"env": {"id": "tests.compatibility.envs:Seek"}, "replay": {"hindsight": 1}},
+    "own-network": {
+        "env": {"kwargs": {"observation": "image"}},
+        "algo": {"policy": "tests.compatibility.networks:Eye", "atoms": 0},
+    },
     "demos": {"env": {"frame_stack": 2}, "algo": {"atoms": 0}, "replay": {"demos": [DEMOS]}},
 }
 
@@ -112,7 +116,8 @@ def main(revision: str) -> None:
         release, archive = Path(scratch, "release"), Path(scratch, "release.tar")
         subprocess.run(["git", "archive", "--output", archive, revision], check=True, timeout=60)
         shutil.unpack_archive(archive, release)
-        shutil.copy(envs.__file__, release / TESTS)
+        for name in "envs.py", "networks.py":
+            shutil.copy(TESTS / name, release / TESTS)
         environment = os.environ | {
             "PYTHONPATH": str(release),
             "REPERTORY_TOKEN": "no-secret",

@@ -34,7 +34,7 @@ class QNetwork(PolicyNetwork):
         super().__init__()
         self._dueling = settings.dueling
         self._outputs = settings.atoms or 1
-        self._has_noise = False
+        self.has_noise = False
         self.choices = Choices(spec.actions)
         self.torso: nn.Module
         if settings.policy:
@@ -62,13 +62,13 @@ class QNetwork(PolicyNetwork):
         return self.choices.best(outputs.softmax(2) @ ranks, obs.get(MASK))
 
     def redraw(self, generator: torch.Generator, scale: float = 1.0) -> None:
-        self._has_noise = bool(scale)
+        self.has_noise = bool(scale)
         for layer in self.head.layers:
             if isinstance(layer, NoisyDense):
                 layer.redraw(generator, scale)
 
     def act(self, obs: Observation, noise_scale: float, generator: torch.Generator) -> Tensor:
-        if noise_scale or self._has_noise:
+        if noise_scale or self.has_noise:
             self.redraw(generator, noise_scale)
         return self.choices.to_action(self.best(self(obs), obs))
 
@@ -82,6 +82,7 @@ class DQN(Algorithm):
         self.settings, self.context = settings, context
         self.values = make_values(settings, settings.loss, context.reward_scale)
         network = QNetwork(context.spec, settings)
+        network.has_noise = True  # As every update leaves it.
         self.choices = network.choices
         self.policy = Trainable(network, settings, settings.lr, context.device, context.encoder)
         self.target_policy = Follower(self.policy, settings.tau)

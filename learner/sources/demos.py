@@ -34,7 +34,7 @@ class MixedSource(BatchSource):
     def __init__(
         self, live: BatchSource, live_rows: int, demos: Demonstrations, demo_rows: int
     ) -> None:
-        self.device, self.state = live.device, live.state
+        self.device = live.device
         self._live, self._live_rows = live, live_rows
         self._demos, self._demo_rows = demos, demo_rows
 

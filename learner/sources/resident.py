@@ -43,7 +43,6 @@ class ResidentReplay(BatchSource):
     def __init__(self, tails: Tails, copy: DeviceCopy, batch_size: int) -> None:
         self.copy = copy
         self.device = copy.device
-        self.state = copy.tree.state if copy.tree else []
         self._tails = tails
         self._batch_size = batch_size
         self._batches = self._survey_gap = self._batches_to_survey = 0

@@ -52,7 +52,6 @@ class PrioritizedSampler:
             self._levels.append(torch.zeros(capacity, FAN_OUT, device=device))
         self.masses = self._levels[0].view(-1)
         self.highest_mass = torch.zeros((), device=device)
-        self.state = [*self._levels, self.highest_mass]
         self._children = torch.arange(FAN_OUT, device=device)
         self._path: list[Tensor] = []
 

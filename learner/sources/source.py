@@ -39,12 +39,11 @@ class BatchSource(ABC):
             rows, chances = source.draw(generator)
             source.report(priorities)
 
-    `draw` and `report` are recorded with the update. So they change only the tensors in `state`,
-    in place, never read a tensor's value in Python, and give blank rows before any have come.
+    `draw` and `report` are recorded with the update. So they change only tensors, in place,
+    never read a tensor's value in Python, and give blank rows before any have come.
     """
 
     device: torch.device
-    state: list[Tensor]
     # Rises when `draw` moves to other memory, so that updates must be recorded again.
     layout = 0
 

@@ -53,7 +53,6 @@ class StreamedReplay(BatchSource):
         self._chances = torch.ones(batches, batch_size, device=device)
         self._priorities = torch.zeros(batches, batch_size, device=device)
         self._turn = torch.zeros(1, dtype=torch.int64, device=device)
-        self.state = [self._priorities, self._turn]
         self._batches_left = 0
         self._survey: Survey | None = None
         self._largest_rewards = LargestRewards()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from repertory.config.plan import transition_bytes
+from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import (
     CriticSettings,
     DQNSettings,
@@ -87,6 +88,13 @@ def has_critic(s: Inputs) -> bool:
 
 def has_own_networks(s: Inputs) -> bool:
     return bool(s.algo.policy or (has_critic(s) and s.algo.critic))
+
+
+def _reads_images_itself(s: Inputs) -> bool:
+    """Whether images reach a network of the user's, and not one of our encoders."""
+    policy = find_entry(s.algo.name).algorithm.Policy if ":" in s.algo.name else None
+    is_theirs = has_own_networks(s) or (policy and not policy.__module__.startswith("repertory."))
+    return bool(is_theirs and not (s.algo.has_memory or (has_critic(s) and s.algo.shared_encoder)))
 
 
 def on_gpu(s: Inputs) -> bool:
@@ -273,7 +281,14 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.center_images")
 def _(s: Inputs) -> Any:
-    return True if s.task.images and s.algo.normalize_obs and not has_own_networks(s) else None
+    is_ours = s.task.images and not (has_own_networks(s) or _reads_images_itself(s))
+    return True if is_ours and s.algo.normalize_obs else None
+
+
+@always("algo.stretch_images")
+def _(s: Inputs) -> Any:
+    """A user's network may be pretrained, on images in [0, 1]."""
+    return False if s.task.images and s.algo.normalize_obs and _reads_images_itself(s) else None
 
 
 @tuned("algo.shared_encoder")

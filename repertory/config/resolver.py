@@ -218,7 +218,7 @@ class _Resolver:
         # A run from before a setting existed has not used it.
         may_tune = self.task and (isinstance(found, Fit) or not self._is_resumed)
         is_tuned = bool(may_tune) and self.value("run", "defaults") != "plain"
-        if formula.is_tuning and not is_tuned:
+        if (formula.is_tuning and not is_tuned) or (fixed is ShapesNetworks and self._is_resumed):
             return _NOT_SET
         inputs = _Inputs(self, self.default(name, key), is_tuned, getattr(found, "inputs", {}))
         try:

@@ -138,7 +138,8 @@ class LearnerSection(Reservation):
     """Threads of a learner on a CPU. More help only large networks on idle cores. `auto` is `cpus`
     on a cluster, the cores that other roles leave free on an embedded Ray, and 1 inline."""
     graphs: bool = True
-    """Replay updates from a recording: a CUDA graph, or its counterpart on the CPU."""
+    """Replay updates from a recording: a CUDA graph, or its counterpart on the CPU. The policies
+    of actors and of the evaluator follow it too."""
     resident: Annotated[Literal["auto"] | bool, AsKeyword] = "auto"
     """Draw batches from a copy of replay on the learner's device, and not from the shards: `true`,
     `false`, or `auto` for wherever the copy fits."""

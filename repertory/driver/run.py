@@ -309,7 +309,8 @@ class Run:
         self.has_begun = True
         self.show()
         logger.info("Training %s on %s, learning on %s", plan.algo.name, plan.env.id, report.device)
-        for line in describe_reading(plan.spec, plan.env.ignore):
+        stretched = plan.algo.normalize_obs and plan.algo.stretch_images
+        for line in describe_reading(plan.spec, plan.env.ignore, stretched):
             logger.info("  %s", line)
         if goals := plan.replay.hindsight:
             logger.info("  hindsight: each step is stored with %d more goals", goals)

@@ -68,7 +68,8 @@ class ActorRole:
             self._writer: QueuedWriter = writer or ReplayWriter(
                 self._connections.links, index % plan.replay.shards, plan.row_origin
             )
-            self._policy = RolloutPolicy(plan.spec, plan.algo, seed=int(rng.integers(2**62)))
+            seed = int(rng.integers(2**62))
+            self._policy = RolloutPolicy(plan.spec, plan.algo, seed, plan.learner.graphs)
             explorer = Explorer(plan.exploration, plan.spec.actions, envs.size, rng)
             self._actor = Actor(envs, explorer, actors_adder(plan, envs, rng), self._writer)
             # Compiled now, so that a robot's first weights cause no pause in an episode.

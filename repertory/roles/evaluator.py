@@ -38,7 +38,7 @@ class EvaluatorRole:
                 plan.eval.max_episode_steps,
             )
         with closed_on_error(self):
-            self._policy = RolloutPolicy(plan.spec, plan.algo)
+            self._policy = RolloutPolicy(plan.spec, plan.algo, graphs=plan.learner.graphs)
         self._filming: Filming | None = None
         self._video: bytes | None = None
         self._film_at = -math.inf

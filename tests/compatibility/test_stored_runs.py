@@ -83,7 +83,7 @@ def assert_goes_on(run_dir, run, **sections):
 
 
 def test_both_releases_are_here():
-    assert Counter(run.partition("/")[0] for run in RUNS) == {"838c2bc": 7, "fc04362": 13}
+    assert Counter(run.partition("/")[0] for run in RUNS) == {"838c2bc": 7, "fc04362": 14}
 
 
 @every_run

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from benchmarks.made_up import random_actions, resident_replay
-from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.algorithms import ALGORITHMS, find_entry
 from repertory.learner.learner import Learner
 from repertory.learner.sources.streamed import StreamedReplay
 from repertory.protos.actions import BoxActions, DiscreteActions, NestedActions
@@ -26,11 +26,11 @@ def spec_for(name, leaves=(VECTOR,)):
     choice = DiscreteActions(size=4)
     mixed = NestedActions(container="tuple", children=((0, choice), (1, box)))
     actions = {"continuous": box, "discrete": choice, "mixed": mixed}
-    return EnvSpec(leaves=leaves, actions=actions[ALGORITHMS[name].actions])
+    return EnvSpec(leaves=leaves, actions=actions[find_entry(name).actions])
 
 
 def settings_for(name, /, **changes):
-    entry = ALGORITHMS[name]
+    entry = find_entry(name)
     small = {"name": name, "hidden": (12, 10), "batch_size": BATCH}
     return entry.Settings(**entry.defaults.get("algo", {}) | small | changes)
 

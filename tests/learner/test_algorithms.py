@@ -119,6 +119,7 @@ OTHER_VALUES = {
     "critics": 1,
     "sparse_obs": True,
     "center_images": True,
+    "stretch_images": False,
     "munchausen": 0.9,
     "munchausen_temperature": 1,
 }
@@ -130,6 +131,7 @@ NEEDS = {
     "noisy_sigma": {"noisy": True},
     "random_shift": {"leaves": (VECTOR, IMAGE)},
     "center_images": {"leaves": (VECTOR, IMAGE)},
+    "stretch_images": {"leaves": (IMAGE.model_copy(update={"is_fitted": True, "peak": 999}),)},
     "shared_encoder": {"leaves": (VECTOR, IMAGE)},
     "munchausen_temperature": {"munchausen": 0.9},
 }

@@ -47,6 +47,7 @@ CHANGES = [
     ("td3", "final_lr", 0, BOTH),
     ("pixels", "random_shift", 2, BOTH),
     ("pixels", "center_images", False, NEITHER),
+    ("pixels", "stretch_images", False, NEITHER),
     ("sac", "critics", 1, NEITHER),
     ("rainbow", "munchausen", 0.9, BOTH),
     ("munchausen", "munchausen_temperature", 1, BOTH),

@@ -15,6 +15,7 @@ from benchmarks import graphs
 from repertory.learner import values
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.recording.cuda import REHEARSALS, capture
+from repertory.learner.recording.tape import Replay
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, trained
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
@@ -173,8 +174,8 @@ def test_the_command_for_a_gpu_fails_when_a_recording_is_wrong(monkeypatch, tmp_
     graphs.main(arguments)
     assert "| True |" in capsys.readouterr().out
     monkeypatch.setattr(
-        "repertory.learner.recording.update.record",
-        lambda eager, target: mock.Mock(return_value=eager()),
+        "repertory.learner.recording.recorded.compile_tape",
+        lambda tape, result, target: Replay([], result),
     )
     with pytest.raises(SystemExit, match="td3 on HalfCheetah"):
         graphs.main(arguments)

@@ -39,7 +39,7 @@ def test_long_launches_in_any_calls_equal_single_eager_updates(name, resident, m
     options = {"leaves": (VECTOR, IMAGE), "resident": resident, "batches": 8}
     launched = made(name, [1, 13, 3, 23], launch_updates=4, **options)
     eager = made(name, [1] * 40, graphs=False, **options)
-    assert max(map(len, launched.update._checked)) == 4
+    assert max(map(len, launched.update._recordings)) == 4
     assert same(launched.state(), eager.state())
     assert launched.metrics() == eager.metrics()
 
@@ -47,7 +47,7 @@ def test_long_launches_in_any_calls_equal_single_eager_updates(name, resident, m
 def test_updates_are_recorded_before_any_row_has_come(monkeypatch):
     learner, _ = make_learner("td3", resident=0.5, target_period=3)
     assert len(learner.source.copy) == 0
-    monkeypatch.setattr("repertory.learner.recording.update.record", None)
+    monkeypatch.setattr("repertory.learner.recording.recorded.compile_tape", None)
     assert learner.step(12) == 12
     assert learner.update.enabled
 
@@ -62,8 +62,9 @@ def test_a_step_never_waits_for_a_tensors_value(name, leaves, monkeypatch):
     learner.step()
     for escape in "numpy", "tolist", "cpu":  # These bypass the dispatcher, and so the tape.
         monkeypatch.setattr(torch.Tensor, escape, None)
-    with Tape():
+    with Tape() as tape:
         assert all(learner.step() for _ in range(7))
+    assert tape.obstacle is None
 
 
 def test_dropout_batch_norm_and_frozen_layers_replay(monkeypatch):

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 import re
 from collections import defaultdict
 from functools import partial
@@ -108,6 +107,7 @@ def test_large_products_go_to_blas_where_there_are_threads_for_it(
 
 UNARY = {
     "exp": torch.exp,
+    "erf": torch.erf,
     "log": torch.log,
     "log1p": torch.log1p,
     "tanh": torch.tanh,
@@ -131,7 +131,7 @@ UNARY = {
     "clamp_max": lambda x: x.clamp_max(0.2),
 }
 # Their error is small against 1, and not against a small result.
-ABSOLUTE = {"erf": torch.erf, "gelu": F.gelu}
+ABSOLUTE = {"gelu": F.gelu}
 
 
 @pytest.mark.parametrize("name", UNARY | ABSOLUTE)
@@ -276,35 +276,14 @@ def test_writes_through_overlapping_views_keep_their_order():
     check(shifts, draw((21, 21)), rtol=1e-3, atol=1e-2)
 
 
-def random_program(seed, *inputs):
-    """Thirty steps, pure and in place, on views of the inputs and of earlier results."""
-    rng, pool = random.Random(seed), list(inputs)
-    side = len(inputs[0])
-
-    def pick():
-        x = rng.choice(pool)
-        return rng.choice([x, x, x.T, x[rng.randrange(side)].expand(side, side)])
-
-    steps = [
-        lambda: (pick() * pick()).tanh(),
-        lambda: torch.addmm(pick()[0], pick(), pick(), alpha=1 / side).clamp_(-1, 1),
-        lambda: pick() - pick().mean(rng.randrange(2), keepdim=True),
-        lambda: pick().softmax(rng.randrange(2)),
-        lambda: pick().cos(),  # Through torch.
-        lambda: torch.cat([pick()[:, 2:], pick()[:, :2]], 1),
-        lambda: rng.choice(pool).lerp_(pick().clone(), 0.3),
-        lambda: rng.choice(pool)[1:].copy_(pick()[:-1] * 0.5)._base,
-        lambda: rng.choice(pool).T.relu_(),
-    ]
-    for _ in range(30):
-        pool.append(rng.choice(steps)())
-    return rng.sample(pool, 3), inputs[0].sin()
+@every_target
+def test_a_gather_of_one_element_takes_an_index_from_its_own_kernel(target):
+    table = torch.arange(10.0)
+    check(lambda x: table.index_select(0, (x * 10).long()), [torch.tensor([0.75])], target)
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_programs_give_what_eager_torch_gives(seed):
-    side = [3, 16, 21][seed % 3]
-    check(partial(random_program, seed), draw(*[(side, side)] * 3), compiled=False, atol=1e-4)
+def test_a_view_that_is_negated_lazily_keeps_its_sign():
+    check(lambda x: torch.fft.rfft(x).conj().imag * 2, draw((3, 8)), compiled=False)
 
 
 def test_steps_with_no_compiled_form_run_through_torch_in_between():

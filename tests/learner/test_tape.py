@@ -1,6 +1,7 @@
 """Tapes of whole updates and of acting: compiled, and through torch where LLVM is not usable."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -15,10 +16,12 @@ from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.learner import Learner
 from repertory.learner.recording.compiler import jit, program
 from repertory.learner.recording.compiler.jit import Jit, ObjectCache
+from repertory.learner.recording.compiler.listing import TIMED_REPLAYS
 from repertory.learner.recording.compiler.program import NativeRun
+from repertory.learner.recording.compiler.rules.registry import RULES
 from repertory.learner.recording.compiler.targets import host_targets
-from repertory.learner.recording.tape import HostSyncError, Tape, find_target, record
-from repertory.learner.recording.torch_calls import torch_steps
+from repertory.learner.recording.operations import torch_steps
+from repertory.learner.recording.tape import NotReplayableError, Tape, find_target, record
 from repertory.protos.data import Recency, blank_rows
 from repertory.protos.support.errors import InputError
 from tests.learner.support import (
@@ -68,8 +71,9 @@ def test_an_update_and_its_sampling_are_one_native_call(name, draws):
     spec = spec_for(name)
     source = resident_replay(spec, BATCH, 1000, **draws)
     learner = Learner(spec, settings_for(name, layer_norm=True), source, seed=0)
-    for replay in learner.update._unchecked.values():
-        (native,) = replay.steps
+    assert learner.update._recordings
+    for recording in learner.update._recordings.values():
+        (native,) = recording.replay.steps
         assert isinstance(native, NativeRun)
     assert learner.step(4) == 4
     assert learner.update.enabled
@@ -137,8 +141,48 @@ def test_drawing_ahead_for_many_updates_changes_no_bit(name, draws):
 
 @pytest.mark.parametrize("read", [float, bool, torch.nonzero, lambda t: t[t > 0]])
 def test_a_tape_notices_each_way_to_wait_for_a_value(read):
-    with pytest.raises(HostSyncError), Tape():
-        read(torch.ones(1))
+    with pytest.raises(NotReplayableError, match="waits for the values"):
+        record(lambda: read(torch.ones(1)), None)
+
+
+def test_a_check_that_torch_makes_is_replayed():
+    matrix = torch.eye(2)
+    replay = record(lambda: torch.linalg.cholesky(matrix), host_targets()[0])
+    matrix.neg_()
+    with pytest.raises(torch.linalg.LinAlgError):
+        replay()
+
+
+@pytest.mark.parametrize("fault", ["raises", "miscompiles"])
+def test_a_policy_and_a_learner_fall_back_alike(fault, monkeypatch, caplog):
+    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setitem(RULES, "relu", RULES["neg"] if fault == "miscompiles" else lambda *_: 1 / 0)
+    learner, eager = (trained("td3", 8, graphs=graphs) for graphs in (True, False))
+    assert same(learner.state(), eager.state())
+    assert caplog.text.count("Updates run eagerly") == 1
+    policies = [kind(spec_for("td3"), learner.settings) for kind in (ActingPolicy, RolloutPolicy)]
+    for obs in np.random.default_rng(0).normal(size=(8, 7, 5)).astype(np.float32):
+        np.testing.assert_array_equal(*(policy.act({"vector": obs}) for policy in policies))
+    assert caplog.text.count("Policies run eagerly") == 1
+
+
+def test_a_policy_without_graphs_compiles_nothing(monkeypatch, caplog):
+    monkeypatch.setattr("repertory.learner.recording.recorded.Tape", None)
+    policy = RolloutPolicy(spec_for("td3"), settings_for("td3"), graphs=False)
+    assert policy.act({"vector": np.ones((7, 5), np.float32)}).shape == (7, 3)
+
+
+@pytest.mark.parametrize("wanted", ["1", "llvm"])
+def test_a_switch_prints_each_kernel_with_its_source_and_time(wanted, monkeypatch, capsys):
+    monkeypatch.setenv("REPERTORY_SHOW_KERNELS", wanted)
+    x = torch.ones(3, 4)
+    replay = record(lambda: (x @ x.T + 2).cos().sum(1), host_targets()[0])
+    for _ in range(2 * TIMED_REPLAYS):
+        torch.testing.assert_close(replay(), (x @ x.T + 2).cos().sum(1))
+    printed = capsys.readouterr().err
+    assert re.findall(r"\d µs  (\w+)", printed) == ["kernel", "torch", "kernel"]
+    assert "s1 = product(t0, t0)" in printed
+    assert "aten.cos" in printed and ("define i1 @kernel" in printed) == (wanted == "llvm")
 
 
 def test_an_instruction_set_can_be_chosen_if_this_cpu_has_it(monkeypatch):
@@ -175,6 +219,13 @@ def test_the_cache_is_bounded_and_need_not_be_writable(tmp_path, monkeypatch):
     blocked = ObjectCache(tmp_path / "8" / "kernels")
     blocked.write("name", b"code")
     assert blocked.read("name") is None
+
+
+def test_code_is_compiled_for_a_user_with_no_home(monkeypatch):
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert Jit(host_targets()[0]).load(SOURCE)
 
 
 @pytest.mark.slow

@@ -1,7 +1,4 @@
-"""Users' networks with frozen, shared or unregistered parts, or with Python values that change."""
-
-import random
-import time
+"""Users' networks with frozen, shared or unregistered parts."""
 
 import numpy as np
 import pytest
@@ -14,7 +11,6 @@ from tests.learner.support import make_learner, settings_for, spec_for, trained
 from tests.networks import Policy
 
 SHARED, FROZEN = nn.Linear(5, 5), nn.Linear(5, 5).requires_grad_(False)
-GAIN = 1.0
 
 
 class Pretrained(Policy):
@@ -49,29 +45,6 @@ class Aliasing(Policy):
     def __init__(self, shapes, outputs):
         super().__init__(shapes, outputs)
         self.layers, self.constant = list(self.net), torch.ones(3)
-
-
-class Counting(Policy):
-    calls = 0
-
-    def forward(self, obs):
-        self.calls += 1
-        return super().forward(obs) * (1 if self.calls < 10_000 else 2)
-
-
-class Drawing(Policy):
-    def forward(self, obs):
-        return super().forward(obs) * (1 if random.random() < 0.9999 else 2)
-
-
-class Following(Policy):
-    def forward(self, obs):
-        return super().forward(obs) * GAIN
-
-
-class Timed(Policy):
-    def forward(self, obs):
-        return super().forward(obs) * (1 if time.time() else -3)
 
 
 def named(name):
@@ -112,24 +85,3 @@ def test_a_network_that_could_not_be_published_whole_is_refused(name, message):
         assert message and pytest.RaisesExc(match=message).matches(error)
     else:
         assert message is None
-
-
-@pytest.mark.parametrize(("name", "cause"), [("Counting", "Counting.calls"), ("Drawing", "random")])
-def test_a_value_that_changes_in_a_pass_is_noticed_before_it_matters(name, cause, caplog):
-    assert not make_learner("sac", **named(name))[0].update.enabled
-    assert cause in caplog.text
-
-
-def test_a_value_that_is_changed_from_outside_is_noticed(monkeypatch, caplog):
-    learner = trained("sac", 3, **named("Following"))
-    assert learner.update.enabled
-    monkeypatch.setitem(globals(), "GAIN", 1.001)
-    assert learner.step() and not learner.update.enabled and "GAIN changes" in caplog.text
-
-
-def test_a_value_that_cannot_be_watched_is_noticed_by_its_effect(monkeypatch):
-    learner = trained("sac", 60, **named("Timed"))
-    assert learner.update.enabled
-    monkeypatch.setitem(globals(), "time", type(time)("stopped"))
-    time.time = lambda: 0
-    assert all(learner.step() for _ in range(70)) and not learner.update.enabled

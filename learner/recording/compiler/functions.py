@@ -82,6 +82,14 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
+    taylor = [
+        (-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(7)
+    ]
+    return where(absolute(x) < 0.6, x * _polynomial(x * x, taylor), rough_erf(x))
+
+
+def rough_erf(x: Expr) -> Expr:
+    """Its error is small against 1, but not against a small result."""
     t = 1 / (absolute(x) * _ERF_SCALE + 1)
     return apply("copysign", 1 - t * _polynomial(t, _ERF_SERIES) * exp(-x * x), x)
 

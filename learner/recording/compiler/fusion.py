@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from repertory.learner.recording.compiler.statements import Statement
+from repertory.learner.recording.compiler.expressions import Statement
 from repertory.learner.recording.compiler.views import Buffer, View
 from repertory.learner.recording.operations import Operation
 

@@ -29,7 +29,7 @@ class Jit:
         self.machine = self._make_machine()
         self._engine: llvm.ExecutionEngine | None = None
         self._addresses: dict[str, int] = {}
-        self._cache = ObjectCache(user_cache_path("repertory") / "kernels")
+        self._cache = ObjectCache()
         self._lock = threading.Lock()
 
     def load(self, source: str) -> int:
@@ -79,9 +79,16 @@ def jit_for(target: Target) -> Jit:
 class ObjectCache:
     """Object files by name. It only saves time, so a folder that cannot be used is passed over."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None = None) -> None:
+        self._given = folder
         self._is_trimmed = False
+
+    @property
+    def _folder(self) -> Path:
+        try:
+            return self._given or user_cache_path("repertory") / "kernels"
+        except RuntimeError as error:  # The user has no home.
+            raise FileNotFoundError from error
 
     def read(self, name: str) -> bytes | None:
         try:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from repertory.learner.recording.compiler.expressions import Expr
+from repertory.learner.recording.compiler.expressions import Expr, Statement
 from repertory.learner.recording.compiler.ir import (
     Function,
     Index,
@@ -13,7 +13,6 @@ from repertory.learner.recording.compiler.ir import (
     literals,
     splat,
 )
-from repertory.learner.recording.compiler.statements import Statement
 from repertory.learner.recording.compiler.views import View
 
 
@@ -164,7 +163,9 @@ class Lanes:
         """The offsets that its lookup adds. An index out of range is a fault, and counts as 0."""
         assert view.lookup
         function, (indices, stride, limit) = self._function, view.lookup
-        index = self.load(indices) if indices.strides[self._axis] else self._read(indices)
+        # What this kernel has computed is in a register, and not yet in memory.
+        is_wide = indices.strides[self._axis] or indices in self._assigned
+        index = self.load(indices) if is_wide else self._read(indices)
         index = function.convert(index, torch.int64)
         zero, end, step = (splat(n, torch.int64, index.lanes) for n in (0, limit, stride))
         is_bad = Vector(function.emit(f"icmp uge {index}, {end.name}"), torch.bool, index.lanes)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
+from repertory.learner.recording.compiler.expressions import Statement
 from repertory.learner.recording.compiler.fusion import Kernel
 from repertory.learner.recording.compiler.ir import Function, Index, Vector, splat
 from repertory.learner.recording.compiler.lanes import Lanes, is_scattered
-from repertory.learner.recording.compiler.statements import Statement
 from repertory.learner.recording.compiler.targets import Target
 from repertory.learner.recording.compiler.views import View
 

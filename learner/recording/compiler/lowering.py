@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from repertory.learner.recording.compiler.expressions import Expr, UnsupportedError, constant, load
+from repertory.learner.recording.compiler.expressions import (
+    Expr,
+    Statement,
+    UnsupportedError,
+    constant,
+    load,
+)
 from repertory.learner.recording.compiler.ir import TYPES, check_instruction
 from repertory.learner.recording.compiler.rules import Assignment, find_rule
-from repertory.learner.recording.compiler.statements import Statement
 from repertory.learner.recording.compiler.views import Buffer, View
 from repertory.learner.recording.operations import Operation, address
 
@@ -58,6 +63,8 @@ class Lowering:
             return value
         if value.dtype not in TYPES or not value.is_cpu or not value.numel():
             raise UnsupportedError("an empty or unusual tensor")
+        if value.is_neg():
+            raise UnsupportedError("a view whose memory has the other sign")
         return load(self.view(value))
 
 

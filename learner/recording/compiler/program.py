@@ -9,20 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from repertory.learner.recording.compiler.arena import aligned_zeros, place_scratch
-from repertory.learner.recording.compiler.expressions import UnsupportedError
+from repertory.learner.recording.compiler.expressions import Statement, UnsupportedError
 from repertory.learner.recording.compiler.fusion import Kernel, TorchStep, fuse
 from repertory.learner.recording.compiler.ir import Function
 from repertory.learner.recording.compiler.jit import Jit, jit_for
+from repertory.learner.recording.compiler.listing import TimedSteps, describe, wanted_listing
 from repertory.learner.recording.compiler.loops import generate_loops
 from repertory.learner.recording.compiler.lowering import Lowering
 from repertory.learner.recording.compiler.products import generate_product
 from repertory.learner.recording.compiler.signature import kernel_signature, tape_signature
-from repertory.learner.recording.compiler.statements import Statement
 from repertory.learner.recording.compiler.targets import Target
-from repertory.learner.recording.compiler.views import View
-from repertory.learner.recording.operations import Operation, address, addresses, tensors
-from repertory.learner.recording.torch_calls import in_sequence, repeat_in_torch
+from repertory.learner.recording.compiler.views import View, aligned_zeros, place_scratch
+from repertory.learner.recording.operations import (
+    Operation,
+    address,
+    addresses,
+    in_sequence,
+    repeat_in_torch,
+    tensors,
+)
 
 # Calls each kernel of a list of [code, table length, table...] that ends in a null pointer.
 _RUNNER = """
@@ -107,14 +112,19 @@ def compile_steps(
     used = {storages[number] for kernel in kernels for number, _ in kernel.arguments}
     on_tape = tensors([operations, results])
     memory = scratch, [tensor for tensor in on_tape if address(tensor) in used]
-    calls: list[Callable[[], Any]] = []
-    for is_native, run in groupby(program.steps, lambda step: isinstance(step, KernelCall)):
-        same: list[Any] = list(run)
-        if is_native:
-            calls.append(NativeRun(same, storages, jit_for(target), memory))
-        else:
-            calls.append(in_sequence([repeat_in_torch(operations[place]) for place in same]))
-    return calls
+
+    def call(steps: list[Any]) -> Callable[[], Any]:
+        if isinstance(steps[0], KernelCall):
+            return NativeRun(steps, storages, jit_for(target), memory)
+        return in_sequence([repeat_in_torch(operations[place]) for place in steps])
+
+    if listing := wanted_listing():
+        sources = describe(plan := plan_kernels(operations, results))
+        for place, step in enumerate(plan):
+            if listing == "llvm" and isinstance(step, Kernel):
+                sources[place] += "\n" + generate(step, target).text()
+        return [TimedSteps([call([step]) for step in program.steps], sources)]
+    return [call(list(run)) for _, run in groupby(program.steps, type)]
 
 
 def _compile(

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repertory.learner.recording.compiler.expressions import Statement
 from repertory.learner.recording.compiler.fusion import Kernel
-from repertory.learner.recording.compiler.statements import Statement
 from repertory.learner.recording.compiler.views import View
 from repertory.learner.recording.operations import Operation, address
 
@@ -26,7 +26,7 @@ def tape_signature(
     def describe(value: Any) -> Any:
         if isinstance(value, Tensor):
             storage = numbers.setdefault(address(value), len(numbers))
-            layout = value.storage_offset(), tuple(value.shape), value.stride()
+            layout = value.storage_offset(), tuple(value.shape), value.stride(), value.is_neg()
             return storage, value.untyped_storage().nbytes(), value.dtype, value.is_cpu, layout
         if isinstance(value, dict):
             return {name: describe(item) for name, item in value.items()}

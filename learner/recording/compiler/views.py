@@ -1,13 +1,16 @@
-"""Memory as the compiler sees it: buffers, and strided views of them."""
+"""Memory as the compiler sees it: buffers, strided views of them, and where scratch lies."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 Shape = tuple[int, ...]
+
+_LINE_BYTES = 64
 
 
 @dataclass(eq=False)
@@ -99,3 +102,41 @@ class View(NamedTuple):
 
 def _with(values: Shape, axis: int, value: int) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
+
+
+def place_scratch(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """Packs scratch into one small block, so that an update's working set stays cached. Returns
+    where each buffer starts, and the block's size, in bytes.
+
+    `uses` has each kernel's scratch buffers, in running order. A buffer takes the lowest gap that
+    fits, and frees it after its last kernel.
+    """
+    last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
+    spans: dict[Buffer, tuple[int, int]] = {}
+    live: list[Buffer] = []
+    for step, buffers in enumerate(uses):
+        live = [buffer for buffer in live if last_use[buffer] >= step]
+        for buffer in buffers:
+            if buffer not in spans:
+                # An odd number of lines, or equal rows of two buffers would share cache sets.
+                size = (-(-buffer.size_bytes // _LINE_BYTES) | 1) * _LINE_BYTES
+                start = _lowest_gap(sorted(spans[each] for each in live), size)
+                spans[buffer] = start, start + size
+                live.append(buffer)
+    starts = {buffer: start for buffer, (start, _) in spans.items()}
+    return starts, max((stop for _, stop in spans.values()), default=0)
+
+
+def aligned_zeros(size_bytes: int) -> np.ndarray:
+    """A block that starts on a cache line."""
+    memory = np.zeros(size_bytes + _LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _LINE_BYTES :]
+
+
+def _lowest_gap(taken: list[tuple[int, int]], size: int) -> int:
+    start = 0
+    for taken_start, taken_stop in taken:
+        if taken_start - start >= size:
+            break
+        start = taken_stop
+    return start

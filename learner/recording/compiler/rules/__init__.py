@@ -4,7 +4,6 @@ from repertory.learner.recording.compiler.rules import (
     arithmetic,
     layers,
     movement,
-    optimizers,
     reductions,
 )
 from repertory.learner.recording.compiler.rules.registry import Assignment, find_rule
@@ -15,6 +14,5 @@ __all__ = [
     "find_rule",
     "layers",
     "movement",
-    "optimizers",
     "reductions",
 ]

@@ -41,8 +41,8 @@ promoting("bitwise_and")(lambda x, y: x & y)
 promoting("bitwise_or")(lambda x, y: x | y)
 promoting("bitwise_xor")(lambda x, y: x ^ y)
 promoting("bitwise_not")(lambda x: x ^ -1)
-promoting("logical_and")(lambda x, y: x.ne(0) & y.ne(0))
-promoting("logical_or")(lambda x, y: x.ne(0) | y.ne(0))
+rule("logical_and")(lambda x, y: x.ne(0) & y.ne(0))
+rule("logical_or")(lambda x, y: x.ne(0) | y.ne(0))
 rule("logical_not")(lambda x: x.eq(0))
 rule("isnan")(lambda x: x.ne(x))
 
@@ -85,8 +85,8 @@ def lerp(start: Expr, end: Expr, weight: Operand) -> Expr:
     """From the nearer end, so that a weight of 1 copies exactly."""
     forwards, backwards = start + (end - start) * weight, end - (end - start) * (1 - weight)
     if isinstance(weight, Expr):
-        return where(weight < 0.5, forwards, backwards)
-    return forwards if weight < 0.5 else backwards
+        return where(fn.absolute(weight) < 0.5, forwards, backwards)
+    return forwards if abs(weight) < 0.5 else backwards
 
 
 def compare(op: str, x: Expr, y: Operand) -> Expr:

@@ -1,15 +1,25 @@
-"""Rules for activations, normalisation, softmax and losses, and for their gradients."""
+"""Rules for activations, normalisation, softmax and losses, for their gradients, and for Adam."""
 
 import math
+from functools import partial
+
+import torch
 
 from repertory.learner.recording.compiler import functions as fn
-from repertory.learner.recording.compiler.expressions import Expr, UnsupportedError, where
+from repertory.learner.recording.compiler.expressions import (
+    Expr,
+    Operand,
+    UnsupportedError,
+    load,
+    where,
+)
 from repertory.learner.recording.compiler.rules.registry import (
     Assignment,
     Assignments,
     procedure,
     rule,
 )
+from repertory.learner.recording.compiler.views import View
 
 Optional = Expr | None
 
@@ -44,7 +54,7 @@ def elu_backward(
 
 
 def _normal_cdf(x: Expr) -> Expr:
-    return (fn.erf(x * math.sqrt(0.5)) + 1) * 0.5
+    return (fn.rough_erf(x * math.sqrt(0.5)) + 1) * 0.5
 
 
 rule("gelu")(lambda x: x * _normal_cdf(x))
@@ -198,3 +208,38 @@ def batch_norm_backward(
     axes, normal = _batch_axes(x, training), (x - mean) * gain
     inputs = _through_moments(grad, normal, axes) * _affine(gain, weight)
     return inputs, (grad * normal).sum(axes), grad.sum(axes)
+
+
+def adam(
+    decoupled: bool,
+    outputs: list[Expr],
+    *tensors: list[Expr],
+    lr: Operand,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+) -> Assignments:
+    """torch's fused step. Most other optimisers are chains of elementwise operations."""
+    if amsgrad or maximize:
+        raise UnsupportedError("a variant of Adam")
+    *state, _, steps = tensors
+    for weight, grad, mean, square, step in zip(*state, steps, strict=True):
+        count, dtype = step.to(torch.float64), weight.dtype
+        rate = lr.to(dtype) if isinstance(lr, Expr) else lr
+        # The scalars come first, so that one pass over the arrays can do all the rest.
+        step_size, unbias = (load(View.scratch((), dtype)) for _ in range(2))
+        yield Assignment(step_size.view, (1 / (1 - beta1**count)).to(dtype) * rate)
+        yield Assignment(unbias.view, 1 / fn.sqrt(1 - beta2**count))
+        kept = weight * (1 - rate * weight_decay) if decoupled and weight_decay else weight
+        if weight_decay and not decoupled:
+            grad += weight * weight_decay
+        yield Assignment(mean.view, mean + (grad - mean) * (1 - beta1))
+        yield Assignment(square.view, square * beta2 + grad * grad * (1 - beta2))
+        yield Assignment(weight.view, kept - mean * step_size / (fn.sqrt(square) * unbias + eps))
+
+
+procedure("_fused_adam")(partial(adam, False))
+procedure("_fused_adamw")(partial(adam, True))

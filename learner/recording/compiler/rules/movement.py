@@ -10,7 +10,7 @@ from repertory.learner.recording.compiler.rules.registry import (
     rule,
 )
 
-rule("clone", "_to_copy", "lift_fresh_copy")(lambda x: x)
+rule("clone", "_to_copy")(lambda x: x)
 rule("copy")(lambda target, source, non_blocking=False: source)
 
 
