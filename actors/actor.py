@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from repertory.actors.adders.adder import Adder
+from repertory.actors.adders import Adder
 from repertory.actors.envs.environments import Environments
 from repertory.actors.exploration.explorer import Explorer
 from repertory.actors.policy_state import Policy, PolicyState

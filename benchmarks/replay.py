@@ -21,7 +21,7 @@ from benchmarks.report import report
 from benchmarks.shards import cheetah_rows, served, shard
 from benchmarks.timing import rates
 from repertory.protos.data import count_bytes
-from repertory.protos.support.heap import keep_freed_memory
+from repertory.protos.support.interpreter import keep_freed_memory
 from repertory.replay_server.client.links import RemoteLink
 
 CALL_ROWS, MILLION = 4096, 1_000_000

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from repertory.learner.algorithm import Due, Metrics, Outcome
 from repertory.learner.attributes import LOOSE
-from repertory.learner.errors import DivergedError
 from repertory.learner.footprint import MAX_RECORDING_BYTES, footprint
 from repertory.learner.parts import Parts
 from repertory.learner.precision import Bfloat16Products
@@ -20,6 +19,7 @@ from repertory.learner.sources.source import BatchSource, Survey, importance_wei
 from repertory.protos.data import Arrays
 from repertory.protos.rows import by_role
 from repertory.protos.spec import EnvSpec
+from repertory.protos.support.errors import DivergedError
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
 GPU_LAUNCH_UPDATES = 8

@@ -10,7 +10,7 @@ from repertory.learner.networks.layers import Observation
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.data import Arrays
 from repertory.protos.spec import Layout, Leaf
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import warn_once
 
 MAX_DEVIATIONS = 10.0
 # An element that hardly moves must not have its rounding errors blown up to unit size.

@@ -18,9 +18,8 @@ from typing import Any, Self
 import grpc
 
 from repertory.protos import greeter_pb2, greeter_pb2_grpc, proofs
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.heap import keep_freed_memory
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, warn_once
+from repertory.protos.support.interpreter import keep_freed_memory
 
 # As in pyproject.toml. A server refuses callers of any other.
 VERSION = "0.2.0"

@@ -6,8 +6,7 @@ from itertools import zip_longest
 
 from repertory.protos.actions import ActionPart, BoxActions, action_parts, subscripts
 from repertory.protos.spec import EnvSpec, Leaf
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, warn_once
 
 MAX_LINES = 6
 _MAX_LISTED = 8

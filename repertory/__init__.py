@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from repertory.actors.evaluator import Evaluation
     from repertory.config.loading import Config, load_config
-    from repertory.errors import RunFailedError
     from repertory.export import export_onnx
     from repertory.plotting import plot
-    from repertory.policy import Policy, evaluate, load_policy, record_dataset, record_video
-    from repertory.protos.support.errors import InputError
+    from repertory.policy import Policy, load_policy
+    from repertory.protos.support.errors import InputError, RunFailedError
     from repertory.result import (
         Curve,
         Curves,
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
         load_curves,
         load_task_curves,
     )
+    from repertory.scoring import evaluate, record_dataset, record_video
     from repertory.studies.comparison import Group, compare
     from repertory.training import train
 
@@ -57,17 +57,17 @@ _HOMES = {
     "InputError": "repertory.protos.support.errors",
     "Policy": "repertory.policy",
     "Result": "repertory.result",
-    "RunFailedError": "repertory.errors",
+    "RunFailedError": "repertory.protos.support.errors",
     "compare": "repertory.studies.comparison",
-    "evaluate": "repertory.policy",
+    "evaluate": "repertory.scoring",
     "export_onnx": "repertory.export",
     "load_config": "repertory.config.loading",
     "load_curves": "repertory.result",
     "load_policy": "repertory.policy",
     "load_task_curves": "repertory.result",
     "plot": "repertory.plotting",
-    "record_dataset": "repertory.policy",
-    "record_video": "repertory.policy",
+    "record_dataset": "repertory.scoring",
+    "record_video": "repertory.scoring",
     "train": "repertory.training",
 }
 

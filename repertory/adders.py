@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from repertory.actors.adders.adder import Adder
+from repertory.actors.adders import Adder
 from repertory.actors.adders.hindsight import HindsightAdder
 from repertory.actors.adders.n_step import NStepAdder
 from repertory.actors.adders.sequences import SequenceAdder

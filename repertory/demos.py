@@ -8,10 +8,10 @@ from repertory.actors.datasets.reading import Dataset
 from repertory.adders import plain_adder
 from repertory.config.plan import Plan, Workload
 from repertory.learner.sizes import row_schema
+from repertory.machine import available_bytes
 from repertory.memory import Need, require_room
 from repertory.protos.data import Rows, concatenate, count_rows
 from repertory.protos.support.errors import InputError
-from repertory.replay_server.memory import available_bytes
 from repertory.store.archive import DamagedFileError, read_archive, write_archive
 
 logger = logging.getLogger(__name__)

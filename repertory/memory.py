@@ -7,8 +7,8 @@ from repertory.config.plan import Workload
 from repertory.learner.footprint import MAX_RECORDING_BYTES, Footprint, footprint
 from repertory.learner.settings import CriticSettings, DQNSettings
 from repertory.learner.sizes import row_schema
+from repertory.machine import available_bytes, require_memory
 from repertory.protos.support.errors import InputError
-from repertory.replay_server.memory import available_bytes, require_memory
 
 # The driver holds the last snapshot, and writing it to a file copies it twice.
 _SNAPSHOT_COPIES = 3

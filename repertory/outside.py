@@ -17,11 +17,11 @@ from repertory.backends.remote.dialer import Dialer, RunEndedError
 from repertory.config.layers import merge
 from repertory.config.loading import other_env
 from repertory.config.resolver import Request, resolve
-from repertory.errors import RunFailedError
 from repertory.machine import Machine
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.data import Rows
 from repertory.protos.spec import EnvSpec, Goals, Task
+from repertory.protos.support.errors import RunFailedError
 from repertory.protos.transport import Access
 from repertory.roles.actor import ActorRole
 from repertory.roles.evaluator import EvaluatorRole

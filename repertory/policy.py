@@ -21,13 +21,10 @@ from repertory.protos.data import Arrays
 from repertory.protos.spec import STATE
 from repertory.protos.support.errors import InputError
 from repertory.protos.wording import differences
-from repertory.scoring import evaluate, record_dataset, record_video
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory
 from repertory.store.policy_file import StoredPolicy, read_policy
 from repertory.store.policy_series import PolicySeries
-
-__all__ = ["Policy", "evaluate", "load_policy", "record_dataset", "record_video"]
 
 
 class _Past:

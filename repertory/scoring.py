@@ -15,9 +15,8 @@ from repertory.actors.envs.seeding import global_generators_restored
 from repertory.actors.evaluator import Evaluation, Evaluator
 from repertory.actors.settings import EvalSettings
 from repertory.actors.video import FORMATS, Camera, Filming
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, forget_warnings
 from repertory.protos.support.extras import require
-from repertory.protos.support.notices import forget_warnings
 from repertory.protos.wording import require_same_spaces
 from repertory.store.directory import write_output
 

@@ -14,13 +14,15 @@ from repertory.config.loading import Source, load_request
 from repertory.config.plan import Setup
 from repertory.config.resolver import Request, resolve_setup
 from repertory.driver.signals import SignalWatch
-from repertory.errors import RunFailedError
-from repertory.learner.errors import DivergedError
 from repertory.monitor.terminal import TerminalSink
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.heap import collector_paused
-from repertory.protos.support.notices import forget_warnings
-from repertory.protos.support.tracebacks import modules_in
+from repertory.protos.support.errors import (
+    DivergedError,
+    InputError,
+    RunFailedError,
+    forget_warnings,
+    modules_in,
+)
+from repertory.protos.support.interpreter import collector_paused
 from repertory.result import EvaluationReport, Result
 from repertory.store.directory import RunDirectory, anchor, fresh_name
 from repertory.store.mirror import Mirror

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 
-from repertory.protos.support.notices import forget_warnings
+from repertory.protos.support.errors import forget_warnings
 
 HAS_GPU, _is_available = torch.cuda.is_available(), torch.cuda.is_available
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")

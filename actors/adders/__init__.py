@@ -1,1 +1,23 @@
-"""Adders turn an actor's steps into rows for replay."""
+"""Adders, which make the transitions that replay stores from the steps of environments."""
+
+from typing import Protocol
+
+from repertory.actors.envs.environments import Step
+from repertory.protos.data import Rows
+
+
+class Adder(Protocol):
+    """Collects the steps of N environments, and gives out the rows that they have completed.
+
+    while acting:
+        adder.add(envs.step(policy.act(envs.obs)))
+        if it is time to send:
+            writer.write(adder.take())
+    writer.write(adder.take(drain=True))
+    """
+
+    def add(self, step: Step) -> None: ...
+
+    def take(self, drain: bool = False) -> Rows:
+        """`drain` also completes the rows that still wait for later steps."""
+        ...

@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.actors.adders.adder import Adder
+from repertory.actors.adders import Adder
 from repertory.actors.envs.encoding import ObservationEncoder
 from repertory.actors.envs.environments import Environments, Step
 from repertory.actors.envs.episodes import read_success
 from repertory.actors.envs.goals import GoalStep, find_goal_function
 from repertory.protos.data import Arrays, Rows, concatenate, count_bytes, to_rows
 from repertory.protos.spec import DESIRED_GOAL, EnvSpec
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, warn_once
 
 # A longer episode is relabelled in pieces, so that what waits for its end is bounded.
 MAX_WAITING_STEPS, MAX_WAITING_BYTES = 1000, 256 * 2**20

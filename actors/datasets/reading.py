@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from repertory.actors.adders.adder import Adder
+from repertory.actors.adders import Adder
 from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.dm_adapter import DISCOUNT
 from repertory.actors.envs.encoding import FrameStack

@@ -7,8 +7,7 @@ from typing import Any
 
 from repertory.actors import heartbeat
 from repertory.actors.envs.encoding import from_tensor
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.tracebacks import modules_in
+from repertory.protos.support.errors import InputError, modules_in
 
 _RESET_TAKES = "reset must take the keywords seed and options, as in Gymnasium's API"
 _RESET_RETURNS = "reset must return (obs, info), with a dict for info"

@@ -24,8 +24,7 @@ from repertory.actors.envs.wrappers import declared_step_limit
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import Arrays
 from repertory.protos.spec import EnvSpec, Task
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, warn_once
 from repertory.protos.wording import require_same_spaces
 
 _TRAINING = Purpose()

@@ -6,8 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from repertory.actors.envs.calls import as_number
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, warn_once
 
 SUCCESS_KEYS = ("is_success", "success")
 

@@ -20,11 +20,9 @@ from repertory.actors.envs.suites import find_parallel_env, prepare_suite, quiet
 from repertory.actors.envs.wrappers import extend_time_limits
 from repertory.actors.settings import REMOTE, EnvSettings, Wrapper
 from repertory.protos.support import arguments, definitions
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, nearest, users_frames
 from repertory.protos.support.extras import missing_extra
-from repertory.protos.support.hints import nearest
 from repertory.protos.support.references import find_callable, import_module, users_modules_first
-from repertory.protos.support.tracebacks import users_frames
 
 # Stricter than for settings, since many unrelated ids share a few letters.
 _NEAR_ID = 0.8

@@ -12,8 +12,7 @@ from repertory.actors.settings import EnvSettings
 from repertory.protos.actions import Path, dotted, subscripts
 from repertory.protos.data import Arrays
 from repertory.protos.spec import MASK, EnvSpec, MaskSource
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, warn_once
 
 # So many observations are compared with their space's keys and bounds, and no more.
 CHECKED_OBSERVATIONS = 32

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorRewardWrapper, VectorWrapper
 
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import warn_once
 
 
 def layers(env: Any) -> Iterator[Any]:

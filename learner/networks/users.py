@@ -13,9 +13,8 @@ from repertory.learner.settings import AlgorithmSettings, CriticSettings
 from repertory.learner.sizes import body_outputs, critic_outputs, encoded
 from repertory.learner.torch_state import seeded_initializers
 from repertory.protos.spec import EnvSpec, Shapes
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, users_frames
 from repertory.protos.support.references import find_callable, users_modules_first
-from repertory.protos.support.tracebacks import users_frames
 
 
 def import_networks(settings: AlgorithmSettings) -> None:

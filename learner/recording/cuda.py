@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.interpreter import collector_paused
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from repertory.learner.recording.tape import (
     find_target,
 )
 from repertory.learner.torch_state import torch_defaults
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import warn_once
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repertory.learner.errors import DivergedError
 from repertory.learner.sources.extremes import LargestRewards, ObservationPeaks
 from repertory.learner.sources.frames import FramePool
 from repertory.learner.sources.samplers import PrioritizedSampler, UniformSampler
@@ -18,7 +17,7 @@ from repertory.learner.sources.source import Columns
 from repertory.learner.sources.table import Table
 from repertory.protos.data import Recency, Rows, Tail, count_rows
 from repertory.protos.rows import Column, Schema
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import DivergedError, InputError
 
 # Room for frames beyond those expected: the first of each episode, and of each env's oldest stack.
 SPARE_FRAMES = 1.08

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repertory.learner.errors import DivergedError
 from repertory.learner.sources.extremes import LargestRewards
 from repertory.learner.sources.source import BatchSource, Draw, Survey, upload
 from repertory.protos.data import Sample
 from repertory.protos.rows import Schema
+from repertory.protos.support.errors import DivergedError
 
 SAMPLE_ROWS = 4096
 SAMPLE_BYTES = 8 * 2**20

@@ -5,8 +5,7 @@ import shlex
 from importlib import metadata
 from importlib.util import find_spec
 
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.tracebacks import users_frames
+from repertory.protos.support.errors import InputError, users_frames
 
 _EXTRA_OF_PACKAGE = {
     "ale_py": "atari",

@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from repertory.protos.support import definitions
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.tracebacks import users_frames
+from repertory.protos.support.errors import InputError, users_frames
 
 # Searched before `sys.path` for the user's modules, as `python -m` searches the current directory.
 # They are not simply put on it, where a user's ray.py or queue.py would break our own imports.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE, cancel_launch, launch_early
-from repertory.errors import RunFailedError
+from repertory.protos.support.errors import RunFailedError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -9,7 +9,7 @@ from typer import Option
 
 from repertory.cli.control import Certificate, NoTls, Run
 from repertory.cli.policies import EnvAssignments
-from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.interpreter import collector_paused
 from repertory.protos.support.signals import signals_to_handle
 
 

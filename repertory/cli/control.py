@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, BadParameter, Option
 
 from repertory.control.limits import ENDED_STATUSES, MAX_ACTORS
-from repertory.errors import RunFailedError
+from repertory.protos.support.errors import RunFailedError
 
 if TYPE_CHECKING:
     from repertory.control.client import RunClient

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.interpreter import collector_paused
 
 if TYPE_CHECKING:
     from repertory.policy import Policy
@@ -64,13 +64,13 @@ def evaluate(
     with collector_paused():
         import torch
 
-        from repertory import policy
+        from repertory import scoring
 
     torch.set_num_threads(1)
     loaded = _load(source, best, at, env, assignments)
     if video:
-        policy.record_video(loaded, video, seed, max_episode_steps)
-    result = policy.evaluate(loaded, episodes, seed, max_episode_steps)
+        scoring.record_video(loaded, video, seed, max_episode_steps)
+    result = scoring.evaluate(loaded, episodes, seed, max_episode_steps)
     if result.capped_episodes:
         cut = f"{result.capped_episodes} episodes were cut at the cap (--max-episode-steps)"
         print(f"warning: {cut}", file=sys.stderr)
@@ -121,7 +121,7 @@ def record(
 ) -> None:
     """Write episodes of a run's policy as a Minari data set, for --demos."""
     with collector_paused():
-        from repertory.policy import record_dataset
+        from repertory.scoring import record_dataset
 
     policy = _load(source, best, at, env, assignments)
     folder = record_dataset(policy, dataset, episodes, seed, max_episode_steps)

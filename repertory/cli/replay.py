@@ -28,8 +28,8 @@ def replay_server(
     from pydantic import ValidationError
 
     from repertory.control.access import required_token, server_access
+    from repertory.machine import available_bytes, require_memory
     from repertory.protos.support.errors import InputError
-    from repertory.replay_server.memory import available_bytes, require_memory
     from repertory.replay_server.server import ShardServer
     from repertory.replay_server.settings import ReplaySettings
     from repertory.replay_server.shard import MIN_ROW_BYTES, Shard

@@ -1,10 +1,11 @@
-"""The commands for many runs: `sweep`, `compare` and `runs`."""
+"""The commands for many runs: `sweep`, `compare`, `runs` and `plot`."""
 
 import json
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,8 +13,7 @@ import typer
 from typer import Argument, Option
 
 from repertory.cli.train import given_by
-from repertory.errors import RunFailedError
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, RunFailedError
 
 if TYPE_CHECKING:
     from repertory.studies.comparison import Group
@@ -158,3 +158,30 @@ def _print_table(header: list[str], rows: Iterable[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+class Axis(StrEnum):
+    steps = "steps"
+    time = "time"
+
+
+def plot(
+    run_dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs.")],
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Unset: a window, or returns.png where there is no display."),
+    ] = None,
+    x: Annotated[Axis, Option(help="What the returns are drawn against.")] = Axis.steps,
+    window: Annotated[
+        int | None, Option(metavar="N", min=1, help="Points in the moving average.")
+    ] = None,
+    follow: Annotated[bool, Option("--follow", help="Redraw until the runs end.")] = False,
+) -> None:
+    """Draw training and evaluation returns. Seeds of one config become a band."""
+    from repertory import plotting
+
+    if out is None and not plotting.has_display():
+        out = Path("returns.png")
+    plotting.show(run_dirs, "time" if x is Axis.time else "steps", window, out, follow)
+    if out:
+        print(f"Wrote {out}")

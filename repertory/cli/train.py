@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from repertory.presets import preset_files
-from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.interpreter import collector_paused
 
 if TYPE_CHECKING:
     from repertory.config.resolver import Request

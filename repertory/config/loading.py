@@ -17,9 +17,7 @@ from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import AlgorithmSettings
 from repertory.presets import preset_files
 from repertory.protos.support import definitions
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.hints import nearest
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, nearest, warn_once
 from repertory.protos.support.settings import Fixed, Section, Trait, having, marks
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.migrate_settings import ANY_PRESET

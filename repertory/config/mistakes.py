@@ -8,8 +8,7 @@ from pydantic import ValidationError
 from repertory.actors.settings import Wrapper
 from repertory.config.sections import SECTIONS
 from repertory.learner.algorithms import ALGORITHMS, find_entry
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.hints import nearest
+from repertory.protos.support.errors import InputError, nearest
 
 # What Stable-Baselines3, its Zoo, CleanRL and RLlib call a setting.
 _ELSEWHERE = {

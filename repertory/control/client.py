@@ -12,11 +12,10 @@ import grpc
 
 from repertory.control.access import given_token, read_pem, required_token
 from repertory.control.limits import ENDED_STATUSES
-from repertory.errors import RunFailedError
 from repertory.protos import control_pb2 as pb
 from repertory.protos import control_pb2_grpc
 from repertory.protos.greeting import Greeted, SilenceError, greet
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.protos.transport import SILENCES, Access, explain_failure
 from repertory.store.directory import RunDirectory
 

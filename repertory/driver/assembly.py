@@ -17,7 +17,7 @@ from repertory.control.server import Commands, ControlServer
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.restore import restore
 from repertory.driver.run import Callback, Run
-from repertory.driver.scale_limits import ScaleLimits
+from repertory.driver.scaling import ScaleLimits
 from repertory.driver.signals import SignalWatch
 from repertory.monitor.files import JournalSink, SummarySink
 from repertory.monitor.monitor import Monitor, Sink

@@ -8,10 +8,9 @@ from functools import partial
 from repertory.backends.clock import Clock, Jobs
 from repertory.config.plan import Plan, Setup
 from repertory.demos import keep_demos, load_demos
-from repertory.errors import RunFailedError
 from repertory.monitor.status import SaveStatus
 from repertory.protos.data import Rows
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import RunFailedError, warn_once
 from repertory.replay_server.client.links import Link
 from repertory.store.changes import record_changes
 from repertory.store.checkpoints import Checkpoint, save_checkpoint

@@ -20,10 +20,10 @@ from repertory.driver.stalls import StallWatch, Wait, stall_limit
 from repertory.driver.state import Phase
 from repertory.driver.supervisor import POLL_S, Slot, State
 from repertory.driver.wind_up import WindUp
-from repertory.errors import RunFailedError
 from repertory.machine import Machine, this_machine
 from repertory.monitor.status import FleetStatus
 from repertory.protos.spec import Task
+from repertory.protos.support.errors import RunFailedError
 
 if TYPE_CHECKING:
     from repertory.roles.actor import ActorRole

@@ -6,12 +6,11 @@ from repertory.backends.inline import InlineBackend
 from repertory.driver.run import Run
 from repertory.driver.weights import Version
 from repertory.driver.wind_up import SHARED_CHECKPOINT_WAIT_S
-from repertory.errors import RunFailedError
-from repertory.machine import this_machine
+from repertory.machine import available_bytes, this_machine
 from repertory.memory import require_room_for_shards
 from repertory.monitor.status import FleetStatus, WorkerStatus
+from repertory.protos.support.errors import RunFailedError
 from repertory.replay_server.client.links import Link, LocalLink
-from repertory.replay_server.memory import available_bytes
 from repertory.roles.actor import ActorRole
 from repertory.roles.evaluator import EvaluatorRole
 from repertory.roles.learner import LearnerRole

@@ -14,8 +14,8 @@ from repertory.driver.calls import Deadline
 from repertory.driver.controllers.actor_pool import ActorPool
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State, Supervisor
-from repertory.errors import RunFailedError
-from repertory.roles.cores import learner_threads, usable_cores
+from repertory.machine import learner_threads, usable_cores
+from repertory.protos.support.errors import RunFailedError
 
 # How long another role waits for a node before actors make room for it.
 MAKE_ROOM_AFTER_S = 4.0

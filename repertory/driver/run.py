@@ -17,7 +17,7 @@ from repertory.driver.evaluations import EvaluationSchedule
 from repertory.driver.health import HealthWatch
 from repertory.driver.rate_limiter import RateLimiter
 from repertory.driver.restore import StoredState
-from repertory.driver.scale_limits import ScaleLimits
+from repertory.driver.scaling import ScaleLimits
 from repertory.driver.signals import SignalWatch
 from repertory.driver.state import Ending, Phase, RunState
 from repertory.driver.stop_rule import StopRule

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from repertory.config.sections import ClusterSection
 from repertory.driver.calls import Deadline
-from repertory.errors import RunFailedError
+from repertory.protos.support.errors import RunFailedError
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from repertory.backends.base import Backend, Death, Handle, Request
 from repertory.config.sections import ClusterSection
 from repertory.driver.calls import Deadline, recorded
-from repertory.errors import RunFailedError
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.roles.messages import LEAVE_WAIT_S, Answer, Identity
 from repertory.roles.worker import Worker
 

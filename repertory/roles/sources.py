@@ -13,6 +13,7 @@ from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
 from repertory.learner.sources.resident import ResidentReplay
 from repertory.learner.sources.source import BatchSource
 from repertory.learner.sources.streamed import StreamedReplay, batches_per_sample
+from repertory.machine import available_bytes
 from repertory.memory import in_units
 from repertory.protos.data import Rows
 from repertory.protos.replay_pb2 import ShardStats
@@ -25,7 +26,6 @@ from repertory.replay_server.client.links import (
 )
 from repertory.replay_server.client.reader import ReplayReader
 from repertory.replay_server.client.tails import TailReader
-from repertory.replay_server.memory import available_bytes
 from repertory.replay_server.storage import stored_row_bytes
 from repertory.roles.parts import LearnerPlan
 

@@ -15,12 +15,11 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from repertory.actors import heartbeat
+from repertory.machine import available_bytes, core_wait_s, usable_cores
 from repertory.protos.support import references
 from repertory.protos.support.errors import InputError
-from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.interpreter import collector_paused
 from repertory.protos.support.signals import ENDING_SIGNALS, signals_to_handle
-from repertory.replay_server.memory import available_bytes
-from repertory.roles.cores import core_wait_s, usable_cores
 from repertory.roles.messages import HEARTBEAT_EVERY_S, Answer, Identity
 
 # Where processes share cores, the learner is the one that must not wait.

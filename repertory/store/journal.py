@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from repertory.protos.support.imports import hidden
+from repertory.protos.support.interpreter import hidden
 from repertory.store.directory import RunDirectory
 
 with hidden("torch"):  # tensorboardX would import it for the sake of a type annotation.

@@ -20,10 +20,8 @@ from repertory.config.plan import Setup
 from repertory.config.resolver import Request, resolve_setup
 from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
-from repertory.machine import MEMORY_SHARE_VARIABLE
+from repertory.machine import MEMORY_SHARE_VARIABLE, available_bytes, usable_cores
 from repertory.protos.support.errors import InputError
-from repertory.replay_server.memory import available_bytes
-from repertory.roles.cores import usable_cores
 from repertory.store.directory import RunDirectory
 from repertory.studies.groups import SWEEP_FILES
 from repertory.studies.trials import Trial, claim_folder, memory_share

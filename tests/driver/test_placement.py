@@ -3,7 +3,7 @@
 import pytest
 
 from repertory.backends.base import Node, Resources
-from repertory.driver import scale_limits
+from repertory.driver import scaling
 from repertory.driver.placement import matches
 from repertory.protos.support.errors import InputError
 from tests.plans import setup_for
@@ -121,9 +121,9 @@ def test_label_selectors_mean_what_they_do_to_ray(selector, matching):
 
 
 def test_more_actors_than_one_machine_can_hold_are_refused_with_both_figures(monkeypatch):
-    monkeypatch.setattr(scale_limits, "available_bytes", lambda: 8e9)
+    monkeypatch.setattr(scaling, "available_bytes", lambda: 8e9)
     config = setup_for(env="any", pacing={"samples_per_insert": None})
-    limits = scale_limits.ScaleLimits(config, is_local=True)
+    limits = scaling.ScaleLimits(config, is_local=True)
     limits.note_fleet(96)
     limits.note_actor_memory(2e8)
     limits.check(136)
@@ -131,4 +131,4 @@ def test_more_actors_than_one_machine_can_hold_are_refused_with_both_figures(mon
         limits.check(4096)
     with pytest.raises(InputError, match="auto needs a pacing"):
         limits.check("auto")
-    scale_limits.ScaleLimits(config, is_local=False).check(4096)
+    scaling.ScaleLimits(config, is_local=False).check(4096)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repertory.driver.autoscaling import wanted_actors
 from repertory.driver.rate_limiter import LEAD_TURNS, RateLimiter
+from repertory.driver.scaling import wanted_actors
 from repertory.monitor.status import WAITS, Measures
 
 

@@ -6,8 +6,7 @@ import torch
 
 from repertory.learner.acting import ActingPolicy
 from repertory.learner.algorithms import ALGORITHMS
-from repertory.learner.errors import DivergedError
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import DivergedError, InputError
 from repertory.protos.support.settings import ReturnSettings
 from tests.learner import reference
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained

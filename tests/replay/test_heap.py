@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import resource, sys
-from repertory.protos.support.heap import keep_freed_memory
+from repertory.protos.support.interpreter import keep_freed_memory
 
 if sys.argv[1] == "keep":
     keep_freed_memory()

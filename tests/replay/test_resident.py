@@ -9,13 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.runs import eventually
-from repertory.learner.errors import DivergedError
 from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy, OutgrownError
 from repertory.learner.sources.resident import ResidentReplay
 from repertory.learner.sources.samplers import PrioritizedSampler, UniformSampler
 from repertory.protos.data import Recency, count_rows, to_rows
 from repertory.protos.rows import Schema
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import DivergedError, InputError
 from repertory.replay_server.client import tails
 from repertory.replay_server.client.links import LocalLink
 from repertory.replay_server.client.reader import ReplayReader

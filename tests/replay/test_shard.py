@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from repertory.learner.sources.source import importance_weights
 from repertory.protos.data import blank_rows
+from repertory.replay_server.samplers import SumTree
 from repertory.replay_server.shard import Shard
 from repertory.replay_server.storage import stored_row_bytes
-from repertory.replay_server.sum_tree import SumTree
 from tests.actors.support import environments, make_actor
 from tests.replay.support import numbered
 

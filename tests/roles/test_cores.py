@@ -5,7 +5,7 @@ import pytest
 
 from repertory import Config
 from repertory.driver.placement import Placement
-from repertory.roles.cores import usable_cores
+from repertory.machine import usable_cores
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -53,7 +53,7 @@ def test_cores_are_the_least_of_the_affinity_and_every_quota(files, cores, tmp_p
 def test_the_learner_gets_a_thread_for_each_core_of_its_own(
     learner, embedded, cores, hyperthreads, actors, threads, monkeypatch
 ):
-    monkeypatch.setattr("repertory.roles.cores._hyperthreads", lambda: hyperthreads)
+    monkeypatch.setattr("repertory.machine._hyperthreads", lambda: hyperthreads)
     placement = SimpleNamespace(
         _setup=Config(env="a", learner=learner),
         _backend=SimpleNamespace(is_local=embedded),

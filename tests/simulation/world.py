@@ -16,11 +16,10 @@ from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.distributed import run_distributed
 from repertory.driver.restore import restore
 from repertory.driver.run import Run
-from repertory.driver.scale_limits import ScaleLimits
+from repertory.driver.scaling import ScaleLimits
 from repertory.driver.signals import SignalWatch
-from repertory.errors import RunFailedError
 from repertory.monitor.monitor import Monitor
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.protos.transport import Access
 from repertory.store import directory, replay_export
 from repertory.store.directory import RunDirectory

@@ -34,9 +34,8 @@ from repertory.backends.base import (
 from repertory.backends.clock import SystemClock
 from repertory.backends.ray import compat
 from repertory.backends.ray.worker import RayWorker
-from repertory.errors import RunFailedError
 from repertory.protos.support import references
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.protos.transport import Access
 from repertory.replay_server.client.links import RemoteLink
 

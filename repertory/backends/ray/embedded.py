@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 from repertory.backends.ray.launch import RAY_ENVIRONMENT, claim_launch, shielded
 from repertory.config.plan import Setup
-from repertory.errors import RunFailedError
-from repertory.protos.support.heap import collector_paused
+from repertory.protos.support.errors import RunFailedError
+from repertory.protos.support.interpreter import collector_paused
 
 _OBJECT_STORE_BYTES = 2**30
 # Ray's sockets lie about 70 bytes below this folder, and a socket's path is limited to 107.

@@ -16,7 +16,7 @@ from repertory.backends.remote.outbox import BYTES_PER_REQUEST, Outbox
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.data import Rows, Weights
 from repertory.protos.spec import Task
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import warn_once
 from repertory.roles.messages import LEAVE_WAIT_S, RolloutOrder, RolloutReport
 
 # When a reply is this much later than usual, it is not pacing that holds the allowance back.

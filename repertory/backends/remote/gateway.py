@@ -10,8 +10,7 @@ from repertory.backends.remote.roster import Roster
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos import gateway_pb2_grpc
 from repertory.protos.codec import MalformedError
-from repertory.protos.support.errors import InputError
-from repertory.protos.support.notices import warn_once
+from repertory.protos.support.errors import InputError, warn_once
 
 _MAX_ID = 64
 

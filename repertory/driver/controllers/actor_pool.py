@@ -4,9 +4,9 @@ import itertools
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from repertory.driver.autoscaling import Autoscaler
 from repertory.driver.calls import LEAVING
 from repertory.driver.run import Run
+from repertory.driver.scaling import Autoscaler
 from repertory.driver.supervisor import Slot, State, Supervisor
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
 from repertory.driver.stalls import Blockages, Wait, stall_limit
 from repertory.driver.supervisor import MAX_PINGS_PER_S, Slot, State
-from repertory.errors import RunFailedError
 from repertory.protos.data import Weights
+from repertory.protos.support.errors import RunFailedError
 from repertory.roles.messages import RolloutOrder, RolloutReport
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State
 from repertory.driver.weights import Version
+from repertory.machine import spare_cores
 from repertory.protos.data import Weights
-from repertory.roles.cores import spare_cores
 
 if TYPE_CHECKING:
     from repertory.roles.evaluator import EvaluatorRole

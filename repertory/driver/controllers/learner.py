@@ -11,7 +11,7 @@ from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
 from repertory.driver.stalls import SHOW_AFTER_S, Blockages, Wait, stall_limit
 from repertory.driver.supervisor import Slot, State
-from repertory.errors import RunFailedError
+from repertory.protos.support.errors import RunFailedError
 from repertory.roles.messages import LearningOrder, LearningReport
 
 if TYPE_CHECKING:

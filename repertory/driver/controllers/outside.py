@@ -13,9 +13,9 @@ from repertory.driver.controllers.shards import ShardController
 from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
-from repertory.errors import RunFailedError
 from repertory.monitor.status import OutsideStatus
 from repertory.protos.data import concatenate
+from repertory.protos.support.errors import RunFailedError
 from repertory.replay_server.client.writer import ReplayWriter
 from repertory.roles.messages import LastRows, RolloutReport
 

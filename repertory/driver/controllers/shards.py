@@ -14,9 +14,8 @@ from repertory.driver.fleet import Fleet
 from repertory.driver.run import Run
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State
-from repertory.errors import RunFailedError
 from repertory.memory import require_room_for_shards
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.protos.transport import is_wildcard
 from repertory.replay_origin import require_same_origin
 from repertory.replay_server.client.links import RemoteLink, ShardUnavailableError

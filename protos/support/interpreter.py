@@ -1,6 +1,7 @@
-"""Controls over memory management: the C allocator, and Python's garbage collector."""
+"""Speed-ups of a Python process: its allocator, its garbage collector and its imports."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,3 +28,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def hidden(module: str) -> Iterator[None]:
+    """Makes an import of `module` fail, unless it is loaded already."""
+    if module in sys.modules:
+        yield
+        return
+    sys.modules[module] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[module]
