@@ -6,6 +6,7 @@ import numpy as np
 
 from repertory.actors.adders import Adder
 from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.faults import StillnessWatch
 from repertory.actors.exploration.explorer import Explorer
 from repertory.actors.policy_state import Policy, PolicyState
 from repertory.protos.data import Rows, count_bytes, count_rows
@@ -38,6 +39,7 @@ class Actor:
         self._writer = writer
         self._unsent = 0
         envs.reset()
+        self._stillness = StillnessWatch(envs.spec, envs.obs)
         row_bytes = 2 * count_bytes(envs.obs) // envs.size
         self._rows_per_send = max(1, min(ROWS_PER_SEND, BYTES_PER_SEND // row_bytes))
 
@@ -58,6 +60,7 @@ class Actor:
             actions = self.explorer.perturb(chosen, env_steps, noise_scale, mask)
         step = self._state.follow(self.envs.step(actions))
         self._adder.add(step)
+        self._stillness.observe(step.next_obs)
         if step.last.any():
             self.explorer.begin_episodes(step.last)
         self._unsent += self.envs.size

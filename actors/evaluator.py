@@ -1,12 +1,18 @@
 """Scores a policy without noise."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.copies import Purpose
+from repertory.actors.envs.environments import Environments, Expected
 from repertory.actors.envs.episodes import Episode, TaskReport
+from repertory.actors.envs.factory import context_names
 from repertory.actors.policy_state import Policy, PolicyState
+from repertory.actors.settings import EnvSettings, EvalSettings, Training
 
 AT_A_BOUND = 0.99
 
@@ -24,7 +30,7 @@ class Evaluation:
     success_rate: float | None = None
     # The mean of each of `env.info_keys`.
     info: dict[str, float] = field(default_factory=dict, hash=False)
-    # The share of the policy's amounts that were at a bound.
+    # The share of the policy's continuous actions that were at a bound.
     saturation: float = 0.0
 
     @property
@@ -37,41 +43,99 @@ class Evaluation:
 
 
 class Evaluator:
-    """One evaluation, on newly seeded episodes.
+    """Scores policies on newly seeded episodes of every environment that training has.
 
-    Each environment owes a fixed number of them. Taking the first to finish would favour the
-    short ones.
+    A `VectorEnv`'s copies may differ, and so may those of a factory that names `worker_index` or
+    `env_index`. Each of them then plays as many episodes as the others, and at least one. They
+    take turns in groups, with no more than `settings.envs` of them open.
     """
 
-    def __init__(self, envs: Environments, policy: Policy, episodes: int) -> None:
-        self._envs = envs
-        self._policy = policy
-        self._state = PolicyState(envs.size)
-        self._owed = (episodes + np.arange(envs.copies)[::-1]) // envs.copies
-        self._episodes: list[Episode] = []
-        self._amounts = self._saturated = 0
-        envs.reset()
+    def __init__(
+        self,
+        env: EnvSettings,
+        settings: EvalSettings,
+        training: Training,
+        rng: np.random.Generator,
+        expected: Expected | None,
+    ) -> None:
+        self._env, self._settings, self._rng, self._expected = env, settings, rng, expected
+        named = context_names(env)
+        self._by_actor, self._by_env = "worker_index" in named, "env_index" in named
+        self._envs_each = training.envs_each
+        most = 1 if env.one_per_process else settings.envs
+        if self._by_env:
+            self._size = max(size for size in range(1, most + 1) if not self._envs_each % size)
+        else:
+            sharers = training.actors if self._by_actor else 1
+            self._size = max(1, min(most, settings.episodes) // sharers)
+        self._places = most // self._size
+        self._open: dict[int, tuple[Purpose, Environments]] = {}
+        self.faults: list[str] = []
+        self._group(0, 0, 0)
 
-    def step(self) -> Evaluation | None:
-        """Steps every environment once. Returns the result when there is one."""
-        step = self._state.follow(self._envs.step(self._state.act(self._policy, self._envs.obs)))
-        if self._envs.spec.actions.kind == "continuous":
-            amounts = step.action[step.valid]
-            self._amounts += amounts.size
-            self._saturated += int((np.abs(amounts) > AT_A_BOUND).sum())
-        for episode in self._envs.episodes:
-            if self._owed[episode.env]:
-                self._owed[episode.env] -= 1
-                self._episodes.append(episode)
-            if not self._owed[episode.env]:
-                self._envs.suspend(episode.env)
-        self._envs.episodes.clear()
-        if np.count_nonzero(self._owed):
-            return None
+    def evaluation(self, policy: Policy, actors: int) -> Iterator[Evaluation | None]:
+        """Yields None after each step of the environments, and at last the result."""
+        firsts = range(0, self._envs_each, self._size) if self._by_env else range(1)
+        groups = list(itertools.product(range(actors if self._by_actor else 1), firsts))
+        tally = _Tally()
+        for number, (actor, first) in enumerate(groups):
+            envs, episodes = self._group(number, actor, first), self._settings.episodes
+            if self._by_actor or self._by_env or envs.is_one_batch:
+                episodes = math.ceil(episodes / len(groups) / envs.copies) * envs.copies
+            for _ in _play(envs, policy, episodes, tally):
+                self.faults += envs.faults
+                envs.faults.clear()
+                yield None
+        yield tally.result()
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1][1].close()
+
+    def _group(self, number: int, actor: int, first_env: int) -> Environments:
+        place = number % self._places
+        purpose = Purpose(actor, True, place * self._size, first_env_index=first_env)
+        if place in self._open and self._open[place][0] != purpose:
+            self._open.pop(place)[1].close()
+        if place not in self._open:
+            cap = self._settings.max_episode_steps
+            envs = Environments(self._env, self._size, self._rng, purpose, self._expected, cap)
+            self._open[place] = purpose, envs
+        return self._open[place][1]
+
+
+@dataclass
+class _Tally:
+    episodes: list[Episode] = field(default_factory=list)
+    # Elements of continuous actions, and those of them at a bound.
+    elements: int = 0
+    saturated: int = 0
+
+    def result(self) -> Evaluation:
         return Evaluation(
-            returns=tuple(episode.total_reward for episode in self._episodes),
-            env_steps=sum(episode.length for episode in self._episodes),
-            capped_episodes=sum(episode.capped for episode in self._episodes),
-            saturation=self._saturated / max(self._amounts, 1),
-            **TaskReport.of(self._episodes)._asdict(),
+            returns=tuple(episode.total_reward for episode in self.episodes),
+            env_steps=sum(episode.length for episode in self.episodes),
+            capped_episodes=sum(episode.capped for episode in self.episodes),
+            saturation=self.saturated / max(self.elements, 1),
+            **TaskReport.of(self.episodes)._asdict(),
         )
+
+
+def _play(envs: Environments, policy: Policy, episodes: int, tally: _Tally) -> Iterator[None]:
+    """Each copy owes a fixed number of episodes. The first to finish would be the short ones."""
+    state, owed = PolicyState(envs.size), (episodes + np.arange(envs.copies)[::-1]) // envs.copies
+    envs.reset()
+    while np.count_nonzero(owed):
+        step = state.follow(envs.step(state.act(policy, envs.obs)))
+        if envs.spec.actions.kind == "continuous":
+            actions = step.action[step.valid]
+            tally.elements += actions.size
+            tally.saturated += int((np.abs(actions) > AT_A_BOUND).sum())
+        for episode in envs.episodes:
+            if owed[episode.env]:
+                owed[episode.env] -= 1
+                tally.episodes.append(episode)
+            if not owed[episode.env]:
+                envs.suspend(episode.env)
+        envs.episodes.clear()
+        yield

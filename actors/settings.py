@@ -1,6 +1,6 @@
 """The `env`, `exploration` and `eval` sections of the config."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -141,7 +141,7 @@ class ExplorationSettings(Section):
 
 class EvalSettings(Section):
     episodes: Annotated[Count, Field(le=100_000)] = 10
-    """Episodes in one evaluation."""
+    """Episodes in one evaluation. Where copies may differ, each plays as many, and at least one."""
     envs: Annotated[Count, Field(le=1024)] = 10
     """Environments that the evaluator steps side by side."""
     every_env_steps: Count | None = None
@@ -157,3 +157,10 @@ class EvalSettings(Section):
         IdleWhen("eval.video_every_s is unset", lambda plan: not plan.eval.video_every_s),
     ] = 1000
     """A filmed episode is cut here."""
+
+
+class Training(NamedTuple):
+    """How a run's environments were numbered. A factory may choose its task by these numbers."""
+
+    actors: int = 1
+    envs_each: int = 1

@@ -25,6 +25,8 @@ from repertory.protos.support.interpreter import keep_freed_memory
 VERSION = "0.2.0"
 VERSION_METADATA = ("repertory-version", VERSION)
 MAX_MESSAGE_BYTES = 256 * 2**20
+# Of a request to the driver.
+MAX_REQUEST_BYTES = 32 * 2**20
 MAX_CONCURRENT_CALLS = 8192
 SERVER_THREADS = 4
 KEEPALIVE_EVERY_MS = 10_000

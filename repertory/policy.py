@@ -13,6 +13,9 @@ import numpy as np
 
 from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.encoding import FrameStack
+from repertory.actors.settings import EnvSettings
+from repertory.config.files import read_config
+from repertory.config.layers import as_layer
 from repertory.config.loading import other_env
 from repertory.learner.acting import ActingPolicy
 from repertory.learner.valuing import StoredCritic
@@ -21,6 +24,7 @@ from repertory.protos.data import Arrays
 from repertory.protos.spec import STATE
 from repertory.protos.support.errors import InputError
 from repertory.protos.wording import differences
+from repertory.store.changes import read_changes
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory
 from repertory.store.policy_file import StoredPolicy, read_policy
@@ -122,6 +126,16 @@ class Policy:
         frames |= {STATE: state} if state.size else {}
         return float(critic.q(frames, self._codec.encode(action))[0])
 
+    @property
+    def env(self) -> EnvSettings:
+        """The environment on which it is scored, filmed and recorded."""
+        if self.stored.lacks_arguments:
+            raise InputError(
+                "a policy file holds no env.kwargs, nor those of env.wrappers, and this one is "
+                "not in its run's directory. Give them again, as in --set env.kwargs.NAME=VALUE"
+            )
+        return self.stored.env
+
     def reset(self) -> None:
         """Call it when an episode begins, if the policy has `env.frame_stack` or `algo.memory`."""
         self._pasts: dict[Hashable, _Past] = {}
@@ -160,11 +174,35 @@ def load_policy(
         file = RunDirectory(file).best if best else RunDirectory(file).policy
     if not file.is_file():
         raise InputError(f"there is no policy at {file}")
-    stored = read_policy(file)
+    stored, folder = read_policy(file), file.absolute().parent
+    if stored.lacks_arguments:
+        is_in_series = folder.parts[-2:] == ("checkpoints", "policies")
+        stored = _with_arguments(
+            stored, RunDirectory(folder.parents[1] if is_in_series else folder)
+        )
     if env:
-        stored = replace(stored, env=other_env(stored.env, env))
+        given = as_layer({"env": env})["env"]
+        still_lacks = stored.lacks_arguments and not given.keys() & {"id", "kwargs", "wrappers"}
+        stored = replace(stored, env=other_env(stored.env, env), lacks_arguments=still_lacks)
     # An earlier policy's critic is gone.
-    return Policy(stored, file.absolute().parent if at is None else None, env_steps)
+    return Policy(stored, folder if at is None else None, env_steps)
+
+
+def _with_arguments(stored: StoredPolicy, run: RunDirectory) -> StoredPolicy:
+    """With those that its run's environment had at the time, if the run is there."""
+    if not run.holds_a_run():
+        return stored
+    try:
+        values = read_config(run.config).values
+        for record in reversed(read_changes(run)):
+            if record.get("invocation", 0) > stored.invocation:
+                values |= {key: change["from"] for key, change in record["changes"].items()}
+    except InputError:  # It can still act.
+        return stored
+    if values.get("env.id") != stored.env.id:
+        return stored
+    arguments = {key: values[f"env.{key}"] for key in ("kwargs", "wrappers")}
+    return replace(stored, env=other_env(stored.env, arguments), lacks_arguments=False)
 
 
 def _are_equal(one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:

@@ -49,9 +49,10 @@ def train(
     """Runs to the end. `config` and `changes` are as for `load_config`.
 
     `on_evaluation` gets an `EvaluationReport` after each evaluation, and stops the run by
-    returning true. Bad input raises `InputError`, and a failure `RunFailedError`. After SIGINT,
-    SIGTERM, SIGHUP, SIGUSR1, SIGUSR2 or SIGXCPU the run is saved, and `KeyboardInterrupt` or
-    `SystemExit` is raised.
+    returning true, or by raising Optuna's `TrialPruned`, which is raised again once the run is
+    saved. Bad input raises `InputError`, and a failure `RunFailedError`. After SIGINT, SIGTERM,
+    SIGHUP, SIGUSR1, SIGUSR2 or SIGXCPU the run is saved, and `KeyboardInterrupt` or `SystemExit`
+    is raised.
     """
     forget_warnings()
     request = load_request(config, **changes)
@@ -71,6 +72,8 @@ def train(
             f"cannot write {error.filename or directory.path}: {error.strerror}. The last "
             "complete checkpoint, if any, is unharmed"
         ) from error
+    if run.interruption:
+        raise run.interruption
     if signals.received:
         first = signals.received[0]
         raise KeyboardInterrupt if first == signal.SIGINT else SystemExit(128 + first)

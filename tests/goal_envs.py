@@ -70,6 +70,16 @@ class SilentTrack(Track):
     compute_reward = None
 
 
+class DeafTrack(Track):
+    def compute_reward(self, achieved, desired, info):
+        return -float(np.linalg.norm(achieved - self.goal))
+
+
+class FussyTrack(Track):
+    def compute_reward(self, achieved, desired, info):
+        return float(np.array_equal(achieved, desired) and info["toll"] > 9)
+
+
 class QuietBits(BitFlipping):
     """Has no `compute_terminated`, like Panda's tasks. With `ends`, a success terminates."""
 

@@ -1,5 +1,7 @@
 """Turns a Minari data set into rows, by the same encoding and adder as an actor's steps."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,14 @@ from repertory.actors.envs.spaces import describe
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import Rows
 from repertory.protos.spec import EnvSpec, MaskSource
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, warn_once
 from repertory.protos.support.extras import missing_extra, require
 from repertory.protos.wording import differences
 
 # Where a data set keeps a mask that its environment gives by a method.
 RECORDED_MASK = "action_mask"
+# The entry in a data set's metadata that `repertory record` adds.
+ORIGIN = "repertory"
 # What Minari, h5py and Arrow raise for files that they cannot read.
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AssertionError)
 
@@ -40,6 +44,7 @@ class Dataset:
         # An episode of a data set is one agent's.
         if changes := list(differences(found, spec.model_copy(update={"is_multi_agent": False}))):
             raise InputError(f"its spaces differ from the environment's: {'; '.join(changes[:6])}")
+        _check_origin(name, self._source, settings)
         if spec.mask and spec.mask.place == "method":
             spec = spec.model_copy(update={"mask": MaskSource(place="info", path=(RECORDED_MASK,))})
         elif not spec.mask:
@@ -96,6 +101,44 @@ class Dataset:
                 dropped=no,
             )
             obs = next_obs
+
+
+def origin_of(settings: EnvSettings) -> dict[str, Any]:
+    """What a data set is told of its environment. Data sets are shared, and arguments may hold
+    passwords, so their digest is too short to give one away."""
+    arguments = settings.model_dump(mode="json", include={"kwargs", "wrappers"})
+    digest = hashlib.sha256(json.dumps(arguments, sort_keys=True).encode()).hexdigest()[:4]
+    return {"id": settings.id, "action_repeat": settings.action_repeat, "arguments": digest}
+
+
+def _check_origin(name: str, source: Any, settings: EnvSettings) -> None:
+    """Steps of another length can never be right. Another variant of the task may be meant."""
+    own = origin_of(settings)
+    theirs = source.storage.metadata.get(ORIGIN) or _origin_by_spec(source.env_spec, settings)
+    if (repeat := theirs.get("action_repeat")) not in (None, settings.action_repeat):
+        raise InputError(
+            f"it was recorded with env.action_repeat {repeat}, and this run has "
+            f"{settings.action_repeat}, so its steps have other dynamics and rewards"
+        )
+    if repeat is None and settings.action_repeat > 1:
+        warn_once(
+            f"The data set {name} does not say how often its actions were repeated. It must "
+            f"match env.action_repeat, which is {settings.action_repeat}"
+        )
+    if theirs.get("id", own["id"]) != own["id"]:
+        warn_once(f"The data set {name} is of {theirs['id']}, and this run trains on {own['id']}")
+    elif theirs.get("arguments", own["arguments"]) != own["arguments"]:
+        warn_once(f"The data set {name} was recorded with other env.kwargs or env.wrappers")
+
+
+def _origin_by_spec(env_spec: Any, settings: EnvSettings) -> dict[str, Any]:
+    """Of a data set that Minari's own collector wrote. Without wrappers it repeated no action."""
+    if env_spec is None:
+        return {}
+    origin = {} if env_spec.additional_wrappers else {"action_repeat": 1}
+    has_ours = all(env_spec.kwargs.get(key) == value for key, value in settings.kwargs.items())
+    own_id = settings.id if settings.id.endswith(env_spec.id) else env_spec.id
+    return origin | {"id": own_id} | ({} if has_ours else {"arguments": None})
 
 
 def _open(name: str) -> Any:

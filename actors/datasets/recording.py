@@ -10,11 +10,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from repertory.actors.datasets.reading import RECORDED_MASK
+from repertory.actors.datasets.reading import ORIGIN, RECORDED_MASK, origin_of
 from repertory.actors.envs import calls, masks
 from repertory.actors.envs.dm_adapter import DISCOUNT
 from repertory.actors.envs.episodes import read_success
 from repertory.actors.envs.simulator import EXECUTED_ACTION
+from repertory.actors.settings import EnvSettings
 from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
 
@@ -73,7 +74,9 @@ def require_free_id(dataset_id: str) -> Path:
     return folder
 
 
-def write_dataset(dataset_id: str, env: gym.Env, episodes: Iterable[Any], about: str) -> None:
+def write_dataset(
+    dataset_id: str, env: gym.Env, settings: EnvSettings, episodes: Iterable[Any], about: str
+) -> None:
     """Episode by episode, so that an interruption leaves a sound, shorter data set."""
     import minari
 
@@ -91,6 +94,7 @@ def write_dataset(dataset_id: str, env: gym.Env, episodes: Iterable[Any], about:
                 description=about,
                 jpeg_encoding=False,
             )
+        dataset.storage.update_metadata({ORIGIN: origin_of(settings)})
 
 
 def _noted(spec: EnvSpec, info: Any, mask: Any) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Purpose(NamedTuple):
     evaluation: bool = False
     first_copy_index: int = 0
     render_mode: str | None = None
+    first_env_index: int = 0
 
 
 # Who holds each open environment in this process, by its `id`.
@@ -94,7 +95,7 @@ def draw_seed(rng: np.random.Generator) -> int:
 def _context(purpose: Purpose, env_index: int, rng: np.random.Generator) -> dict[str, Any]:
     return {
         "worker_index": purpose.worker_index,
-        "env_index": env_index,
+        "env_index": purpose.first_env_index + env_index,
         "copy_index": purpose.first_copy_index + env_index,
         "evaluation": purpose.evaluation,
         "seed": draw_seed(rng),

@@ -74,6 +74,7 @@ class Environments:
         with closed_on_error(self):
             self._simulator, self.spec = self._connect(expected)
         self.copies = self._simulator.copies
+        self.is_one_batch = isinstance(self._simulator, VectorSimulator)
         self.size = self.copies * self._simulator.streams_each
         self.fps: float | None = getattr(self._built.envs[0], "metadata", {}).get("render_fps")
         self.obs: Arrays = {}

@@ -59,6 +59,13 @@ def locate(env_id: str) -> str | Callable[..., Any]:
         raise InputError(f"env.id {env_id!r}: {cause}{also}") from None
 
 
+def context_names(settings: EnvSettings) -> set[str]:
+    """The parameters of a factory that `env.kwargs` leaves to be filled for each copy."""
+    if isinstance(source := locate(settings.id), str):
+        return set()
+    return inspect.signature(source).parameters.keys() - settings.kwargs.keys()
+
+
 def import_env_modules(settings: EnvSettings) -> None:
     """Imports all that `make_env` would, as far as that can be known."""
     if settings.pixels:

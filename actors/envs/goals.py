@@ -10,8 +10,10 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from repertory.actors.envs import calls
 from repertory.actors.envs.multi_agent import is_multi_agent, known_agents
+from repertory.actors.envs.observer import item_of
 from repertory.actors.envs.wrappers import layers
 from repertory.protos.spec import ACHIEVED_GOAL, DESIRED_GOAL, EnvSpec, Goals
+from repertory.protos.support.errors import warn_once
 
 # Steps at random in which a wrapper may show that it changes rewards or goals.
 TRIAL_STEPS = 32
@@ -58,6 +60,14 @@ class GoalFunction:
                 return self(step, goal)
         return self._as_number(self._function(*(np.array([x]) for x in (step[0], goal, step[2]))))
 
+    def reads_goal(self, step: GoalStep) -> bool:
+        achieved, info = (np.array([x]) if self._needs_batches else x for x in step[::2])
+        try:
+            self._function(achieved, goal := _WatchedGoal(), info)
+        except Exception:
+            return True
+        return goal.is_read
+
     def _as_number(self, value: Any) -> float:
         return calls.as_number(value, getattr(self._function, "__name__", "a goal"))
 
@@ -86,7 +96,48 @@ def assess_goals(env: Any, spec: EnvSpec) -> Goals:
         return Goals(True, "the environment has no compute_reward(achieved, desired, info)")
     if change := _first_change(env, owner):
         return Goals(True, f"{change}, and has no compute_reward of its own to match")
+    if _ignores_goals(owner):
+        return Goals(
+            True,
+            "compute_reward ignores the goals that it is given, and so would give every new "
+            "goal the old reward",
+        )
     return Goals(True)
+
+
+class _WatchedGoal:
+    """Stands for a goal, and notes whether it is read."""
+
+    is_read = False
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        self.is_read = True
+        raise TypeError
+
+
+def _ignores_goals(owner: Any) -> bool:
+    """Whether `compute_reward` pays the same for reaching a goal as for missing it, and does not
+    even read it. One that reads it may only want more than the goal, such as a low speed."""
+    reward = GoalFunction(owner.compute_reward)
+    calls.reset(owner, seed=0)
+    owner.action_space.seed(0)
+    for _ in range(TRIAL_STEPS):
+        obs, _, terminated, truncated, info = calls.step(owner, owner.action_space.sample())
+        if isinstance(owner, VectorEnv):
+            obs, info = (item_of(each, 0, owner.num_envs) for each in (obs, info))
+        step = GoalStep.copied_from(obs, info)
+        if reward(step, step.achieved) != reward(step, step.desired):
+            return False
+        if np.any(terminated) or np.any(truncated):
+            calls.reset(owner)
+    if reward.reads_goal(step):
+        warn_once(
+            f"In {TRIAL_STEPS} random steps, compute_reward has paid the same for the achieved "
+            "goal as for the desired one. Hindsight replay needs it to go by the goal that it is "
+            "given"
+        )
+        return False
+    return True
 
 
 def _owner(env: Any, name: str) -> Any:

@@ -36,9 +36,11 @@ def require(*packages: str) -> None:
 
 def missing_extra(cause: Exception) -> InputError:
     """Names the install command, if the cause mentions a package of one of our extras."""
-    for word in re.findall(r"\w+", str(cause).lower()):
-        if extra := _EXTRA_OF_PACKAGE.get(word):
-            return InputError(f"this needs {word}. Run: {_command(extra)}")
+    words = re.findall(r"\w+", str(cause).lower())
+    if named := [word for word in words if word in _EXTRA_OF_PACKAGE]:
+        # Several extras bring pygame, and Gymnasium goes on to name the one that it is for.
+        owner = next((word for word in named if word != "pygame"), "pygame")
+        return InputError(f"this needs {named[0]}. Run: {_command(_EXTRA_OF_PACKAGE[owner])}")
     return InputError(f"{cause}{users_frames(cause) if isinstance(cause, ImportError) else ''}")
 
 

@@ -37,8 +37,10 @@ def _options(
 # So that a negative number reaches its range check, and is not taken for an option.
 _NUMBERS = {"ignore_unknown_options": True}
 
-app.command("train", help="Train a policy.")(train.train_or_show)
-app.command("config", help="Print the config that train would use.")(train.train_or_show)
+app.command("train", cls=train.TrainCommand, help="Train a policy.")(train.train_or_show)
+app.command("config", cls=train.TrainCommand, help="Print the config that train would use.")(
+    train.train_or_show
+)
 app.command()(train.presets)
 app.command(context_settings=studies.PASSES_ON)(studies.sweep)
 app.command()(studies.runs)

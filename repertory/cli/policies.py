@@ -75,7 +75,7 @@ def evaluate(
         cut = f"{result.capped_episodes} episodes were cut at the cap (--max-episode-steps)"
         print(f"warning: {cut}", file=sys.stderr)
     mean, std = result.mean_return, result.std_return
-    rate = result.success_rate
+    rate, episodes = result.success_rate, len(result.returns)
     if as_json:
         scores = {"mean_return": mean, "std_return": std, "episodes": episodes}
         reported = {} if rate is None else {"success_rate": rate}

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from repertory.presets import preset_files
+from repertory.protos.support.errors import InputError
 from repertory.protos.support.interpreter import collector_paused
 
 if TYPE_CHECKING:
@@ -35,6 +37,20 @@ _SETTING_OF_FLAG = {
     **{name: f"run.{name}" for name in ("seed", "env_steps", "stop_return", "stop_success")},
     **{name: f"run.{name}" for name in ("resume", "init_from", "inline")},
 }
+
+
+class TrainCommand(TyperCommand):
+    """Answers an unknown flag such as `--gamma` or `--buffer-size` with the `--set` for it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = {name for parameter in self.get_params(ctx) for name in parameter.opts}
+        for flag in {each.partition("=")[0] for each in args if each.startswith("--")} - flags:
+            from repertory.config.mistakes import all_keys, our_name
+
+            if ours := our_name(flag[2:].replace("-", "_"), all_keys()):
+                key, _, unit = ours.partition(" ")
+                raise InputError(f"there is no {flag}. Use --set {key}=VALUE {unit}".strip())
+        return super().parse_args(ctx, args)
 
 
 def train_or_show(

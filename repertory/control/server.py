@@ -4,17 +4,21 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import grpc
 
-from repertory.backends.remote.gateway import Gateway
-from repertory.backends.remote.wire import MAX_REQUEST_BYTES
 from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
 from repertory.protos import control_pb2 as pb
 from repertory.protos import control_pb2_grpc
 from repertory.protos.support.errors import InputError
-from repertory.protos.transport import SERVER_THREADS, Access, open_server, split_address
+from repertory.protos.transport import (
+    MAX_REQUEST_BYTES,
+    SERVER_THREADS,
+    Access,
+    open_server,
+    split_address,
+)
 
 MAX_WAITERS = 16
 
@@ -26,6 +30,10 @@ class Commands:
     actors: int | Literal["auto"] | None = None
     noise_scale: float = 1.0
     stops: int = 0
+
+
+class Service(Protocol):
+    def add_to(self, server: grpc.Server) -> None: ...
 
 
 class ControlServer(control_pb2_grpc.ControlServicer):
@@ -44,7 +52,7 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         host: str,
         ports: int | Sequence[int],
         check_scale: Callable[[int | Literal["auto"]], None],
-        gateway: Gateway | None = None,
+        gateway: Service | None = None,
     ) -> None:
         self._commands = commands
         self._summary = summary

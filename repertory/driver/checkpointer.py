@@ -13,7 +13,7 @@ from repertory.protos.data import Rows
 from repertory.protos.support.errors import RunFailedError, warn_once
 from repertory.replay_server.client.links import Link
 from repertory.store.changes import record_changes
-from repertory.store.checkpoints import Checkpoint, save_checkpoint
+from repertory.store.checkpoints import Checkpoint, Totals, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
@@ -76,12 +76,12 @@ class Checkpointer:
     def load_demos(self, plan: Plan) -> Rows:
         return load_demos(plan, self._directory.demos)
 
-    def begin(self, plan: Plan, demos: Rows, env_steps: int) -> None:
+    def begin(self, plan: Plan, demos: Rows, totals: Totals) -> None:
         """Writes the config, with which the directory holds a run."""
         keep_demos(plan, demos, self._directory.demos)
-        self._series.drop_after(env_steps)
+        self._series.drop_after(totals.env_steps)
         if plan.changes:
-            record_changes(self._directory, plan.changes, env_steps)
+            record_changes(self._directory, plan.changes, totals)
         write_atomically(self._directory.config, plan.text.encode())
         self._has_begun = True
 

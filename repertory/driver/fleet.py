@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from repertory.backends.base import Backend
-from repertory.driver.controllers.actor_pool import ActorPool
+from repertory.driver.actor_pool import ActorPool
 from repertory.driver.placement import Placement
 from repertory.driver.run import Run
 from repertory.driver.stalls import Wait

@@ -3,7 +3,9 @@
 import logging
 import math
 from collections import deque
+from collections.abc import Sequence
 
+from repertory.actors.envs.episodes import Episode
 from repertory.actors.evaluator import Evaluation
 from repertory.learner.settings import AlgorithmSettings, CriticSettings, DeterministicSettings
 from repertory.roles.messages import LearningReport
@@ -15,6 +17,7 @@ RUNAWAY_RATIO, RUNAWAY_UPDATES = 3, 1000
 # A young policy is often saturated, and its score often dips. Either must last this long.
 EVALUATIONS_ON_END = 3
 MIN_UPDATES = 10_000
+FIRST_EPISODES = 20
 SATURATED_SHARE = 0.95
 # Two scores differ if they are this many standard errors apart.
 STANDARD_ERRORS = 4
@@ -23,13 +26,18 @@ STANDARD_ERRORS = 4
 class HealthWatch:
     """Each kind of trouble is named once in an invocation."""
 
-    def __init__(self, algo: AlgorithmSettings) -> None:
+    def __init__(self, algo: AlgorithmSettings, earlier_best: float | None = None) -> None:
         self._algo = algo
         self._named: set[str] = set()
         self._runaway_updates = 0
         self._recent: deque[Evaluation] = deque(maxlen=EVALUATIONS_ON_END)
-        self._first: Evaluation | None = None
-        self._best: Evaluation | None = None
+        self._best = None if earlier_best is None else Evaluation((earlier_best,), 0, 0)
+        self._first, self._last = self._best, self._best
+        self._first_training_returns: list[float] = []
+
+    def hear_training(self, episodes: Sequence[Episode]) -> None:
+        if not self._last and len(self._first_training_returns) < FIRST_EPISODES:
+            self._first_training_returns += [episode.total_reward for episode in episodes]
 
     def hear_learning(self, report: LearningReport) -> None:
         q, bound = report.metrics.get("q", 0.0), report.value_bound
@@ -44,6 +52,7 @@ class HealthWatch:
 
     def hear_evaluation(self, evaluation: Evaluation, updates: int) -> None:
         first = self._first = self._first or evaluation
+        self._last = evaluation
         if self._best is None or evaluation.mean_return > self._best.mean_return:
             self._best = evaluation
         if updates < MIN_UPDATES:
@@ -52,13 +61,13 @@ class HealthWatch:
         if len(self._recent) < EVALUATIONS_ON_END:
             return
         best, latest = self._best, evaluation.mean_return
-        if not _is_clearly_above(best, first):
-            if all(each.saturation >= SATURATED_SHARE for each in self._recent):
-                self._say(
-                    "The policy is saturated",
-                    f"{evaluation.saturation:.0%} of its amounts are at a bound, and its return "
-                    f"has not risen. Try {self._against_saturation()}",
-                )
+        is_saturated = all(each.saturation >= SATURATED_SHARE for each in self._recent)
+        if is_saturated and not _is_clearly_above(best, first):
+            self._say(
+                "The policy is saturated",
+                f"{evaluation.saturation:.0%} of its actions are at a bound, and its return has "
+                f"not risen. Try {self._against_saturation()}",
+            )
         elif all(map(self._has_fallen, self._recent)):
             self._say(
                 "The policy has collapsed",
@@ -69,7 +78,7 @@ class HealthWatch:
 
     def hear_end(self) -> None:
         """The latest evaluation was of the run's last policy, so even one fall matters."""
-        if self._best and self._recent and self._has_fallen(last := self._recent[-1]):
+        if self._best and (last := self._last) and self._has_fallen(last):
             self._say(
                 "The last policy is far below the best",
                 f"its return is {last.mean_return:,.4g}, against {self._best.mean_return:,.4g}. "
@@ -77,12 +86,20 @@ class HealthWatch:
             )
 
     def _has_fallen(self, evaluation: Evaluation) -> bool:
-        """Whether it has lost over half of the best evaluation's gain."""
+        """Whether it has lost over half of the best evaluation's gain over the start of the run,
+        or where there was no gain, over half of its size."""
         first, best = self._first, self._best
         assert first and best
-        halfway = (first.mean_return + best.mean_return) / 2
-        is_far_below = evaluation.mean_return < halfway and _is_clearly_above(best, evaluation)
-        return is_far_below and _is_clearly_above(best, first)
+        starts = [first]
+        if self._first_training_returns:
+            starts.append(Evaluation(tuple(self._first_training_returns), 0, 0))
+        gains = [
+            best.mean_return - each.mean_return for each in starts if _is_clearly_above(best, each)
+        ]
+        loss = best.mean_return - evaluation.mean_return
+        return loss > max(gains, default=abs(best.mean_return)) / 2 and _is_clearly_above(
+            best, evaluation
+        )
 
     def _against_runaway(self) -> str:
         norm = "critic_layer_norm" if isinstance(self._algo, CriticSettings) else "layer_norm"

@@ -134,6 +134,7 @@ class _InlineSchedule:
         with self._backend.calling(self._is_interrupted):
             report = actor.run(order, run.weights.for_acting)
         if report:
+            run.statistics.note_wait("learner", "pacing", report.elapsed_s)
             run.hear_rollout(f"actor {index}", report, len(self._actors))
             if report.error:
                 raise RunFailedError(f"actor {index} failed:\n{report.error}")
@@ -145,11 +146,12 @@ class _InlineSchedule:
             # An update that is cut short would leave the networks half changed.
             with self._backend.calling(self._is_interrupted, may_interrupt=False):
                 report = self._learner.run(order)
+            self._run.statistics.note_wait("actor", "pacing", report.elapsed_s)
             self._run.hear_learning(report)
 
     def _evaluate(self, version: Version) -> None:
         assert self._evaluator
-        evaluation = self._evaluator.run(version.weights)
+        evaluation = self._evaluator.run(version.weights, actors=len(self._actors))
         assert evaluation
         # The callback that this leads to is the user's to take as long as they like.
         with self._backend.calling(lambda _: False, may_interrupt=False):

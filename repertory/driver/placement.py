@@ -10,8 +10,8 @@ from typing import Any
 
 from repertory.backends.base import Backend, Cluster, Request, Resources
 from repertory.config.plan import Setup
+from repertory.driver.actor_pool import ActorPool
 from repertory.driver.calls import Deadline
-from repertory.driver.controllers.actor_pool import ActorPool
 from repertory.driver.stalls import Wait
 from repertory.driver.supervisor import Slot, State, Supervisor
 from repertory.machine import learner_threads, usable_cores

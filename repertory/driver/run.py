@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from repertory.actors.evaluator import Evaluation
+from repertory.actors.settings import Training
 from repertory.backends.clock import Clock
 from repertory.backends.remote.roster import Roster
 from repertory.config.plan import Plan, Setup
@@ -85,6 +86,9 @@ class Run:
         self.state = state = RunState(setup, restored.totals, clock)
         self.stop_rule = StopRule(setup.run, state, signals, commands, clock)
         self.has_plan = self.has_begun = False
+        self.most_actors = max(1, setup.first_actors)
+        # What the callback raised in order to end the run, for `train` to raise again.
+        self.interruption: BaseException | None = None
         self._request = request
         self._restored = restored
         self._monitor = monitor
@@ -118,7 +122,7 @@ class Run:
             state.forget_evaluation()
         self.evaluations = EvaluationSchedule(plan, state.env_steps, *bests)
         self.statistics.note_algorithm(algo.name, algo.batch_size, plan.rows_per_env_step)
-        self._health = HealthWatch(algo)
+        self._health = HealthWatch(algo, bests[0])
         self.plan = plan
         self.parts = Parts.of(
             plan, self.access, state.totals().invocations, self.checkpointer.run_id
@@ -142,6 +146,8 @@ class Run:
     def hear_rollout(self, actor: str, report: RolloutReport, actors: int) -> None:
         state = self.state
         state.count_rollout(report.env_steps, report.rows, len(report.episodes))
+        self.most_actors = max(self.most_actors, actors)
+        self._health.hear_training(report.episodes)
         self.limiter.count(env_steps=report.env_steps)
         self.evaluations.note_training(report.episodes)
         self.statistics.note_rollout(report, actors, state.moment())
@@ -199,8 +205,14 @@ class Run:
         if self.evaluations.winner:
             state.end(Ending("finished", self.evaluations.reason))
         self.show()  # The callback may read the journal.
-        if self._on_evaluation and self._on_evaluation(report):
-            state.end(Ending("stopped", "the callback asked to stop"))
+        try:
+            if self._on_evaluation and not self.interruption and self._on_evaluation(report):
+                state.end(Ending("stopped", "the callback asked to stop"))
+        except BaseException as error:
+            if not _asks_to_stop(error):
+                raise
+            self.interruption = error
+            state.end(Ending("stopped", f"the callback raised {type(error).__name__}"))
 
     def version_to_evaluate(self) -> Version | None:
         trained = self.weights.newest if self.state.updates else None
@@ -304,7 +316,7 @@ class Run:
 
     def _begin(self, report: LearningReport) -> None:
         plan = self.plan
-        self.checkpointer.begin(plan, self.demos, self.state.env_steps)
+        self.checkpointer.begin(plan, self.demos, self.state.totals())
         self.state.begin()
         self.has_begun = True
         self.show()
@@ -332,16 +344,26 @@ class Run:
         self.state.conclude()
         self.show()
         if ending.on_budget and self.has_plan and not self.state.updates:
-            logger.warning(
-                f"No update was made: replay held {self._monitor.latest.measures.replay_size:,} "
-                f"rows, and replay.warmup_rows is {self.plan.replay.warmup_rows:,}"
-            )
+            logger.warning("No update was made: %s", self._why_no_update())
         if self.has_plan and self.evaluations.last is self.weights.newest:
             self._health.hear_end()
         is_hurried = bool(self.stop_rule.requests)
         self.checkpointer.wait_for_mirror(self._waiter("the mirror"), is_hurried)
         if ending.status != "failed":
             logger.info("%s: %s", ending.status.capitalize(), ending.reason)
+
+    def _why_no_update(self) -> str:
+        plan, size = self.plan, self._monitor.latest.measures.replay_size
+        if size < plan.replay.warmup_rows:
+            needed = plan.replay.warmup_rows
+            return f"replay held {size:,} transitions, and replay.warmup_rows is {needed:,}"
+        if (band := plan.pacing.samples_per_insert) and self.limiter.updates_owed() < 1:
+            return (
+                f"the {size - plan.replay.warmup_rows:,} transitions after the warm-up, at a "
+                f"pacing.samples_per_insert of {band[0]:g}, fill no algo.batch_size of "
+                f"{plan.algo.batch_size:,}"
+            )
+        return "the run ended before the learner's first turn"
 
     def _waiter(self, what: str) -> Callable[[], bool]:
         """A check for each moment of a long wait: whether no new request to end has come."""
@@ -367,4 +389,18 @@ class Run:
 
     def _stored(self, version: Version, score: float | None = None) -> StoredPolicy:
         plan = self.plan
-        return StoredPolicy(plan.env, plan.spec, plan.algo, version.weights, score)
+        return StoredPolicy(
+            plan.env,
+            plan.spec,
+            plan.algo,
+            version.weights,
+            score,
+            training=Training(self.most_actors, plan.actors.envs),
+            invocation=self.parts.rollout.invocation,
+        )
+
+
+def _asks_to_stop(error: BaseException) -> bool:
+    """Tuners end a trial by raising: Optuna its `TrialPruned`, and Ray Tune `SystemExit`."""
+    is_pruned = any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)
+    return is_pruned or isinstance(error, SystemExit | StopIteration)

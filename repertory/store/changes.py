@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from repertory.protos.support.errors import InputError
+from repertory.store.checkpoints import Totals
 from repertory.store.directory import RunDirectory, write_atomically
 
 _BRIEFLY = reprlib.Repr()
@@ -27,15 +28,16 @@ class Change(NamedTuple):
         return "changes" if self.is_secret else f"changes from {old} to {new}"
 
 
-def record_changes(directory: RunDirectory, changes: Mapping[str, Change], env_steps: int) -> None:
+def record_changes(directory: RunDirectory, changes: Mapping[str, Change], totals: Totals) -> None:
     """Also sets the best policy so far aside, if no later score can be compared with its own."""
     kept = None
     if directory.best.exists() and any(change.shapes_returns for change in changes.values()):
-        names = map(directory.earlier_best, itertools.count(env_steps))
+        names = map(directory.earlier_best, itertools.count(totals.env_steps))
         kept = directory.best.rename(next(path for path in names if not path.exists())).name
     record = {
         "format": 1,
-        "env_steps": env_steps,
+        "env_steps": totals.env_steps,
+        "invocation": totals.invocations,
         "changes": {key: {"from": each.old, "to": each.new} for key, each in changes.items()},
         "earlier_best": kept,
     }

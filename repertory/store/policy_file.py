@@ -1,9 +1,10 @@
-"""A policy with all that is needed to run it."""
+"""A policy file: all that is needed to act. It is deployed and shared, so it holds no kwargs of
+the environment or its wrappers, where keys and passwords go."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from repertory.actors.settings import EnvSettings
+from repertory.actors.settings import EnvSettings, Training
 from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.data import Weights
@@ -21,11 +22,24 @@ class StoredPolicy:
     eval_return: float | None = None
     # What made it the best, in a run without an evaluator.
     training_return: float | None = None
+    training: Training = field(default_factory=Training)
+    # The one that wrote it. The run's `changes.jsonl` leads from there to its arguments.
+    invocation: int = 0
+    # Whether `env` is without arguments that it was trained with.
+    lacks_arguments: bool = False
 
 
 def write_policy(path: Path, policy: StoredPolicy) -> None:
+    env = policy.env.model_dump(mode="json")
+    bare = env | {
+        "kwargs": {},
+        "wrappers": [{"id": each["id"], "kwargs": {}} for each in env["wrappers"]],
+    }
     header = {
-        "env": policy.env.model_dump(mode="json"),
+        "env": bare,
+        "lacks_arguments": policy.lacks_arguments or bare != env,
+        "training": policy.training,
+        "invocation": policy.invocation,
         "spec": policy.spec.model_dump(mode="json"),
         "algo": policy.algo.model_dump(mode="json"),
         "version": policy.weights.version,
@@ -46,6 +60,9 @@ def read_policy(path: Path) -> StoredPolicy:
             Weights(int(header["version"]), int(header["updates"]), arrays),
             None if header["eval_return"] is None else float(header["eval_return"]),
             header.get("training_return"),
+            Training(*map(int, header.get("training", ()))),
+            int(header.get("invocation", 0)),
+            bool(header.get("lacks_arguments")),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(path, error) from None

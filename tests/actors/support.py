@@ -7,8 +7,9 @@ from repertory.actors.actor import Actor
 from repertory.actors.adders.n_step import NStepAdder
 from repertory.actors.envs.environments import Environments
 from repertory.actors.envs.spaces import describe
+from repertory.actors.evaluator import Evaluator
 from repertory.actors.exploration.explorer import Explorer
-from repertory.actors.settings import EnvSettings, ExplorationSettings
+from repertory.actors.settings import EnvSettings, EvalSettings, ExplorationSettings, Training
 from repertory.protos.data import concatenate
 from repertory.protos.support.settings import ReturnSettings
 from tests.users_envs import Custom
@@ -57,3 +58,14 @@ def collect(envs, steps, **returns):
     counted = sum(actor.step(0) for _ in range(steps))
     actor.flush(drain=True)
     return concatenate(writer), counted
+
+
+def evaluator(env_id, episodes, envs=10, cap=10_000, training=(1, 1), **env):
+    settings = EnvSettings(id=env_id, **env)
+    limits = EvalSettings(episodes=episodes, envs=envs, max_episode_steps=cap)
+    rng = np.random.default_rng(0)
+    return Evaluator(settings, limits, Training(*training), rng, None)
+
+
+def score(evaluator, policy, actors=1):
+    return next(filter(None, evaluator.evaluation(policy, actors)))

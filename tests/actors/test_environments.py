@@ -7,11 +7,10 @@ from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.encoding import ObservationEncoder
 from repertory.actors.envs.environments import Environments
 from repertory.actors.envs.faults import FaultyEpisodesError
-from repertory.actors.evaluator import Evaluator
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import blank_rows
 from repertory.protos.support.errors import InputError
-from tests.actors.support import collect, environments, make_actor, spec_of
+from tests.actors.support import collect, environments, evaluator, make_actor, score, spec_of
 from tests.envs import OBSERVATIONS, UNIT
 
 
@@ -47,24 +46,30 @@ def test_an_endless_env_still_sends_rows_and_evaluation_stops_at_its_cap():
     for _ in range(600):
         actor.step(0)
     assert len(writer[0]["reward"]) == 510
-    evaluator = Evaluator(environments("Counter", count=2, length=-1, cap=7), Still(), episodes=3)
-    result = next(filter(None, (evaluator.step() for _ in range(100))))
+    result = score(
+        evaluator("tests.envs:Counter", 3, envs=2, cap=7, kwargs={"length": -1}), Still()
+    )
     assert (result.returns, result.capped_episodes) == ((7, 7, 7), 3)
 
 
 def test_evaluation_steps_no_env_that_has_played_its_episodes(tmp_path):
-    envs = environments("Counter", count=2, length=4, ledger=str(tmp_path))
+    two = evaluator(
+        "tests.envs:Counter",
+        3,
+        2,
+        kwargs={"length": 4, "ledger": str(tmp_path), "evaluation": False},
+    )
     for evaluations in 1, 2:
-        evaluator = Evaluator(envs, Still(), episodes=3)
-        assert next(filter(None, (evaluator.step() for _ in range(100)))).returns == (4, 4, 4)
+        assert score(two, Still()).returns == (4, 4, 4)
         steps = sorted(file.stat().st_size for file in tmp_path.iterdir())
         assert steps == [4 * evaluations, 8 * evaluations]
 
 
 def test_evaluation_does_not_favour_short_episodes():
-    envs = environments("counter_vector", mode="NextStep", lengths=[1, 20])
-    evaluator = Evaluator(envs, Still(), episodes=4)
-    assert next(filter(None, (evaluator.step() for _ in range(100)))).mean_return == 10.5
+    kwargs = {"mode": "NextStep", "lengths": [1, 20]}
+    assert (
+        score(evaluator("tests.envs:counter_vector", 4, kwargs=kwargs), Still()).mean_return == 10.5
+    )
 
 
 @pytest.mark.parametrize(

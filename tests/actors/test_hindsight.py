@@ -186,6 +186,7 @@ def test_it_is_on_by_itself_for_a_goal_environment(env):
         (wrapped("FlattenObservation"), "FlattenObservation hides the goals"),
         (goal_env("Track", action_repeat=2), "ActionRepeat changes the rewards"),
         (goal_env("Track", ignore="desired_goal"), "env.ignore hides desired_goal"),
+        (goal_env("DeafTrack"), "compute_reward ignores the goals that it is given"),
         (goal_env("SilentTrack"), "the environment has no compute_reward"),
     ],
 )
@@ -195,6 +196,11 @@ def test_what_stands_in_its_way_is_named(env, cause):
     assert f"Hindsight replay is off: {cause}" in plan.warnings[0]
     with pytest.raises(InputError, match=f"replay.hindsight is 2, but {cause}"):
         fitted(env, replay={"hindsight": 2})
+
+
+def test_a_reward_that_wants_more_than_the_goal_keeps_it_on(caplog):
+    assert fitted(goal_env("FussyTrack")).replay.hindsight == 4
+    assert "compute_reward has paid the same" in caplog.text
 
 
 def test_a_task_without_goals_hears_nothing_of_it():

@@ -5,10 +5,9 @@ import pytest
 
 from repertory.actors.envs.environments import Environments
 from repertory.actors.envs.episodes import TaskReport
-from repertory.actors.evaluator import Evaluator
 from repertory.actors.settings import EnvSettings
 from repertory.protos.support.errors import InputError
-from tests.actors.support import collect, users_env
+from tests.actors.support import collect, evaluator, score, users_env
 
 
 def relay_rows(rows):
@@ -51,8 +50,7 @@ class ByMask:
 
 
 def test_an_evaluation_counts_whole_episodes_and_averages_over_agents():
-    evaluator = Evaluator(users_env("Relay", 2, env={"info_keys": "number"}), ByMask(), episodes=3)
-    result = next(filter(None, (evaluator.step() for _ in range(100))))
+    result = score(evaluator("tests.users_envs:Relay", 3, 2, info_keys="number"), ByMask())
     assert result.returns == (6, 6, 6)
     assert TaskReport(result.success_rate, result.info) == (pytest.approx(1 / 3), {"number": 1})
 

@@ -14,6 +14,7 @@ from gymnasium import spaces
 import repertory
 from repertory import Config, InputError, load_config
 from repertory.actors.envs.environments import read_task
+from repertory.cli import main
 from repertory.config import yaml_text
 from repertory.config.layers import parse_assignments
 from repertory.config.mistakes import PEERS_NAMES, all_keys
@@ -167,3 +168,9 @@ def test_another_librarys_name_leads_to_ours(assignment, ours):
 
 def test_those_names_lead_to_settings_that_exist():
     assert set(PEERS_NAMES.values()) <= set(all_keys())
+
+
+def test_a_flag_of_another_library_leads_to_the_setting(capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["config", "--env", "A", "--buffer-size=9"])
+    assert "no --buffer-size. Use --set replay.capacity=VALUE" in capsys.readouterr().err

@@ -5,13 +5,14 @@ import pytest
 
 import repertory
 from repertory import Config
+from repertory.actors.envs.episodes import Episode
 from repertory.actors.evaluator import Evaluation
 from repertory.driver.health import HealthWatch
 from repertory.roles.messages import LearningReport
 
 
-def watch(name="td3", **settings):
-    return HealthWatch(Config(env="any", algo={"name": name, **settings}).algo)
+def watch(name="td3", earlier_best=None, **settings):
+    return HealthWatch(Config(env="any", algo={"name": name, **settings}).algo, earlier_best)
 
 
 def score(health, means, spread=1.0, saturation=0.0, updates_each=20_000):
@@ -60,13 +61,33 @@ def test_one_fall_is_named_if_the_run_ends_on_it(caplog):
 
 @pytest.mark.parametrize(
     ("means", "spread"),
-    [([], 1), ([0, 100, 10, 90], 1), ([0, 100, 10], 300), ([100, 100, 10], 1)],
-    ids=["no score", "recovered", "noise", "no gain"],
+    [([], 1), ([0, 100, 10, 90], 1), ([0, 100, 10], 300), ([100, 100, 90], 1)],
+    ids=["no score", "recovered", "noise", "a dip"],
 )
 def test_an_ordinary_end_is_left_alone(means, spread, caplog):
     score(health := watch(), means, spread)
     health.hear_end()
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("means", "earlier_best", "training"),
+    [
+        ([0, 100, 10], None, []),
+        ([100, 100, 10], None, []),
+        ([10], 100, []),
+        ([1100, 1010], None, [1000] * 9),
+    ],
+    ids=["a short run", "a good first score", "a resume", "a gain over the first episodes"],
+)
+def test_a_last_policy_far_below_the_best_is_named_in_any_run(
+    means, earlier_best, training, caplog
+):
+    health = watch(earlier_best=earlier_best)
+    health.hear_training([Episode(0, each, 1, False) for each in training])
+    score(health, means, updates_each=10)
+    health.hear_end()
+    assert "far below the best" in caplog.text
 
 
 @pytest.mark.parametrize(("faults", "is_named"), [([], True), ([(15, "stop")], False)])

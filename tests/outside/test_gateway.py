@@ -25,7 +25,7 @@ from repertory.protos import gateway_pb2 as pb
 from repertory.protos.gateway_pb2_grpc import GatewayStub
 from repertory.protos.proofs import new_token
 from repertory.protos.support.errors import InputError
-from repertory.protos.transport import Access, open_channel
+from repertory.protos.transport import MAX_REQUEST_BYTES, Access, open_channel
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import Parts
 from tests.plans import plan_for, setup_for
@@ -123,7 +123,7 @@ def test_the_first_task_that_the_driver_accepts_settles_a_remote_run(run):
         ({"reward": np.float32([0, np.nan])}, "reward holds a value that is not finite"),
         ({"reward": np.float32([0])}, "differ in length"),
         ({"discount": np.float32([0, 1.5])}, "discount holds a value outside 0 to 1"),
-        ({"more": np.zeros((2, wire.MAX_REQUEST_BYTES // 2), np.uint8)}, "larger than max"),
+        ({"more": np.zeros((2, MAX_REQUEST_BYTES // 2), np.uint8)}, "larger than max"),
     ],
 )
 def test_bad_rows_are_refused_by_name_and_the_next_are_taken(run, change, words):

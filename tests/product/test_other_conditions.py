@@ -90,3 +90,31 @@ def test_other_settings_or_another_environment_change_the_episodes(run_dir, eval
 )
 def test_conditions_that_the_policy_cannot_meet_are_refused(evaluate, arguments, words):
     assert words in evaluate(*arguments.split())
+
+
+def locked(key, length=3):
+    assert key == "made-up-key"
+    return Counter(length=length)
+
+
+def test_a_policy_file_holds_no_kwargs_and_its_run_supplies_those_of_its_time(tmp_path):
+    wrapper = {"id": "gymnasium.wrappers:ClipReward", "kwargs": {"max_reward": 0.54321}}
+    env = {"id": locked, "kwargs": {"key": "made-up-key", "length": 9}, "wrappers": [wrapper]}
+    train_inline(run := tmp_path / "run", env=env, learner={"graphs": False})
+    resume = {"dir": run, "resume": True, "env_steps": 1280}
+    repertory.train(run=resume, env={"kwargs": {"length": 2}}, quiet=True)
+    for file in run.rglob("*.safetensors"):
+        assert b"made-up-key" not in file.read_bytes() and b"0.54321" not in file.read_bytes()
+
+    def length(policy):
+        return repertory.evaluate(policy, episodes=1).mean_return / 0.54321
+
+    (earlier,) = run.glob("best-*.safetensors")
+    policies = (repertory.load_policy(run, at=1000), *map(repertory.load_policy, (earlier, run)))
+    assert list(map(length, policies)) == pytest.approx([9, 9, 2])
+
+    deployed = (run / "policy.safetensors").rename(tmp_path / "deployed.safetensors")
+    assert repertory.load_policy(deployed).act(Counter().reset()[0]).shape
+    with pytest.raises(repertory.InputError, match=r"holds no env\.kwargs.* Give them again"):
+        length(repertory.load_policy(deployed))
+    assert length(repertory.load_policy(deployed, env=env)) == pytest.approx(9)

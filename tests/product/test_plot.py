@@ -12,6 +12,7 @@ import repertory
 from benchmarks.runs import COMMAND, eventually
 from repertory.plotting import moving_average
 from repertory.store.changes import Change, record_changes
+from repertory.store.checkpoints import Totals
 from repertory.store.directory import RunDirectory
 from tests.system.support import SLOW_COUNTER, start, train_inline
 
@@ -93,7 +94,7 @@ def test_only_distinct_seeds_of_one_config_share_a_line(results, tmp_path, chang
 
 def test_a_run_whose_settings_changed_on_resume_has_its_own_line(results, tmp_path):
     changed = copy_run(results[2].run_dir, tmp_path / "copy")
-    record_changes(RunDirectory(changed), {"algo.tau": Change(0.1, 0.2, False, False)}, 9)
+    record_changes(RunDirectory(changed), {"algo.tau": Change(0.1, 0.2, False, False)}, Totals())
     name = "tests.envs:Target, sac"
     assert labels(results[0].run_dir, changed) == [name, f"{name}, changed on resume"]
 

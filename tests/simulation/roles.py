@@ -147,7 +147,7 @@ class EvaluatorRole(Role):
     def __init__(self, plan, life=0):
         self.worker.spend(0.2)
 
-    def run(self, weights, duration_s=math.inf):
+    def run(self, weights, duration_s=math.inf, actors=1):
         if weights is not None:
             self._score, self._left_s = weights.updates, self.worker.world.scenario.evaluation_s
         self._left_s -= self.worker.spend(min(self._left_s, max(duration_s, 0.4)))

@@ -12,7 +12,9 @@ from minari.data_collector import EpisodeBuffer
 
 import repertory
 from repertory import Config, InputError
+from repertory.actors.datasets.reading import Dataset
 from repertory.actors.envs.environments import read_task
+from repertory.actors.settings import EnvSettings
 from repertory.cli import main
 from repertory.demos import load_demos
 from repertory.learner.sources.demos import Demonstrations, MixedSource
@@ -207,3 +209,22 @@ def test_demonstrations_and_memory_survive_kills_and_a_resume_on_ray(tmp_path):
     rows = saved_rows(tmp_path / "run")
     # An episode's places never fall, so a sequence of two episodes would show.
     assert (np.diff(rows["obs.vector"].argmax(2), axis=1) >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ({}, None),
+        ({"kwargs": {"length": 4}}, "recorded with other env.kwargs"),
+        ({"id": "tests.envs:Faulty"}, "is of tests.envs:Counter"),
+    ],
+)
+def test_demonstrations_of_another_task_are_named(tmp_path, caplog, env, words):
+    train_inline(tmp_path / "run", run={"env_steps": 16}, learner={"graphs": False})
+    repertory.record_dataset(repertory.load_policy(tmp_path / "run"), "counter-v0", episodes=2)
+    caplog.clear()
+    spec = read_task(EnvSettings(id="tests.envs:Counter")).spec
+    Dataset("counter-v0", EnvSettings(**{"id": "tests.envs:Counter"} | env), spec)
+    assert [words in line for line in caplog.messages] == [True] * bool(words)
+    with pytest.raises(InputError, match=r"recorded with env\.action_repeat 1, and this run has 4"):
+        rows_of(["counter-v0"], {"id": "tests.envs:Counter", "action_repeat": 4}, tmp_path)

@@ -19,11 +19,10 @@ import pytest
 import yaml
 
 from benchmarks.runs import eventually
-from repertory.backends.remote.wire import MAX_REQUEST_BYTES
 from repertory.control.client import RunClient
 from repertory.protos import control_pb2
 from repertory.protos.support.errors import InputError
-from repertory.protos.transport import Access, open_channel
+from repertory.protos.transport import MAX_REQUEST_BYTES, Access, open_channel
 from tests.system.support import SMALL, require, start
 from tests.system.test_monitoring import DASHBOARD, DEPLOY, fetch
 

@@ -16,14 +16,11 @@ from safetensors.numpy import load_file
 
 from benchmarks.runs import eventually
 from repertory.protos.proofs import new_token
+from tests.product.test_packaging import write_users_files
 from tests.system.network import ADDRESSES, ENVIRONMENT, Network
 from tests.system.support import ROOT, SMALL, require
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
-
-MY_ENV = (
-    "import gymnasium\nfrom my_names import TASK\n\ndef make():\n    return gymnasium.make(TASK)\n"
-)
 
 
 def cluster_file(network):
@@ -106,13 +103,11 @@ def test_a_users_algorithm_and_environment_learn_on_two_hosts_and_survive_a_part
 ):
     with (tmp_path / "submit.log").open("w") as log:
         laptop, head = network.laptop, network.head
-        laptop.path("mine").mkdir()
-        laptop.path("mine/my_env.py").write_text(MY_ENV)
-        laptop.path("mine/my_names.py").write_text("TASK = 'Pendulum-v1'\n")
+        write_users_files(laptop.path("mine"))
         shutil.copy(ROOT / "examples/tqc.py", laptop.path("mine"))
         laptop.run("ray rsync-up cluster.yaml mine/ '~/'")
         arguments = (
-            "--env my_env:make --algo tqc:TQC --actors 3 --shards 2 --run-dir run --time-limit 400 "
+            "--env actors:make --algo tqc:TQC --actors 3 --shards 2 --run-dir run --time-limit 400 "
             "--set algo.hidden=64,64 --set algo.quantiles=10 --set algo.dropped=1"
         )
         command = laptop.command(f"ray submit cluster.yaml {ROOT}/deploy/train.py -- {arguments}")
@@ -142,6 +137,6 @@ def test_a_users_algorithm_and_environment_learn_on_two_hosts_and_survive_a_part
             json.loads(head.run("repertory eval run --episodes 100 --json"))["mean_return"] > -200
         )
         assert not network.worker.path("run").exists()
-        assert not network.worker.path("my_env.py").exists()
+        assert not network.worker.path("actors.py").exists()
         assert not network.worker.path("tqc.py").exists()
         assert network.worker.path("repertory-source/protos/gateway.proto").is_file()

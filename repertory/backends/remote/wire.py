@@ -20,7 +20,6 @@ from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import RolloutPlan
 
 PROTOCOL = 2
-MAX_REQUEST_BYTES = 32 * 2**20
 MAX_BATCH_ENV_STEPS = 2**16
 CALL_TIMEOUT_S = 30.0
 _MAX_FIGURE = 1e100
@@ -135,7 +134,7 @@ def write_score(tag: int, evaluation: Evaluation) -> pb.Score:
 
 
 def read_score(score: pb.Score, plan: RolloutPlan) -> Evaluation:
-    if len(score.returns) != (wanted := plan.eval.episodes):
+    if len(score.returns) < (wanted := plan.eval.episodes):
         raise MalformedError(f"an evaluation has {wanted} episodes, not {len(score.returns)}")
     has_rate = score.HasField("success_rate")
     return Evaluation(

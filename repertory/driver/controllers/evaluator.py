@@ -39,9 +39,8 @@ class EvaluatorController:
         self._current: Version | None = None
         self._began_at = 0.0
         self._is_closing = False
-        self._jobs = (
-            run.parts.rollout.invocation << 32
-        )  # So that a late score fits no job of a resume.
+        # So that a late score fits no job of a resume.
+        self._jobs = run.parts.rollout.invocation << 32
         self._last: Version | None = None
         fleet.supervisor.watch("evaluator", self._forget)
 
@@ -122,9 +121,10 @@ class EvaluatorController:
 
     def _order(self, version: Version, new_weights: Weights | None) -> None:
         assert self._slot
+        actors = self._run.most_actors
         self._supervisor.call(
             self._slot,
-            lambda evaluator: evaluator.run(new_weights, TURN_S),
+            lambda evaluator: evaluator.run(new_weights, TURN_S, actors),
             step_deadline(self._run.plan.actors, TURN_S),
             partial(self._hear, version),
         )
