@@ -31,7 +31,7 @@ class FirstValues:
     """The numbers, arrays and tensors that some objects were built with."""
 
     def __init__(self, owners: Owners) -> None:
-        self._first = dict(_values(owners))
+        self._first = {name: array.copy() for name, array in _values(owners)}
 
     def changed(self, owners: Owners) -> Arrays:
         def is_state(now: np.ndarray, first: np.ndarray | None) -> bool:
@@ -39,9 +39,10 @@ class FirstValues:
                 return True
             # One that takes a new shape holds a batch, and nothing that was learned.
             is_batch = first.size > 1 and now.shape != first.shape
-            return not is_batch and not np.array_equal(now, first, equal_nan=True)
+            return not (is_batch or np.array_equal(now, first))
 
-        return {name: now for name, now in _values(owners) if is_state(now, self._first.get(name))}
+        found = _values(owners)
+        return {name: now.copy() for name, now in found if is_state(now, self._first.get(name))}
 
 
 def is_attribute(name: str) -> bool:
@@ -95,7 +96,7 @@ def _values(owners: Owners) -> Iterator[tuple[str, np.ndarray]]:
 def _storable(value: Any) -> np.ndarray | None:
     # torch refuses what is still in a graph of gradients, and dtypes that NumPy lacks.
     with suppress(RuntimeError, TypeError):
-        array = np.array(value.to("cpu", copy=True).numpy() if torch.is_tensor(value) else value)
+        array = np.asarray(value.cpu().numpy() if isinstance(value, Tensor) else value)
         if array.dtype.kind in "biuf":
-            return array.copy(order="C")
+            return array
     return None

@@ -109,7 +109,8 @@ class Learner:
         """Records each kind of built-in update on this source, which need not have rows yet."""
         self.source, self._layout = source, source.layout
         update = _Update(source, self._parts, self._beta, self.generator, self._bf16)
-        users_root = self._parts if self._parts.has_users_code else None
+        parts = self._parts
+        users_root = (parts.algorithm, parts.averages) if parts.has_users_code else None
         options = self._graphs, "Updates", users_root, self._tape_bytes
         self.update = Recorded(update, self.generator, *options)
         policy_period = self.algorithm.policy_period

@@ -18,13 +18,14 @@ import types
 import weakref
 from abc import ABC
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
-from operator import is_
+from operator import attrgetter, call, is_
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -34,6 +35,7 @@ from repertory.learner.recording.operations import tensors
 # What is watched is compared before every turn of updates, so there must not be much of it.
 MAX_OBJECTS, MAX_NATIVE_BYTES = 100_000, 2**20
 
+_RLOCK = type(threading.RLock())
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
 # Types written in C whose whole state the garbage collector can list.
 _CONTAINERS = {
@@ -45,13 +47,13 @@ _CONTAINERS = {
 _INERT = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.CodeType, type(vars(ABC)["_abc_impl"]), torch.Generator),
-    *(io.IOBase, logging.Logger, type(threading.Lock()), type(threading.RLock()), torch.finfo),
+    *(io.IOBase, logging.Logger, type(threading.Lock()), _RLOCK, torch.finfo),
 )
 # The C functions of these packages reach only their arguments, but for those named below.
 _CONTAINED_PACKAGES = {
     *("builtins", "math", "cmath", "itertools", "collections", "re", "sys", "torch", "numpy"),
     *("_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator"),
-    *("_warnings", "_weakref"),
+    *("_warnings", "_weakref", "types"),
 }
 _REACHES_FURTHER = {
     *("print", "input", "open", "eval", "exec", "globals", "fromfile", "tofile"),
@@ -94,8 +96,40 @@ class _Probe:
     label: str
     read: Callable[[], list[Any]]
     values: list[Any]
-    names: list[str] | None = None
     is_dict: bool = False
+    namespace: Mapping[str, Any] = field(default_factory=dict)
+    names: Sequence[str] = ()
+
+
+class _Glance:
+    """Reads all that other code may have changed between two calls, in a few loops of C."""
+
+    def __init__(
+        self,
+        containers: list[Any],
+        lookups: list[tuple[Mapping[str, Any], Sequence[str]]],
+        tensors: list[Tensor],
+        probes: list[_Probe],
+    ) -> None:
+        self._containers, self._tensors, self._probes = containers, tensors, probes
+        self._namespaces = [namespace for namespace, _ in lookups]
+        self._getters = [
+            functools.partial(namespace.get, name)
+            for namespace, names in lookups
+            for name in names
+            if name in namespace
+        ]
+        self._objects, self._numbers = self._read()
+
+    def is_unchanged(self) -> bool:
+        objects, numbers = self._read()
+        is_same = _identical(objects, self._objects) and numbers == self._numbers
+        return is_same and all(_same(probe.read(), probe.values) for probe in self._probes)
+
+    def _read(self) -> tuple[list[Any], list[int]]:
+        objects = [*gc.get_referents(*self._containers), *map(call, self._getters)]
+        objects += chain(*map(attrgetter("requires_grad", "_backward_hooks"), self._tensors))
+        return objects, [*map(len, self._namespaces), *map(Tensor.data_ptr, self._tensors)]
 
 
 class PythonState:
@@ -109,19 +143,21 @@ class PythonState:
         self._seen: dict[int, object] = {}
         self._containers: dict[int, tuple[Any, _Probe]] = {}
         self._probes: list[_Probe] = []
-        self._tensors: list[tuple[str, Tensor]] = []
-        self._layouts: list[tuple[Any, ...]] = []
+        self._lookups: list[_Probe] = []
+        self._tensors: list[tuple[str, Tensor, tuple[Any, ...]]] = []
+        self._arrays: list[tuple[str, np.ndarray]] = []
         self._namespaces: dict[int, tuple[str, Mapping[str, Any]]] = {}
         self._names: set[str] = set()
         self._reachable_code: set[types.CodeType] = set()
         self._entered: set[tuple[types.CodeType, int]] = set()
-        self._glimpse: list[Any] = []
+        self._glance: _Glance | None = None
         self._outlets: dict[int, tuple[dict[Any, Any], _Probe, set[Any]]] = {}
-        self._visit([(type(root).__name__, root)])
+        self._visit([("the algorithm", root)])
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Follows the calls that this thread makes."""
+        self._glance = None
         profiler: Any = sys.getprofile()
         with torch.autograd.set_multithreading_enabled(False):
             sys.setprofile(self._on_event)
@@ -134,20 +170,30 @@ class PythonState:
 
     def change(self) -> str | None:
         """Says what is not as it was, or cannot be shown to be."""
-        if self._doubt:
+        if self._doubt or (self._glance and self._glance.is_unchanged()):
             return self._doubt
-        held = [container for container, _ in self._containers.values()]
-        glimpse = [*gc.get_referents(*held), *chain(*(d for d in held if type(d) is dict))]
-        probes = self._probes
-        if not _identical(glimpse, self._glimpse):
-            probes = [*(probe for _, probe in self._containers.values()), *probes]
-        for probe in probes:
-            if not _identical(now := probe.read(), probe.values) and not _same(now, probe.values):
+        containers = [*self._containers.values()]
+        for probe in (*(probe for _, probe in containers), *self._lookups, *self._probes):
+            if not _same(now := probe.read(), probe.values):
                 return f"{_changed_name(probe, now)} changes"
-        self._glimpse = glimpse
-        for (label, tensor), layout in zip(self._tensors, self._layouts, strict=True):
+        for label, tensor, layout in self._tensors:
             if _layout(tensor) != layout:
                 return f"{label} is given other memory, another gradient or a hook"
+        self._glance = _Glance(
+            [container for container, _ in containers],
+            [(probe.namespace, probe.names) for probe in self._lookups],
+            [tensor for _, tensor, _ in self._tensors if tensor.layout is torch.strided],
+            self._probes,
+        )
+        return None
+
+    def array_within(self, tensor: Tensor) -> str | None:
+        """The name of an array through which Python could see this flat tensor change."""
+        start = tensor.data_ptr()
+        for label, array in self._arrays:
+            first = array.ctypes.data
+            if start - array.nbytes < first < start + tensor.nbytes:
+                return label
         return None
 
     def outlets(self) -> list[Slot]:
@@ -245,8 +291,7 @@ class PythonState:
         if isinstance(value, weakref.ref):
             return [(label, value())]
         if isinstance(value, Tensor):
-            self._tensors.append((label, value))
-            self._layouts.append(_layout(value))
+            self._tensors.append((label, value, _layout(value)))
             grad = value.grad if value.is_leaf else None
             return [(label, each) for each in (vars(value), grad, value._backward_hooks)]
         return self._watch_instance(label, value)
@@ -254,9 +299,11 @@ class PythonState:
     def _watch_instance(self, label: str, value: Any) -> list[tuple[str, Any]]:
         kind, base = type(value), _native_base(type(value))
         found: list[tuple[str, Any]] = [(label, kind)]
+        if isinstance(value, np.ndarray):
+            self._arrays.append((label, value))
         if base not in _CONTAINERS and base not in _ATOMS:
-            if not isinstance(value, Iterator) and _pickled(value) is not None:
-                self._add_probe(label, lambda: [_pickled(value)])
+            if not isinstance(value, Iterator) and (state := _pickled(value)):
+                self._probes.append(_Probe(label, lambda: [_pickled(value)], [state]))
             else:
                 self._doubt = f"{label} is of the type {kind.__name__}, which cannot be watched"
             return found
@@ -291,13 +338,12 @@ class PythonState:
         self, label: str, namespace: Mapping[str, Any], wanted: set[str]
     ) -> list[tuple[str, Any]]:
         names = sorted(name for name in wanted if name not in ("__dict__", "__builtins__"))
-        self._add_probe(label, lambda: [*map(namespace.get, names)], names)
-        return [(f"{label}.{name}", namespace[name]) for name in names if name in namespace]
 
-    def _add_probe(
-        self, label: str, read: Callable[[], list[Any]], names: list[str] | None = None
-    ) -> None:
-        self._probes.append(_Probe(label, read, read(), names))
+        def read() -> list[Any]:
+            return [*map(namespace.get, names)]
+
+        self._lookups.append(_Probe(label, read, read(), namespace=namespace, names=names))
+        return [(f"{label}.{name}", namespace[name]) for name in names if name in namespace]
 
 
 class LiteralReads(TorchFunctionMode):
@@ -326,7 +372,8 @@ def _reach(function: Any) -> str | None:
     package = str(function.__module__ or _native_base(kind).__module__).partition(".")[0]
     if package == "torch" and name in _READS_TENSORS:
         return f"Python reads the values in a tensor, with {name}()"
-    if name == "get_ident" or (package in _CONTAINED_PACKAGES and name not in _REACHES_FURTHER):
+    is_contained = package in _CONTAINED_PACKAGES and name not in _REACHES_FURTHER
+    if is_contained or name == "get_ident" or kind is _RLOCK:  # As `cached_property` takes.
         return None
     return f"they call {package.lstrip('_')}.{name}()".replace("builtins.", "")
 
@@ -384,6 +431,8 @@ def _same(first: Any, second: Any, is_reading: bool = True) -> bool:
     """Of two readings. What cannot change may have been made anew."""
     if first is second or type(first) is not type(second):
         return first is second
+    if is_reading and _identical(first, second):
+        return True
     if is_reading or isinstance(first, tuple):
         pairs = zip(first, second, strict=False)
         return len(first) == len(second) and all(_same(*pair, False) for pair in pairs)

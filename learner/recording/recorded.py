@@ -35,8 +35,8 @@ TOLERANCE = 0.1
 ROUNDING = 1e-6
 # For a result whose terms cancel, such as a mean of advantages.
 RESULT_FLOOR = 1e-3
-# Users' code is checked at its first two uses, and then after gaps that grow by this factor.
-CHECK_GAP_GROWTH, MAX_CHECK_GAP = 4, 8192
+# Calls between two checks of users' code. The last gap repeats. A check costs about 50 replays.
+CHECK_GAPS = (0, 256, 2048, 8192)
 # A first call may fill a cache, and a script may set a value once. Such code is recorded anew.
 MAX_SETBACKS = 5
 # The check compares this many elements at a time, so that it makes no more copies of the state.
@@ -163,6 +163,9 @@ class Recorded(Generic[K, T]):
         with UsersTape(max_bytes, self._generator.device) as tape, python.watching():
             result = self._function(key)
         tape.note("their result", result)
+        for changed, _ in tape.before.storages.values():
+            if array := python.array_within(changed):
+                tape.obstacle = tape.obstacle or f"{array} shares its memory with a tensor"
         if found := python.find_outlets():
             self._recordings.clear()  # They may read those tensors.
         slots = []
@@ -214,7 +217,7 @@ class Recorded(Generic[K, T]):
             excesses.append(_excess(old, after.storages[storage][1], now))
         if not all(excess <= 0 for excess in excesses):
             raise NotReplayableError("a replay differs from the eager call")
-        gap = min((recording.uses - 1) * (CHECK_GAP_GROWTH - 1), MAX_CHECK_GAP)
+        gap = next((gap for gap in CHECK_GAPS if recording.uses <= gap + 1), CHECK_GAPS[-1])
         recording.next_check = recording.uses + gap if self._python else math.inf
 
     def _refuse_literal_reads(self, key: K, before: SavedState) -> None:

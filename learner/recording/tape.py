@@ -7,6 +7,7 @@ operations.
 
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
@@ -162,6 +163,17 @@ class UsersTape(Tape):
         """As text, which tells 1 from 1.0 and takes NaN for NaN, as equality would not."""
         self.transcript.append(repr(self._describe(values)))
 
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # No user's code runs below torch's own operations, and to follow ours would be slow.
+        follower = sys.getprofile()
+        sys.setprofile(None if op.namespace == "aten" else follower)
+        try:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        finally:
+            sys.setprofile(follower)
+
     def has_made(self, tensor: Tensor) -> bool:
         return _storage(tensor) in self._made
 
@@ -176,7 +188,7 @@ class UsersTape(Tape):
     def _prepare(self, operation: Operation) -> None:
         op = operation.op
         self.note(str(op), operation.args, operation.kwargs)
-        if not all(t.untyped_storage().resizable() for t in operation.mutated):
+        if any(self.has_made(t) and not t.untyped_storage().resizable() for t in operation.mutated):
             self.obstacle = f"{op} changes a tensor that shares its memory with NumPy"
         for tensor in operation.inputs:
             # A CUDA graph would read it once, and never change it.

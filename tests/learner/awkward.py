@@ -295,7 +295,7 @@ class ComputesInNumpy(CountsInATensor):
         return float(np.greater(np.asarray(self.n.add_(1) + 0), LATE))
 
 
-@case("shares its memory with NumPy")
+@case("seen shares its memory with a tensor")
 class SharesMemoryWithNumpy(Shaped):
     def build(self):
         self.n, self.late = torch.zeros(()), torch.zeros(1)
@@ -304,6 +304,13 @@ class SharesMemoryWithNumpy(Shaped):
     def bonus(self, batch):
         self.late.copy_(self.n.add_(1) > LATE)
         return float(self.seen[0])
+
+
+@case("shares its memory with NumPy")
+class WritesIntoAnArray(CountsInATensor):
+    def bonus(self, batch):
+        torch.from_numpy(late := np.zeros(1)).copy_(self.n.add_(1) > LATE)
+        return float(late[0])
 
 
 @case(r"torch.tensor\(\) reads")
@@ -409,6 +416,15 @@ class KeepsItsFeatures(Network):
     def finish(self, x):
         self.features = x.tanh()
         return self.features
+
+
+@case(FAST)
+class HasALargeConstant(Network):
+    def build(self, width):
+        self.table = torch.linspace(0, 1, 2**19)
+
+    def finish(self, x):
+        return x + self.table[-x.shape[1] :]
 
 
 @case(FAST)

@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from repertory.learner.acting import ActingPolicy
-from repertory.learner.recording.tape import UsersTape
+from repertory.learner.algorithms import ALGORITHMS
+from repertory.learner.recording import recorded
+from repertory.learner.recording.tape import UsersTape, record
 from tests.learner import awkward
 from tests.learner.support import make_learner, same, spec_for
 
@@ -76,7 +78,7 @@ def test_a_value_that_no_watch_can_see_is_found_by_a_later_check(monkeypatch, ca
     assert learner.update.enabled
     monkeypatch.setattr(learner.update._python, "change", lambda: None)
     ends = 0
-    assert not train(learner, 200).update.enabled
+    assert not train(learner, 400).update.enabled
     assert "not the same each time" in caplog.text
 
 
@@ -84,6 +86,22 @@ def test_a_hook_that_the_algorithm_does_not_lead_to_is_not_trusted(caplog):
     with torch.nn.modules.module.register_module_forward_hook(lambda *args: None):
         assert not train(learner_for("FollowsAGlobal"), 9).update.enabled
     assert "called from outside" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["KeepsItsLastRewards", "DrawsFromTorch", "CountsInAClosure"])
+def test_the_path_for_a_gpu_undoes_the_calls_that_a_capture_makes(name, monkeypatch):
+    def capture(function, generator):
+        function()
+        replay = record(function, None)
+        return replay, replay.result
+
+    monkeypatch.setattr(recorded, "capture", capture)
+    monkeypatch.setattr(awkward, "LATE", 20)
+    learner = learner_for(name, launch_updates=4)
+    learner.update._on_gpu, learner.update._max_tape_bytes = True, 0
+    state = train(learner, 40).state()
+    assert learner.update.enabled == (awkward.CASES[name] is awkward.FAST)
+    assert same(state, train(learner_for(name, graphs=False), 40).state())
 
 
 def test_a_cpu_tensor_is_an_obstacle_on_a_gpu():
@@ -132,6 +150,16 @@ def test_the_published_average_follows_weights_that_have_moved_to_new_memory(nam
 
 def test_constants_and_batches_in_attributes_are_not_published():
     plain = learner_for("FollowsAGlobal").weights().keys()
-    for name in "KeepsItsFeatures", "RebindsAnAttribute":
+    for name in "HasALargeConstant", "RebindsAnAttribute":
         assert learner_for(name).weights().keys() == plain
     assert train(learner_for("KeepsItsFeatures"), 9).weights().keys() == plain
+
+
+@pytest.mark.parametrize("resident", [None, 0.5])
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_users_network_is_replayed_from_the_first_update_in_every_algorithm(name, resident):
+    learner, _ = make_learner(name, policy="tests.networks:Policy", resident=resident)
+    if resident:
+        learner.source.copy.take_priorities(0)
+    recordings = train(learner, 6).update._recordings
+    assert sum(each.uses for each in recordings.values()) == 6
