@@ -147,8 +147,9 @@ class EvalSettings(Section):
     every_env_steps: Count | None = None
     """Training steps between evaluations. Unset: four times what the last evaluation took, rising
     to ten times as the run grows, and down to twice near `run.stop_return`. At least 2,000."""
-    max_episode_steps: Annotated[Count, Trait.SHAPES_RETURNS] = 10_000
-    """An evaluation episode is cut here, with a warning."""
+    max_episode_steps: Annotated[Count | None, Trait.SHAPES_RETURNS] = None
+    """An evaluation episode is cut here, with a warning. Unset: at 10,000, unless the environment
+    declares a longer limit."""
     video_every_s: Positive | None = None
     """Film one episode into `videos/` at the first evaluation, and then about this often."""
     video_steps: Annotated[

@@ -16,7 +16,8 @@ from repertory.backends.remote.connection import Connection, TermsChangedError
 from repertory.backends.remote.dialer import Dialer, RunEndedError
 from repertory.config.layers import merge
 from repertory.config.loading import other_env
-from repertory.config.resolver import Request, resolve
+from repertory.config.resolver import resolve
+from repertory.config.values import Request
 from repertory.machine import Machine
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.data import Rows

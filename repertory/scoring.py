@@ -9,7 +9,7 @@ import numpy as np
 
 from repertory.actors.datasets.recording import play_episode, require_free_id, write_dataset
 from repertory.actors.envs.copies import Copies, Purpose, draw_seed
-from repertory.actors.envs.environments import Expected
+from repertory.actors.envs.environments import Expected, evaluation_cap
 from repertory.actors.envs.seeding import global_generators_restored
 from repertory.actors.evaluator import Evaluation, Evaluator
 from repertory.actors.settings import EvalSettings
@@ -29,10 +29,8 @@ def evaluate(
         raise InputError("an evaluation needs at least one episode, and a seed of 0 or more")
     forget_warnings()
     stored, rng = policy.stored, np.random.default_rng(seed)
-    settings = EvalSettings().model_copy(
-        update={"episodes": episodes}
-        | ({"max_episode_steps": max_episode_steps} if max_episode_steps else {})
-    )
+    limits = {"episodes": episodes, "max_episode_steps": max_episode_steps}
+    settings = EvalSettings().model_copy(update=limits)
     expected = Expected(stored.spec, "the policy")
     with (
         global_generators_restored(),
@@ -69,12 +67,12 @@ def record_dataset(
         raise InputError("a data set needs at least one episode, and a seed of 0 or more")
     require("minari", "h5py")
     folder, stored, rng = require_free_id(dataset_id), policy.stored, np.random.default_rng(seed)
-    steps = max_episode_steps or EvalSettings().max_episode_steps
     purpose = Purpose(evaluation=True)
     with global_generators_restored(), closing(Copies(policy.env, 1, rng, purpose)) as copies:
         require_same_spaces(copies.spec, stored.spec, "the policy")
         if not isinstance(env := copies.envs[0], gym.Env):
             raise InputError("Minari records one gymnasium.Env, not a VectorEnv or many agents")
+        steps = max_episode_steps or evaluation_cap(env, stored.env)
         seeds = (draw_seed(rng) for _ in range(episodes))
         played = (play_episode(env, stored.spec, policy, each, steps) for each in seeds)
         write_dataset(dataset_id, env, policy.env, played, f"{stored.algo.name} on {stored.env.id}")

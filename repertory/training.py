@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from repertory.backends.ray.launch import cancel_launch, joins_a_cluster
 from repertory.config.loading import Source, load_request
 from repertory.config.plan import Setup
-from repertory.config.resolver import Request, resolve_setup
+from repertory.config.resolver import resolve_setup
+from repertory.config.values import Request
 from repertory.driver.signals import SignalWatch
 from repertory.monitor.terminal import TerminalSink
 from repertory.protos.support.errors import (

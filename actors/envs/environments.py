@@ -28,6 +28,8 @@ from repertory.protos.support.errors import InputError, warn_once
 from repertory.protos.wording import require_same_spaces
 
 _TRAINING = Purpose()
+# An episode of this many steps, with no declared limit, is taken for endless.
+ENDLESS_STEPS = 10_000
 
 
 class Step(NamedTuple):
@@ -56,7 +58,8 @@ class Environments:
     """`copies` environments, which give `size` streams of experience: one for each agent.
 
     Finished episodes gather in `episodes`, and a line for each dropped one in `faults`, until
-    the caller takes them. An episode is cut at `max_episode_steps`.
+    the caller takes them. An episode is cut at `max_episode_steps`. In an evaluation without
+    that, only one that might never end is cut.
     """
 
     def __init__(
@@ -86,7 +89,8 @@ class Environments:
         self._codec = ActionCodec(self.spec.actions)
         self._stack = FrameStack(settings.frame_stack)
         self._watch = FaultWatch(self.spec, self.copies, self._simulator.streams_each)
-        self._cap = max_episode_steps or np.inf
+        usual_cap = evaluation_cap(self._built.envs[0], settings) if purpose.evaluation else np.inf
+        self._cap = max_episode_steps or usual_cap
         self._returns = np.zeros(self.copies)
         self._lengths = np.zeros(self.copies, np.int64)
 
@@ -140,10 +144,8 @@ class Environments:
 
     def task(self) -> Task:
         """It may step a goal environment, so `reset` must follow."""
-        settings, env = self._settings, self._built.envs[0]
-        limit = settings.max_episode_steps or declared_step_limit(env)
-        decisions = limit and math.ceil(limit / settings.action_repeat)
-        return Task(self.spec, decisions, assess_goals(env, self.spec))
+        env = self._built.envs[0]
+        return Task(self.spec, _episode_limit(env, self._settings), assess_goals(env, self.spec))
 
     def close(self) -> None:
         self._built.close()
@@ -205,6 +207,16 @@ class Environments:
                     f"limit comes before env.max_episode_steps ({settings.max_episode_steps:,})",
                     topic="own limit",
                 )
+
+
+def evaluation_cap(env: Any, settings: EnvSettings) -> int:
+    return max(ENDLESS_STEPS, _episode_limit(env, settings) or 0)
+
+
+def _episode_limit(env: Any, settings: EnvSettings) -> int | None:
+    """In env steps, if one is declared."""
+    limit = settings.max_episode_steps or declared_step_limit(env)
+    return limit and math.ceil(limit / settings.action_repeat)
 
 
 def read_task(settings: EnvSettings) -> Task:

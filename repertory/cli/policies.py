@@ -17,7 +17,8 @@ Best = Annotated[bool, Option("--best", help="The best-scoring policy, not the l
 Episodes = Annotated[int, Option(metavar="N", min=1)]
 Seed = Annotated[int, Option(metavar="N", min=0)]
 StepCap = Annotated[
-    int | None, Option(metavar="N", min=1, help="Cut episodes here. [default: 10000]")
+    int | None,
+    Option(metavar="N", min=1, help="Cut episodes here, as eval.max_episode_steps does."),
 ]
 At = Annotated[
     float | None, Option(metavar="ENV_STEPS", min=0, help="The last policy kept by then.")

@@ -13,7 +13,7 @@ from repertory.protos.support.errors import InputError
 from repertory.protos.support.interpreter import collector_paused
 
 if TYPE_CHECKING:
-    from repertory.config.resolver import Request
+    from repertory.config.values import Request
 
 
 def _value(metavar: str, help: str) -> Any:

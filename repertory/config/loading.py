@@ -12,7 +12,8 @@ from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings
 from repertory.config import sections, yaml_text
 from repertory.config.files import ConfigFile, parse_config, read_config
 from repertory.config.layers import Fit, Layer, as_layer, merge, parse_assignments, plain
-from repertory.config.resolver import Request, preview
+from repertory.config.resolver import preview
+from repertory.config.values import Request
 from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import AlgorithmSettings
 from repertory.presets import preset_files

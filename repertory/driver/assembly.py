@@ -11,7 +11,7 @@ from repertory.backends.clock import SystemClock
 from repertory.backends.remote.gateway import Gateway
 from repertory.backends.remote.roster import Roster
 from repertory.config.plan import Setup
-from repertory.config.resolver import Request
+from repertory.config.values import Request
 from repertory.control.access import given_token, required_token, server_access
 from repertory.control.server import Commands, ControlServer
 from repertory.driver.checkpointer import Checkpointer

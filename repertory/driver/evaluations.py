@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+from repertory.actors.envs.environments import ENDLESS_STEPS
 from repertory.actors.envs.episodes import Episode, TaskReport
 from repertory.actors.evaluator import Evaluation
 from repertory.config.plan import Workload
@@ -79,7 +80,7 @@ class EvaluationSchedule:
             self._has_warned = True
             logger.warning(
                 "Evaluation episodes were cut at the cap of %d steps (eval.max_episode_steps)",
-                self._settings.max_episode_steps,
+                self._settings.max_episode_steps or ENDLESS_STEPS,
             )
         self._check_success_is_reported(evaluation.success_rate)
         score, rate = evaluation.mean_return, evaluation.success_rate or 0

@@ -11,7 +11,8 @@ from repertory.actors.settings import Training
 from repertory.backends.clock import Clock
 from repertory.backends.remote.roster import Roster
 from repertory.config.plan import Plan, Setup
-from repertory.config.resolver import Request, resolve
+from repertory.config.resolver import resolve
+from repertory.config.values import Request
 from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.evaluations import EvaluationSchedule

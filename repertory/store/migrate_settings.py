@@ -23,6 +23,8 @@ def lift_config(
     was_fitted = sections.get("run", {}).get("defaults") != "plain"
     if was_fitted and isinstance(lr := algo.get("lr"), float) and algo.get("final_lr") == lr * 0.1:
         fitted["algo.final_lr"] = {"value": algo["final_lr"], "from": {"algo.lr": lr}}
+    if sections.get("eval", {}).get("max_episode_steps") == 10_000:
+        sections["eval"]["max_episode_steps"] = None  # It was the default, whatever the task.
     if noise.get("kind") == "none":
         noise.pop("scale", None)  # It had no effect.
         fitted["exploration.scale"] = {"value": 0.0, "from": {"exploration.kind": "none"}}

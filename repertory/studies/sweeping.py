@@ -17,7 +17,8 @@ from repertory.backends.ray.launch import SHARED_RAY_VARIABLE
 from repertory.backends.ray.reaper import Reaper
 from repertory.config.files import ConfigFile
 from repertory.config.plan import Setup
-from repertory.config.resolver import Request, resolve_setup
+from repertory.config.resolver import resolve_setup
+from repertory.config.values import Request
 from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
 from repertory.machine import MEMORY_SHARE_VARIABLE, available_bytes, usable_cores

@@ -52,6 +52,15 @@ def test_an_endless_env_still_sends_rows_and_evaluation_stops_at_its_cap():
     assert (result.returns, result.capped_episodes) == ((7, 7, 7), 3)
 
 
+@pytest.mark.parametrize(("limit", "steps"), [(None, 10_000), (10_500, 10_500)])
+def test_evaluation_cuts_no_episode_whose_limit_is_declared(limit, steps):
+    long = evaluator(
+        "tests.envs:Counter", 1, cap=None, kwargs={"length": -1}, max_episode_steps=limit
+    )
+    result = score(long, Still())
+    assert (result.returns, result.capped_episodes) == ((steps,), int(limit is None))
+
+
 def test_evaluation_steps_no_env_that_has_played_its_episodes(tmp_path):
     two = evaluator(
         "tests.envs:Counter",

@@ -96,7 +96,7 @@ def test_giving_any_defaults_own_value_changes_nothing(case):
 
 def test_the_start_says_what_was_fitted_and_from_what():
     notes = fitted(steps=200, algo={"lr": 0.002}).notes
-    assert notes[0].startswith("algo.gamma=0.975") and "(from task.episode_steps=200)" in notes[0]
+    assert "algo.gamma=0.975" in notes[0] and "(from task.episode_steps=200)" in notes[0]
     assert "algo.final_lr=0.0002 (from algo.lr=0.002)" in notes
 
 

@@ -10,7 +10,8 @@ from functools import partial
 from unittest.mock import patch
 
 from repertory.backends.base import Node, Resources
-from repertory.config.resolver import Request, resolve_setup
+from repertory.config.resolver import resolve_setup
+from repertory.config.values import Request
 from repertory.control.server import Commands
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.distributed import run_distributed
