@@ -16,8 +16,7 @@ from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun, eventually, source_of
 from repertory.protos.transport import Access
 from repertory.replay_server.client.links import RemoteLink
-from repertory.store.replay_chunks import read_batches
-from repertory.store.replay_manifest import MANIFEST, count, newest, read_manifest
+from repertory.store.replay_files import count, newest, read_batches, read_manifest
 
 ARGUMENTS = (
     "--env benchmarks.noise_env:Noise --algo td3 --actors 1 --shards 2 --resume "
@@ -41,7 +40,7 @@ def start(run_dir: Path, *arguments: str) -> LiveRun:
 
 
 def last_save(folder: Path) -> Save:
-    ended_at, manifest = (folder / MANIFEST).stat().st_mtime, read_manifest(folder)
+    ended_at, manifest = (folder / "replay/manifest.json").stat().st_mtime, read_manifest(folder)
     started_at = min(part.saved_at_unix_s for part in manifest.parts)
     sizes = {name: (folder / name).stat().st_size for name in manifest.files()}
     return Save(started_at, ended_at, sum(count(part.segments) for part in manifest.parts), sizes)
@@ -54,7 +53,7 @@ def watch_saves(run: LiveRun, wanted: int, timeout_s: float) -> dict[str, Any]:
     while len(saves) < wanted + 2:
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {len(saves) - 1} saves in {timeout_s} s")
-        has_ended = (folder / MANIFEST).stat().st_mtime != saves[-1].ended_at
+        has_ended = (folder / "replay/manifest.json").stat().st_mtime != saves[-1].ended_at
         updates.append(run.status()["updates"])
         times.append(time.time())
         if has_ended:

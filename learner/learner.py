@@ -214,6 +214,10 @@ class Learner:
         self.updates = int(state["updates"])
         self._is_calibrated = self.updates > 0
 
+    def trained_elements(self) -> Arrays:
+        """For each network with an optimiser, which elements of its parameters are not frozen."""
+        return self._parts.trained_elements()
+
     def adopt_networks(self, state: Arrays) -> None:
         """Starts from another run's networks and statistics, with fresh optimisers."""
         self._parts.load(state, with_moments=False)

@@ -190,7 +190,7 @@ class Parts:
         owners = self._owners
         fit_buffers(owners, state, self._device)
         self._fit_loose_tensors(state)
-        parts, tensors = self._parts, self.tensors
+        tensors = self.tensors
         shared = tensors.keys() & state.keys() if with_moments else ()
 
         def is_wanted(name: str) -> bool:
@@ -198,13 +198,15 @@ class Parts:
             return name in shared or not is_apart
 
         arrays = {name: array for name, array in state.items() if is_wanted(name)}
-        for name in arrays:
-            owner, is_moment, _ = name.partition(".optimizer.")
-            if is_moment:
-                arrays[name] = parts[owner].without_frozen(arrays[name])
         load_tensors({name: t for name, t in tensors.items() if is_wanted(name)}, arrays)
         set_attributes(owners, state, self._device)
         self.algorithm.reapply_settings()
+
+    def trained_elements(self) -> Arrays:
+        parts = self._parts.items()
+        return {
+            name: each.trained_elements() for name, each in parts if isinstance(each, Trainable)
+        }
 
     def _fit_loose_tensors(self, state: Arrays) -> None:
         """The algorithm may have replaced one by one of another shape."""

@@ -112,10 +112,7 @@ class Trainable:
         moments = {f"optimizer.{name}": t for name, t in self._optimizer.state.items()}
         return {**self.module.state_dict(), **moments}
 
-    def without_frozen(self, moment: np.ndarray) -> np.ndarray:
-        """An optimiser's stored moment. Format 1 has elements for frozen parameters too."""
+    def trained_elements(self) -> np.ndarray:
+        """For each element of the module's parameters, in order, whether it is trained."""
         parameters = list(self.module.parameters())
-        is_trained = np.repeat(
-            [p.requires_grad for p in parameters], [p.numel() for p in parameters]
-        )
-        return moment[is_trained] if moment.shape == is_trained.shape else moment
+        return np.repeat([p.requires_grad for p in parameters], [p.numel() for p in parameters])

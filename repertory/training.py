@@ -101,7 +101,7 @@ def _train(
         if terminal := None if quiet else TerminalSink():
             stack.callback(terminal.stop)
         mirror = Mirror(uri, directory) if (uri := setup.checkpoint.mirror) else None
-        opened = stack.enter_context(open_run(directory, mirror, setup.run.resume))
+        withdraw = stack.enter_context(open_run(directory, mirror, setup.run.resume))
         logger.info("Starting in %s", directory.path)
         assembly = None
         try:
@@ -125,7 +125,7 @@ def _train(
             _play(assembly, signals, stack)
         except BaseException as error:
             if not assembly or (isinstance(error, InputError) and not assembly.run.has_begun):
-                opened.withdraw()
+                withdraw()
             raise
     return assembly.run
 

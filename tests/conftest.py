@@ -36,6 +36,8 @@ def pytest_runtest_setup(item):
     os.environ["TEST_IS_MARKED_RAY"] = "1" * starts_ray
     if starts_ray and not _is_sealed():
         pytest.fail("this test starts Ray: run it under scripts/sealed", pytrace=False)
+    if item.get_closest_marker("sealed") and not _is_sealed():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs scripts/sealed")
 
 
 def _show_gpu(shown):

@@ -1,5 +1,6 @@
 """The checkpointer: it writes a run's files in the background, so that no disk delays training."""
 
+import errno
 import logging
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -13,11 +14,12 @@ from repertory.protos.data import Rows
 from repertory.protos.support.errors import RunFailedError, warn_once
 from repertory.replay_server.client.links import Link
 from repertory.store.changes import record_changes
-from repertory.store.checkpoints import Checkpoint, Totals, save_checkpoint
+from repertory.store.checkpoints import Checkpoint, Totals, last_number, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
 from repertory.store.policy_series import PolicySeries
+from repertory.store.recovery import clear_the_way
 from repertory.store.saved_replay import SavedReplay
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class Checkpointer:
         self._checkpoint_asked_at = self._checkpointed_at = now
         self._replay_asked_at = self._replay_saved_at = self._mirrored_at = now
         self._mirror_failures = 0
+        self._number, self._config_text = last_number(directory.checkpoints), b""
         self._has_begun = self._is_last_save = self._is_cancelled = False
         self.run_id = directory.contents().identity() or ""
 
@@ -66,6 +69,7 @@ class Checkpointer:
             replay_age_s=now - self._replay_saved_at if self._saves_replay else None,
             mirror_age_s=now - self._mirrored_at if self._mirror else None,
             mirror_failures=self._mirror_failures if self._mirror else None,
+            unsaved_rows=self._replay.unsaved_rows,
         )
 
     def check(self) -> None:
@@ -78,16 +82,18 @@ class Checkpointer:
 
     def begin(self, plan: Plan, demos: Rows, totals: Totals) -> None:
         """Writes the config, with which the directory holds a run."""
+        clear_the_way(self._directory)
         keep_demos(plan, demos, self._directory.demos)
-        self._series.drop_after(totals.env_steps)
         if plan.changes:
             record_changes(self._directory, plan.changes, totals)
-        write_atomically(self._directory.config, plan.text.encode())
+        self._config_text = plan.text.encode()
+        write_atomically(self._directory.config, self._config_text)
         self._has_begun = True
 
     def save(self, checkpoint: Checkpoint, policy: StoredPolicy) -> None:
         def job() -> None:
-            save_checkpoint(self._directory.checkpoints, checkpoint, self._settings.keep)
+            folder, keep = self._directory.checkpoints, self._settings.keep
+            self._number = save_checkpoint(folder, checkpoint, keep, after=self._number)
             write_policy(self._directory.policy, policy)
             self._checkpointed_at = self._clock.now()
             self._upload()
@@ -187,6 +193,11 @@ class Checkpointer:
             return
         for shard, cause in saved.left_out.items() if not self._is_cancelled else ():
             logger.warning("Shard %d keeps its part of the last replay save: %s", shard, cause)
+        if unsaved := self._replay.unsaved_rows:
+            cause = "No space left on device for all of replay, so only its newest part is saved"
+            if self._replay_settings.save:
+                raise OSError(errno.ENOSPC, cause, str(self._directory.checkpoints))
+            logger.warning(f"{cause}. {unsaved:,} transitions are left out")
         if not saved.left_out:
             self._replay_saved_at = began_at
         self._upload()
@@ -195,7 +206,7 @@ class Checkpointer:
         def job(mirror: Mirror) -> None:
             began_at = self._clock.now()
             try:
-                mirror.upload()
+                mirror.upload(self._config_text, self._settings.keep)
             except MirrorError as error:
                 self._mirror_failures += 1
                 logger.warning("The mirror is behind: %s", error)

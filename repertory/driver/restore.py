@@ -13,7 +13,7 @@ from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
 from repertory.store.contents import SUMMARY
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.policy_file import StoredPolicy, read_policy
-from repertory.store.replay_manifest import find_manifest
+from repertory.store.replay_files import read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def _resumed(setup: Setup, directory: RunDirectory, checkpoint: Checkpoint) -> S
     totals = checkpoint.totals
     logger.info(f"Resuming at {totals.env_steps:,} env steps and {totals.updates:,} updates")
     totals.wall_s = _time_reached(directory, totals)
-    if find_manifest(directory.checkpoints) is None and not setup.replay.addresses:
+    if not read_manifest(directory.checkpoints).files() and not setup.replay.addresses:
         logger.warning("No replay was saved: the current policy will refill it first")
     best = _best_policy(directory)
     return StoredState(
@@ -92,5 +92,5 @@ def _best_policy(directory: RunDirectory) -> StoredPolicy | None:
     try:
         return read_policy(directory.best) if directory.best.exists() else None
     except DamagedFileError as error:
-        logger.warning("%s. The next evaluation will replace it", error)
+        logger.warning("%s. It is set aside", error)
         return None

@@ -77,6 +77,8 @@ class SaveStatus(NamedTuple):
     replay_age_s: float | None = None
     mirror_age_s: float | None = None
     mirror_failures: int | None = None
+    # The transitions for which the last save of replay found no room on the disk.
+    unsaved_rows: int = 0
 
 
 class Endpoints(NamedTuple):
@@ -187,6 +189,7 @@ class Status:
             "pending_actors": fleet.pending_actors,
             "replay_size": measures.replay_size,
             "lost_rows": measures.lost_rows,
+            "unsaved_rows": self.saves.unsaved_rows,
             "weights_version": totals.weights_version,
             "noise_multiplier": self.noise_multiplier,
             "device": measures.device,

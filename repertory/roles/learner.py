@@ -30,6 +30,7 @@ from repertory.roles.devices import has_usable_gpu
 from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, LearningReport
 from repertory.roles.parts import LearnerPlan
 from repertory.roles.sources import SourceChooser, free_bytes
+from repertory.store import migrate
 
 T = TypeVar("T")
 
@@ -73,7 +74,7 @@ class LearnerRole:
             )
         self._call_updates = 1
         if snapshot is not None:
-            self._learner.restore(snapshot)
+            self._learner.restore(migrate.learner_state(snapshot, self._learner.trained_elements()))
         elif initial_networks is not None:
             self._learner.adopt_networks(initial_networks)
 

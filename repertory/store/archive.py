@@ -14,12 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from repertory.protos.data import Arrays
 from repertory.protos.support.errors import InputError
+from repertory.store.contents import MALFORMED
 from repertory.store.directory import write_atomically
 
-FORMAT = 1
-# Replay of format 2 has images as indices into their frames, or priorities without their rows.
-# A policy or checkpoint of format 2 has more in its spec: masks, bounds and actions of many parts.
-NEWEST_FORMATS = {"replay": 2, "policy": 2, "checkpoint": 2}
+# Of each kind of archive.
+FORMATS = {"replay": 2, "policy": 2, "checkpoint": 2, "demos": 1}
 
 
 class DamagedFileError(InputError):
@@ -27,11 +26,9 @@ class DamagedFileError(InputError):
         super().__init__(f"{path} is damaged, or is not Repertory's: {str(cause)[:300]}")
 
 
-def write_archive(
-    path: Path, kind: str, header: dict[str, Any], arrays: Arrays, version: int = FORMAT
-) -> None:
+def write_archive(path: Path, kind: str, header: dict[str, Any], arrays: Arrays) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    envelope = {"kind": kind, "format": version, "header": header}
+    envelope = {"kind": kind, "format": FORMATS[kind], "header": header}
     text = json.dumps(envelope | {"sha256": _digest(envelope, arrays)})
     write_atomically(path, safetensors.numpy.save(arrays, {"repertory": text}))
 
@@ -47,22 +44,25 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
         header = dict(envelope["header"])
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (
-        SafetensorError,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+    except (SafetensorError, *MALFORMED) as error:
         raise DamagedFileError(path, repr(error)) from None
     if not intact:
         raise DamagedFileError(path, "its checksum does not match")
-    if version > NEWEST_FORMATS.get(found, FORMAT):
+    if version > FORMATS.get(found, 1):
         raise InputError(f"{path} has format {version}: it needs a newer Repertory than this")
     if found != kind:
         raise InputError(f"{path} holds a {found}, not a {kind}")
     return header, arrays
+
+
+def is_intact(data: bytes) -> bool:
+    """Whether these bytes are an archive that matches its checksum."""
+    try:
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        envelope = json.loads(header["__metadata__"]["repertory"])
+        return envelope.pop("sha256") == _digest(envelope, safetensors.numpy.load(data))
+    except (SafetensorError, *MALFORMED):
+        return False
 
 
 def _digest(envelope: dict[str, Any], arrays: Arrays) -> str:

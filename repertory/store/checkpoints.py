@@ -1,7 +1,6 @@
 """Checkpoints of the learner and the run's counters: `checkpoints/NUMBER.safetensors`."""
 
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +9,9 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
 from repertory.protos.data import Arrays
 from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
-from repertory.store.archive import NEWEST_FORMATS, DamagedFileError, read_archive, write_archive
-from repertory.store.contents import CHECKPOINT, checkpoint_header
+from repertory.store import migrate
+from repertory.store.archive import DamagedFileError, read_archive, write_archive
+from repertory.store.contents import Contents
 
 logger = logging.getLogger(__name__)
 
@@ -48,35 +48,30 @@ def _files(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, numbered), key=lambda path: int(path.stem))
 
 
-def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+def last_number(folder: Path) -> int:
+    return max((int(path.stem) for path in _files(folder)), default=0)
+
+
+def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int, after: int = 0) -> int:
+    """Returns its number, which is above `after` even if that checkpoint has been deleted."""
     folder.mkdir(exist_ok=True)
-    earlier = _files(folder)
-    number = int(earlier[-1].stem) + 1 if earlier else 1
+    number = max(after, last_number(folder)) + 1
     header = {
         "number": number,
         "spec": checkpoint.spec.model_dump(mode="json"),
         "totals": checkpoint.totals.model_dump(),
     }
-    file, version = folder / f"{number:08}.safetensors", NEWEST_FORMATS["checkpoint"]
-    write_archive(file, "checkpoint", header, checkpoint.learner, version)
-    for path in [path for path in earlier if _is_ours(path)][: 1 - keep]:
-        path.unlink()
-
-
-def _is_ours(path: Path) -> bool:
-    """A user's file may have a number for a name too, such as a date."""
-    if not re.fullmatch(CHECKPOINT, f"checkpoints/{path.name}"):
-        return False
-    with path.open("rb") as file:
-        return checkpoint_header(file, int(path.stem)) is not None
+    write_archive(folder / f"{number:08}.safetensors", "checkpoint", header, checkpoint.learner)
+    for name in Contents.of(folder.parent).checkpoints()[:-keep]:
+        (folder.parent / name).unlink(missing_ok=True)
+    return number
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     header, arrays = read_archive(path, "checkpoint")
     try:
-        # Format 1 has no count of rows, and made one for each env step.
-        totals = {"rows": header["totals"]["env_steps"]} | header["totals"]
-        return Checkpoint(EnvSpec(**header["spec"]), Totals(**totals), arrays)
+        totals = Totals(**migrate.totals(header["totals"]))
+        return Checkpoint(EnvSpec(**header["spec"]), totals, arrays)
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(path, error) from None
 

@@ -1,30 +1,29 @@
-"""The layout of a run directory, its lock, and atomic writes into it."""
+"""A run directory: its layout, its lock, and the ways to write into it that lose nothing."""
 
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import re
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from repertory.protos.support.errors import InputError
-from repertory.store import summary
-from repertory.store.contents import (
-    CHANGES,
-    CONFIG,
-    IDENTITY,
-    JOURNAL,
-    PARTIAL_SUFFIX,
-    SUMMARY,
-    Contents,
-)
+from repertory.store import contents
+from repertory.store.contents import IDENTITY, PARTIAL_SUFFIX, SUMMARY, Contents
 
+logger = logging.getLogger(__name__)
+
+SET_ASIDE = "set-aside"
+MANIFEST_FORMAT = 3
 BASE_VARIABLE = "REPERTORY_RUNS_IN"
 _LOCK_WAIT_S = 2.0
+_LIVE_STATUSES = ("starting", "running")
 
 
 def anchor(path: str) -> Path:
@@ -79,19 +78,46 @@ def write_output(path: Path, data: bytes) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def dump_manifest(fields: dict[str, Any]) -> bytes:
+    """As JSON with a checksum, since a manifest decides which files are deleted."""
+    fields = {"format": MANIFEST_FORMAT} | fields
+    return json.dumps(fields | {"sha256": _checksum(fields)}, separators=(",", ":")).encode()
+
+
+def load_manifest(
+    text: bytes, source: object, lift: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Damage raises one of `MALFORMED`. `lift` gets a manifest that has no checksum."""
+    fields = {**json.loads(text)}
+    checksum = fields.pop("sha256", None)
+    if checksum not in (None, _checksum(fields)):
+        raise ValueError("its checksum does not match")
+    if fields["format"] > MANIFEST_FORMAT:
+        raise InputError(f"{source} has format {fields['format']}: it needs a newer Repertory")
+    return fields if checksum else lift(fields)
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def fresh_set_aside() -> str:
+    return f"{SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+
 class RunDirectory:
     """The paths of one run's files, and whether a live run holds them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.identity = path / IDENTITY
-        self.config = path / CONFIG
+        self.config = path / contents.CONFIG
         self.summary = path / SUMMARY
-        self.journal = path / JOURNAL
-        self.changes = path / CHANGES
-        self.policy = path / "policy.safetensors"
-        self.best = path / "best.safetensors"
-        self.demos = path / "demos.safetensors"
+        self.journal = path / contents.JOURNAL
+        self.changes = path / contents.CHANGES
+        self.policy = path / contents.POLICY
+        self.best = path / contents.BEST
+        self.demos = path / contents.DEMOS
         self.checkpoints = path / "checkpoints"
         self.videos = path / "videos"
         self.token = path / "token"
@@ -108,9 +134,22 @@ class RunDirectory:
     def holds_a_run(self) -> bool:
         return self.config.is_file() and self.contents().is_ours()
 
+    def set_aside(self, paths: Iterable[Path], why: str, folder: str | None = None) -> None:
+        """Moves files to a new folder in `set-aside/`, which no run reads or prunes."""
+        aside, moved = self.path / (folder or fresh_set_aside()), []
+        for path in paths:
+            target = aside / (name := path.relative_to(self.path))
+            if path.exists() and not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, target)
+                moved.append(str(name))
+        if moved:
+            more = f" and {len(moved) - 5} more files" if len(moved) > 5 else ""
+            logger.warning("Moved %s%s to %s: %s", ", ".join(moved[:5]), more, aside, why)
+
     def record(self, **facts: Any) -> None:
-        """Sets entries of the identity file: `id` and `certificate_sha256`."""
-        known = self._facts()
+        """Sets entries of the identity file."""
+        known = self.contents().read_json(IDENTITY)
         if (wanted := {"format": 1} | known | facts) != known:
             write_atomically(self.identity, json.dumps(wanted).encode() + b"\n")
 
@@ -141,10 +180,7 @@ class RunDirectory:
         if not self.certificate.is_file():
             return False
         found = hashlib.sha256(self.certificate.read_bytes()).hexdigest()
-        return found == self._facts().get("certificate_sha256")
-
-    def _facts(self) -> dict[str, Any]:
-        return self.contents().read_json(IDENTITY)
+        return found == self.contents().read_json(IDENTITY).get("certificate_sha256")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -200,15 +236,15 @@ class RunDirectory:
             with self.summary.open("rb") as file:
                 text, is_outdated = file.read(), not _try_lock(file, fcntl.LOCK_SH)
             if is_outdated:
-                return summary.starting(self.contents().read_json(SUMMARY))
+                return _starting(self.contents().read_json(SUMMARY))
             found = json.loads(text)
-            goes_on = found["status"] in summary.LIVE_STATUSES and (was_live or self.is_live())
-            return found if goes_on else summary.ended(found)
+            goes_on = found["status"] in _LIVE_STATUSES and (was_live or self.is_live())
+            return found if goes_on else _ended(found)
         except (FileNotFoundError, NotADirectoryError):
             if was_live or self.is_live():
-                return summary.starting({})
+                return _starting({})
             if self.identity.exists():
-                return summary.ended(summary.starting({}))
+                return _ended(_starting({}))
             raise InputError(f"{self.path} holds no run: it has no summary.json") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"cannot read {self.summary}: {error!r}") from None
@@ -220,3 +256,56 @@ def _try_lock(file: BinaryIO, kind: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _at_rest() -> dict[str, Any]:
+    return {
+        "env_steps_per_s": 0.0,
+        "updates_per_s": 0.0,
+        "bottleneck": "none",
+        "actors": 0,
+        "pending_actors": 0,
+        "workers": [],
+        "outside_actors": [],
+        "starting_workers": 0,
+        "shard_addresses": [],
+        "metrics_url": None,
+        "control_address": None,
+    }
+
+
+def _starting(earlier: dict[str, Any]) -> dict[str, Any]:
+    """The summary of an invocation that has written none yet. The earlier totals still hold."""
+    totals = {
+        "algo": "auto",
+        "env_steps": 0,
+        "updates": 0,
+        "wall_s": 0.0,
+        "eval_return": None,
+        "success_rate": None,
+        "eval_info": {},
+        "weights_version": 0,
+        "restarts": dict.fromkeys(("actor", "shard", "learner", "evaluator"), 0),
+    }
+    return {
+        "format": 1,
+        "status": "starting",
+        "reason": None,
+        **{key: earlier.get(key, blank) for key, blank in totals.items()},
+        "episode_return": None,
+        "episode_success_rate": None,
+        "episode_info": {},
+        "replay_size": 0,
+        "lost_rows": 0,
+        "unsaved_rows": 0,
+        "noise_multiplier": 1.0,
+        "device": None,
+        **_at_rest(),
+    }
+
+
+def _ended(summary: dict[str, Any]) -> dict[str, Any]:
+    """Without the rates, workers and addresses. A run that never wrote its ending is `lost`."""
+    if summary["status"] in _LIVE_STATUSES:
+        summary = summary | {"status": "lost", "reason": "the driver died"}
+    return summary | _at_rest()

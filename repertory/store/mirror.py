@@ -1,47 +1,95 @@
-"""A copy of the run directory elsewhere, for when the driver's disk is lost."""
+"""A copy of the run directory elsewhere, for when the driver's disk is lost.
 
+The directory keeps the manifest that it last uploaded or fetched. A file that is listed there has
+been on both sides, so a later state of the run may replace it. Any other version is the only one
+of its kind, and is set aside first: in the directory by a fetch, and in the mirror by an upload.
+"""
+
+import io
+import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO
+
+from pydantic import BaseModel, Field
 
 from repertory.protos.support.errors import InputError
 from repertory.store.contents import (
+    BEST,
     CHECKPOINT,
     CHUNK,
     CONFIG,
+    EARLIER_POLICY,
     EVENTS,
     FOLDERS,
     IDENTITY,
+    LOG,
+    MALFORMED,
     MIRRORED,
     OURS,
+    REPLAY,
+    REPLAY_MANIFEST,
+    REPLAY_MANIFEST_COPY,
+    SUMMARY,
+    SYNCED,
     VIDEO,
+    Contents,
+    matching,
 )
-from repertory.store.directory import RunDirectory
-from repertory.store.fetching import Staging
-from repertory.store.mirror_index import PARTS, MirrorIndex, Remote, read_blocks
+from repertory.store.directory import (
+    SET_ASIDE,
+    RunDirectory,
+    dump_manifest,
+    fresh_set_aside,
+    load_manifest,
+    write_atomically,
+)
+from repertory.store.mirror_storage import (
+    MANIFEST,
+    PART,
+    Entry,
+    Manifest,
+    Storage,
+    fingerprint,
+    part_key,
+)
 
 logger = logging.getLogger(__name__)
+
+# A log's last part is sent again with the new bytes unless it is twice their size, which keeps
+# the parts few. One below the minimum always is, and one above the maximum never.
+MIN_PART_BYTES, MAX_PART_BYTES = 2**16, 2**24
+_STAGING, _PLAN = "repertory-fetch", "plan.json"
+# Clearing these out of one side does not clear them out of the other.
+_KEEPSAKES = f"{VIDEO}|{EVENTS}"
+_ATTEMPTS = 5
 
 
 class MirrorError(RuntimeError):
     """An upload failed. The mirror still holds a whole state of its run."""
 
 
-class Comparison(NamedTuple):
-    """How a mirror stands to the run directory."""
+class Identity(BaseModel):
+    """What `repertory-run.json` says: which run this is, and which directory of that run."""
 
-    run_id: str | None
-    holds_a_run: bool
-    is_another_run: bool
-    is_newer: bool
+    id: str = Field(default_factory=lambda: os.urandom(16).hex())
+    # A directory that is moved or copied gets a new name. `moves` maps each old one to the next.
+    holder: str = Field(default_factory=lambda: os.urandom(8).hex())
+    moves: dict[str, str] = {}
+    # Where it was last opened, where before that, and with which mirror.
+    path: str
+    lock: str
+    came_from: str | None = None
+    mirror: str | None = None
 
 
 class Mirror:
-    """The mirror at a path or fsspec URI. Its methods block: call one at a time."""
+    """The mirror at a path or fsspec URI. Its methods block: call one at a time, `check` first."""
 
     def __init__(self, uri: str, directory: RunDirectory) -> None:
         import fsspec  # It is slow to import, and most runs have no mirror.
@@ -50,157 +98,273 @@ class Mirror:
         # Rises as an upload gets on, which tells a slow one from one that has stalled.
         self.activity = 0
         self._directory = directory
-        # The upload that this process made, or found and accepted at the start.
-        self._known_revision: str | None = None
+        self._synced = Manifest()
+        # The versions of which the mirror is known to have plain copies.
+        self._copied: dict[str, Entry] = {}
         try:
             self._fs, root = fsspec.core.url_to_fs(uri)
         except (ValueError, ImportError, OSError) as error:
             raise InputError(f"checkpoint.mirror {uri}: {error}") from None
         self._root = root.rstrip("/")
-        self._is_local = "file" in self._fs.protocol
-        here = directory.path.resolve()
-        if self._is_local and (
-            Path(root).resolve().is_relative_to(here) or here.is_relative_to(Path(root).resolve())
-        ):
-            raise InputError("checkpoint.mirror and the run directory must not contain each other")
+        if "file" in self._fs.protocol:
+            here, there = directory.path.resolve(), Path(root).resolve()
+            if there.is_relative_to(here) or here.is_relative_to(there):
+                raise InputError(
+                    "checkpoint.mirror and the run directory must not contain each other"
+                )
+            self._root = str(there)
 
     def newer_config(self, max_bytes: int) -> bytes | None:
-        """The mirror's config.yaml, if a resume would fetch the run. This only reads."""
+        """The mirror's config.yaml, if a resume would fetch it. This only reads."""
         with self._refusing("read"):
-            remote = Remote(self._fs, self._root)
-            found = self._compare(remote)
-            if found.is_another_run or not found.is_newer or not remote.pieces(CONFIG):
+            storage = self._storage()
+            is_wanted = self._is_ahead(storage) or not self._directory.config.exists()
+            run_id = self._directory.contents().identity()
+            if not is_wanted or self._is_another_run(storage, run_id):
                 return None
-            with remote.contents().open(CONFIG) as file:
-                return file.read(max_bytes)
+            text = _download(storage, CONFIG)
+            return text and text[:max_bytes]
 
-    def check(self, resume: bool) -> Comparison:
-        """Refuses a mirror that this run cannot write, or must not. It is left as it was."""
+    def check(self, identity: Identity, resume: bool) -> None:
+        """Refuses a mirror that this run cannot write, or must not. Both sides stay as they were.
+
+        If there is a run to fetch, `identity` becomes that run's.
+        """
+        self._identity, identity.mirror = identity, self._fs.unstrip_protocol(self._root)
         with self._refusing("read"):
-            remote = Remote(self._fs, self._root)
-            found = self._compare(remote)
-        if name := _first_clash(remote):
-            raise InputError(
-                f"checkpoint.mirror {self.uri} has a {name} that no run wrote. Move it, or choose "
-                "another mirror"
-            )
-        if found.is_another_run:
-            raise InputError(
-                f"checkpoint.mirror {self.uri} holds another run than {self._directory.path}. "
-                "Choose another mirror, or an empty --run-dir to continue the mirror's run"
-            )
-        if found.holds_a_run and not resume:
-            raise InputError(f"checkpoint.mirror {self.uri} holds a run: add --resume")
+            self._found = storage = self._storage()
+            self._recall(storage)
+            if objection := self._objection(storage):
+                raise InputError(f"checkpoint.mirror {self.uri} {objection}")
+            there = storage.contents()
+            if not resume and (CONFIG in there.names or there.has_results()):
+                raise InputError(f"checkpoint.mirror {self.uri} holds a run: add --resume")
+            self._is_behind = self._is_ahead(storage)
+        if self._is_behind:
+            identity.id = storage.manifest.run_id or identity.id
         with self._refusing("write to"):
-            self._probe(remote)
-        self._known_revision = remote.index.revision
-        return found
+            storage.probe()
 
-    def fetch(self, staging: Staging) -> None:
-        """Stages and commits what would make the run directory equal to the mirror."""
-        logger.info("Fetching the run from %s", self.uri)
+    def fetch(self) -> bool:
+        """Brings the mirror's state if it is further along, or else what the directory has lost.
+
+        All of it arrives, or none. Returns whether the directory has changed.
+        """
         with self._refusing("fetch the run from"):
-            self._stage(Remote(self._fs, self._root), staging)
+            try:
+                has_staged = self._stage(self._found)
+            except BaseException:
+                shutil.rmtree(self._directory.path / _STAGING, ignore_errors=True)
+                raise
+            finish_fetch(self._directory)
+        return has_staged
 
-    def upload(self) -> None:
-        """Sends what has changed. If it fails, the next call makes up for it."""
+    def upload(self, config: bytes, checkpoints_kept: int) -> None:
+        """Sends what has changed. If it fails, the next call makes up for it.
+
+        `config` is the text that the run wrote, since damage to that file could not be seen.
+        """
         try:
-            self._upload(Remote(self._fs, self._root, self._note_progress))
+            self._upload(self._storage(), config, checkpoints_kept)
         except MirrorError:
             raise
         except Exception as error:  # Each kind of storage raises errors of its own.
             raise MirrorError(f"cannot write to the mirror {self.uri}: {_cause(error)}") from error
 
-    def _note_progress(self) -> None:
-        self.activity += 1
+    # How the two sides stand to each other.
 
-    def _upload(self, remote: Remote) -> None:
-        from repertory.store.mirror_upload import Upload  # It needs NumPy, which a start does not.
+    def _storage(self) -> Storage:
+        def note_progress() -> None:
+            self.activity += 1
 
-        run_id = self._directory.contents().identity()
-        if remote.index.revision is None or remote.index.revision != self._known_revision:
-            self._require_ours(remote)
-        if remote.index.revision is None:
-            # From here on, the files of an upload that is cut short are known as ours.
-            remote.commit(
-                MirrorIndex(run_id=remote.index.run_id or run_id, files=remote.index.files)
-            )
-        self._known_revision = remote.index.revision
-        remote.settle()
-        files = Upload(self._directory, remote, self._is_local).send()
-        if remote.read_index().revision != remote.index.revision:
-            raise MirrorError(f"the mirror {self.uri} was changed by others during this upload")
-        obsolete = sorted(remote.index.files.keys() - files.keys())
-        remote.commit(MirrorIndex(run_id=run_id, files=files, obsolete=obsolete))
-        self._known_revision = remote.index.revision
-        remote.settle()
-        needed = files.keys() | {part for entry in files.values() for part, _ in entry.parts}
-        leftover = rf"{CHUNK}|{PARTS}/[0-9a-f]{{24}}"
-        remote.remove(name for name in remote.sizes.keys() - needed if re.fullmatch(leftover, name))
+        return Storage(self._fs, self._root, note_progress)
 
-    def _require_ours(self, remote: Remote) -> None:
-        found, run_id = self._compare(remote), self._directory.contents().identity()
-        if remote.contents().has_results() and found.run_id not in (None, run_id):
-            problem = "now holds another run"
-        elif found.is_newer:
-            problem = "now holds a newer state of this run, from elsewhere"
-        elif name := _first_clash(remote):
-            problem = f"has a {name} that no run wrote"
-        else:
-            return
-        raise MirrorError(f"the mirror {self.uri} {problem}, so it is left as it is")
+    def _recall(self, storage: Storage) -> None:
+        """Finds out which of the mirror's files this directory has had."""
+        with suppress(FileNotFoundError, *MALFORMED):
+            path = self._directory.path / SYNCED
+            synced = Manifest(**load_manifest(path.read_bytes(), path, lambda _: {}))
+            self._synced = synced if synced.origin == storage.manifest.origin else Manifest()
+        self._copied = dict(self._synced.files)
+        for name, entry in storage.manifest.files.items():
+            if not self._is_synced(storage, name):
+                with suppress(FileNotFoundError), (self._directory.path / name).open("rb") as file:
+                    if _starts_with(file, storage, name):
+                        self._synced.files[name] = entry
 
-    def _compare(self, remote: Remote) -> Comparison:
-        there, here = remote.contents(), self._directory.contents()
-        theirs, ours, run_id = there.progress(), here.progress(), remote.index.run_id
-        holds_a_run = CONFIG in there.names or there.has_results()
-        # A run without results has nothing to lose, so it gives way to any other.
-        differs = run_id not in (None, here.identity() or run_id)
-        differs = differs and there.has_results() and here.has_results()
-        is_newer = theirs > ours or (
-            holds_a_run and not here.has_results() and CONFIG not in here.names
-        )
-        return Comparison(run_id, holds_a_run, differs, is_newer)
+    def _is_synced(self, storage: Storage, name: str) -> bool:
+        ours, theirs = self._synced.files.get(name), storage.manifest.files[name]
+        is_alike = ours and theirs.fingerprint in (None, ours.fingerprint)
+        return bool(ours and is_alike and ours.pieces == theirs.pieces)
 
-    def _probe(self, remote: Remote) -> None:
-        missing, folder = [], self._root
-        while folder and not self._fs.exists(folder):
-            missing.append(folder)
-            folder = folder.rpartition("/")[0]
-        name = f"repertory-probe-{os.urandom(8).hex()}"
-        try:
-            remote.write(name, [b"probe"])
-            self._fs.rm_file(remote.path(name))
-        finally:
-            for folder in missing:
-                with suppress(Exception):  # Object stores have no folders.
-                    self._fs.rmdir(folder)
+    def _is_another_run(self, storage: Storage, run_id: str | None) -> bool:
+        """A run without results gives way to any other."""
+        differs = run_id and storage.manifest.run_id not in (None, run_id)
+        sides = storage.contents(), self._directory.contents()
+        return bool(differs) and all(side.has_results() for side in sides)
 
-    def _stage(self, remote: Remote, staging: Staging) -> None:
-        here, there = self._directory.contents(), remote.contents()
-        for name in sorted(remote.index.files.keys() - set(there.names)):
-            logger.warning("%s is missing from the mirror %s", name, self.uri)
-        foreign = set(here.matching(CHECKPOINT)) - set(here.checkpoints())
-        added = []
-        for name in sorted(set(there.names) - {IDENTITY}):
-            if name in here.names:
-                with here.open(name) as file:
-                    size_bytes = file.seek(0, os.SEEK_END)
-                    if name in foreign and size_bytes:
-                        raise InputError(
-                            f"{self._directory.path / name} is not this run's, and the mirror has "
-                            "a file of that name. Move it"
-                        )
-                    same_size = size_bytes == remote.index.files[name].size_bytes
-                    if same_size and (re.fullmatch(CHUNK, name) or remote.matches(name, file)):
-                        continue
-            staging.add(name, _download(remote, name))
+    def _is_ahead(self, storage: Storage) -> bool:
+        there, here = storage.contents(), self._directory.contents()
+        if not here.has_results():
+            return there.has_results() or (CONFIG in there.names and CONFIG not in here.names)
+        names = list(here.names)
+        for name in reversed(here.matching(CHECKPOINT)):
+            if self._read(name) is not None:
+                break
+            names.remove(name)
+        return there.progress() > Contents(names, here.open).progress()
+
+    def _objection(self, storage: Storage) -> str | None:
+        advice = "Choose another mirror, or an empty --run-dir to continue the mirror's run"
+        if name := _first_clash(storage):
+            return f"has a {name} that no run wrote. Move it, or choose another mirror"
+        if self._is_another_run(storage, self._identity.id):
+            return f"holds another run than {self._directory.path}. {advice}"
+        if fork := self._fork(storage):
+            return f"belongs to {fork}: the two have forked. {advice}"
+        return None
+
+    def _fork(self, storage: Storage) -> str | None:
+        """The other side, if this directory was copied or is a copy, and both have lived on.
+
+        A directory that got the run from the mirror is no copy, and neither is one that was moved.
+        """
+        me, manifest, path = self._identity, storage.manifest, self._directory.path
+        if me.came_from:
+            with suppress(OSError):
+                original = Contents.of(Path(me.came_from)).read_json(IDENTITY)
+                is_ancestor = str(original.get("holder")) in me.moves
+                if is_ancestor and original.get("mirror") == me.mirror:
+                    return f"{me.came_from}, of which {path} is a copy"
+        # The other side may be on another machine, and then only the mirror can tell.
+        if any(manifest.moves.get(a, b) != b for a, b in (me.moves | {me.holder: None}).items()):
+            return f"another copy of {path}"
+        has_moved_on = manifest.holder in me.moves and manifest.revision != self._synced.revision
+        if has_moved_on and self._is_ahead(storage):
+            return f"the directory of which {path} is a copy"
+        return None
+
+    def _read(self, name: str) -> bytes | None:
+        """A file of the directory, unless it is missing or damaged."""
+        with suppress(FileNotFoundError):
+            data = (self._directory.path / name).read_bytes()
+            return data if _is_sound(name, data) else None
+        return None
+
+    # Fetching.
+
+    def _stage(self, storage: Storage) -> bool:
+        directory, staging, files = self._directory, self._directory.path / _STAGING, {}
+        here, added, lost, aside, removed = directory.contents(), [], [], [], []
+        if self._is_behind:
+            logger.info("Fetching the run from %s", self.uri)
+            files = storage.manifest.files
+        elif here.has_results():
+            files = self._needed(storage, here)
+        for name in sorted(files.keys() - {IDENTITY}):
+            if (ours := self._read(name)) is not None and (
+                not self._is_behind or _is_version(ours, files[name], storage.fingerprint(name))
+            ):
+                continue
+            if (data := _download(storage, name)) is None:
+                logger.warning("%s is missing or damaged in the mirror %s", name, self.uri)
+                lost.append(name)
+                continue
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(staging / name, data)
             added.append(name)
-        if remote.read_index().revision != remote.index.revision:
+            if re.fullmatch(LOG, name) and not data.startswith(ours or b""):
+                aside.append(name)
+        outdated = {name for name in added if name in here.names} - set(matching(LOG, added))
+        if self._is_behind:
+            theirs = set(here.matching(CHECKPOINT)) - set(here.checkpoints())
+            staying = {IDENTITY, CONFIG, *theirs, *here.matching(_KEEPSAKES), *files}
+            outdated |= set(here.matching(MIRRORED)) - staying | set(matching(REPLAY, lost))
+        for name in sorted(outdated):
+            known, data = self._synced.files.get(name), self._read(name)
+            is_shared = known and data is not None and _is_version(data, known, known.fingerprint)
+            if name in (SUMMARY, REPLAY_MANIFEST_COPY) or (is_shared and not lost):
+                removed += [] if name in added else [name]
+            # An earlier checkpoint stays to fall back on.
+            elif name in added or not (is_shared and re.fullmatch(CHECKPOINT, name)):
+                aside.append(name)
+        if not (added or self._is_behind):
+            return False
+        if storage.has_changed():
             raise InputError(f"checkpoint.mirror {self.uri} is being written by a live run")
-        kept = {IDENTITY, CONFIG, *foreign, *there.names, *here.matching(f"{EVENTS}|{VIDEO}")}
-        staging.commit(added, sorted(set(here.matching(MIRRORED)) - kept))
-        self._known_revision = remote.index.revision
+        staging.mkdir(exist_ok=True)
+        if self._is_behind:
+            self._synced, self._copied = storage.manifest, dict(files)
+            write_atomically(staging / SYNCED, dump_manifest(self._synced.model_dump(mode="json")))
+            added.append(SYNCED)
+        else:
+            logger.warning("Recovered %s from the mirror %s", ", ".join(added[:5]), self.uri)
+        plan = {"added": added, "removed": removed, "aside": aside, "folder": fresh_set_aside()}
+        write_atomically(staging / _PLAN, dump_manifest(plan))
+        return True
+
+    def _needed(self, storage: Storage, here: Contents) -> dict[str, Entry]:
+        """The mirror's files that a directory which is as far along should have too."""
+        from repertory.store.replay_files import read_manifest
+
+        files, replay = storage.manifest.files, read_manifest(self._directory.checkpoints)
+        names = {name for name in files if "/" not in name and not re.fullmatch(EVENTS, name)}
+        # A change of the environment may have given `best` another name since the last upload.
+        if set(here.matching(r"best-.*")) - names:
+            names.discard(BEST)
+        if replay.number:
+            names |= {f"checkpoints/{name}" for name in replay.files()}
+        else:
+            names |= set(matching(REPLAY, files))
+        is_same_run = storage.manifest.run_id == self._identity.id
+        return {name: files[name] for name in names & files.keys() if is_same_run}
+
+    # Uploading.
+
+    def _upload(self, storage: Storage, config: bytes, checkpoints_kept: int) -> None:
+        me, before = self._identity, storage.manifest
+        if before.revision is None or before.revision != self._synced.revision:
+            problem = self._objection(storage)
+            if not problem and self._is_ahead(storage):
+                problem = "now holds a newer state of this run, from elsewhere"
+            if problem:
+                raise MirrorError(f"the mirror {self.uri} is left as it is, for it {problem}")
+        aside = f"{SET_ASIDE}/{before.revision or before.origin}"
+        if before.revision is None:
+            for key in matching(f"{PART}|{re.escape(MANIFEST)}", storage.sizes):
+                storage.copy([(key, storage.sizes[key])], f"{aside}/{key}")
+            # From here on, the objects of an upload that is cut short are known as ours.
+            before.run_id = before.run_id or me.id
+            storage.commit(before)
+
+        identity = json.dumps({"format": 1, "id": me.id}).encode() + b"\n"
+        sender = _Sender(self._directory, storage)
+        sender.send_all({CONFIG: config, IDENTITY: identity})
+        files = sender.files
+        absent = {name for name in before.files.keys() - files.keys() if storage.is_whole(name)}
+        shared = {name for name in before.files if self._is_synced(storage, name)}
+        staying = _staying(absent & shared, before, files, checkpoints_kept)
+        for name in *staying, *matching(_KEEPSAKES, absent):
+            files[name] = before.files[name]
+        if storage.has_changed():
+            raise MirrorError(f"the mirror {self.uri} was changed by others during this upload")
+
+        replaced = before.files.keys() - sender.continued - {SUMMARY, IDENTITY}
+        replaced -= {name for name in files if files[name] is before.files.get(name)}
+        if only_here := sorted(replaced - shared | set(matching(LOG, replaced))):
+            for name in only_here:
+                storage.copy(before.files[name].pieces, f"{aside}/{name}")
+            logger.warning("The mirror's own %s went to %s/%s", only_here[0], self.uri, aside)
+        # Once no manifest lists a plain copy, it could be a user's file.
+        gone = before.files.keys() - files.keys()
+        storage.remove(gone - set(matching(REPLAY, gone)))
+        after = {"run_id": me.id, "holder": me.holder, "moves": before.moves | me.moves}
+        text = storage.commit(before.model_copy(update=after | {"files": files}))
+        self._synced = storage.manifest
+        sender.write_plain_copies(self._copied)
+        write_atomically(self._directory.path / SYNCED, text, durable=False)
+        needed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
+        storage.remove({*gone, *matching(rf"{PART}|{CHUNK}(\.partial)?", storage.sizes)} - needed)
 
     @contextmanager
     def _refusing(self, action: str) -> Iterator[None]:
@@ -213,21 +377,180 @@ class Mirror:
             raise InputError(message) from None
 
 
-def _download(remote: Remote, name: str) -> Iterator[bytes]:
-    for piece, size_bytes in remote.pieces(name):
-        with remote.open(piece) as file:
-            yield from read_blocks(file, 0, size_bytes)
+class _Sender:
+    """Sends the objects that a mirror lacks. They count only once a manifest lists `files`."""
+
+    def __init__(self, directory: RunDirectory, storage: Storage) -> None:
+        self._directory, self._storage = directory, storage
+        self._before = storage.manifest.files
+        self._texts: dict[str, bytes] = {}
+        self.files: dict[str, Entry] = {}
+        # The files that start with all that the mirror had of them.
+        self.continued: set[str] = set()
+
+    def send_all(self, texts: dict[str, bytes]) -> None:
+        # Replay takes longest, so the rest is fresher if it comes after.
+        self._texts = texts | self._send_replay()
+        found = self._directory.contents()
+        # The policy goes before the checkpoints, so that it is no newer than they are.
+        rest = set(found.matching(MIRRORED)) - set(found.matching(f"{CHECKPOINT}|{REPLAY}"))
+        for name in sorted(rest | self._texts.keys()):
+            self._send(name)
+        for name in reversed(self._directory.contents().checkpoints()):
+            self._send(name)
+
+    def write_plain_copies(self, copied: dict[str, Entry]) -> None:
+        storage = self._storage
+        for name, entry in self.files.items():
+            size_bytes = storage.sizes.get(name, 0)
+            is_current = copied.get(name) == entry and size_bytes == entry.size_bytes
+            if is_current or entry.pieces[0][0] == name:
+                continue
+            is_a_start = re.fullmatch(LOG, name) and name in self.continued and size_bytes
+            if is_a_start and storage.is_folder and size_bytes <= entry.size_bytes:
+                with suppress(FileNotFoundError), self._open(name) as file:
+                    storage.append(name, _between(file, size_bytes, entry.size_bytes))
+            # An object store cannot append, so there a long log is copied when it has doubled.
+            elif not (is_a_start and MIN_PART_BYTES < entry.size_bytes < 2 * size_bytes):
+                storage.copy(entry.pieces, name)
+            copied[name] = entry
+
+    def _send_replay(self) -> dict[str, bytes]:
+        """A save that ends meanwhile prunes files. What it shares with this one is sent by then."""
+        from repertory.store.replay_files import read_manifest
+
+        folder = self._directory.checkpoints
+        for _ in range(_ATTEMPTS):
+            self.files, manifest = {}, read_manifest(folder)
+            names = {f"checkpoints/{name}" for name in manifest.files()}
+            for name in sorted(names):
+                if self._storage.is_whole(name):
+                    self.files[name] = self._before[name]
+                else:
+                    self._send(name)
+            if names == self.files.keys() or read_manifest(folder).number == manifest.number:
+                return {REPLAY_MANIFEST: manifest.text()} if manifest.number else {}
+        raise TimeoutError("replay is saved faster than it can be uploaded")
+
+    def _send(self, name: str) -> None:
+        """Leaves out a file that is gone or damaged."""
+        storage, earlier = self._storage, self._before.get(name)
+        is_chunk = re.fullmatch(CHUNK, name)
+        if not is_chunk and name in storage.sizes and not earlier:
+            raise FileExistsError(f"{name} is there already, and this run did not write it")
+        try:
+            file = self._open(name)
+        except FileNotFoundError:
+            return
+        with file:
+            size_bytes, pieces = file.seek(0, os.SEEK_END), []
+            if earlier and _starts_with(file, storage, name):
+                self.continued.add(name)
+                # A plain copy will be overwritten, so it can be no piece.
+                if storage.is_whole(name) and earlier.pieces[0][0] != name:
+                    if size_bytes == earlier.size_bytes:
+                        self.files[name] = earlier
+                        return
+                    if re.fullmatch(LOG, name):
+                        pieces = self._kept_pieces(name, file, size_bytes)
+            data = _between(file, sum(size for _, size in pieces), size_bytes)
+            if not _is_sound(name, data):
+                return
+            key = name if is_chunk else part_key(data)
+            # An upload that was cut short may have sent it.
+            if storage.sizes.get(key) != len(data):
+                storage.write(key, data)
+            pieces.append((key, len(data)))
+            self.files[name] = Entry(pieces=pieces, fingerprint=fingerprint(file, size_bytes))
+
+    def _kept_pieces(self, name: str, file: BinaryIO, size_bytes: int) -> list[tuple[str, int]]:
+        pieces, end = list(self._before[name].pieces), self._before[name].size_bytes
+        while pieces:
+            key, size = pieces[-1]
+            is_small = size < min(MAX_PART_BYTES, max(MIN_PART_BYTES, 2 * (size_bytes - end)))
+            # Where the directory's bytes have been damaged since, the mirror's stay.
+            if not is_small or part_key(_between(file, end - size, end)) != key:
+                break
+            end -= pieces.pop()[1]
+        return pieces
+
+    def _open(self, name: str) -> BinaryIO:
+        if name in self._texts:
+            return io.BytesIO(self._texts[name])
+        return (self._directory.path / name).open("rb")
 
 
-def _first_clash(remote: Remote) -> str | None:
+def finish_fetch(directory: RunDirectory) -> None:
+    """Moves fetched files into place if their plan was written, and discards them if not."""
+    if not (staging := directory.path / _STAGING).exists():
+        return
+    plan = {}
+    with suppress(FileNotFoundError, *MALFORMED):
+        plan = load_manifest((staging / _PLAN).read_bytes(), staging, lambda _: {})
+    if plan:
+        aside = (directory.path / name for name in plan["aside"])
+        directory.set_aside(aside, "the mirror's files take their place", plan["folder"])
+        for name in (name for name in plan["added"] if (staging / name).exists()):
+            (directory.path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(staging / name, directory.path / name)
+        for name in plan["removed"]:
+            (directory.path / name).unlink(missing_ok=True)
+        (staging / _PLAN).unlink()
+    shutil.rmtree(staging)
+
+
+def _staying(absent: set[str], before: Manifest, sent: dict[str, Entry], keep: int) -> list[str]:
+    """Of the files that the directory no longer has, those that nothing has replaced."""
+    # `best` gets another name when the environment changes.
+    is_renamed = set(matching(r"best-.*", sent)) - before.files.keys()
+    staying = matching("[^/]+", absent - {BEST} if is_renamed else absent)
+    staying += [] if REPLAY_MANIFEST in sent else matching(REPLAY, absent)
+    for series, most in (CHECKPOINT, keep), (EARLIER_POLICY, len(before.files)):
+        room = min(most, len(matching(series, before.files))) - len(matching(series, sent))
+        staying += matching(series, absent)[::-1][: max(0, room)]
+    return staying
+
+
+def _download(storage: Storage, name: str) -> bytes | None:
+    """From its pieces, or else from its plain copy. Of a log, whatever there is."""
+    if (entry := storage.manifest.files.get(name)) is None:
+        return None
+    for pieces in entry.pieces, [(name, entry.size_bytes)]:
+        data = storage.read(pieces)
+        if _is_version(data, entry, entry.fingerprint) and _is_sound(name, data):
+            return data
+    return storage.read(entry.pieces) if re.fullmatch(LOG, name) else None
+
+
+def _is_version(data: bytes, entry: Entry, expected: str | None) -> bool:
+    found = fingerprint(io.BytesIO(data), len(data))
+    return len(data) == entry.size_bytes and expected in (None, found)
+
+
+def _starts_with(file: BinaryIO, storage: Storage, name: str) -> bool:
+    """Whether `file` starts with what the mirror has under this name."""
+    return storage.fingerprint(name) == fingerprint(file, storage.manifest.files[name].size_bytes)
+
+
+def _is_sound(name: str, data: bytes) -> bool:
+    from repertory.store.archive import is_intact  # It needs NumPy, which a start does not.
+
+    return not name.endswith(".safetensors") or is_intact(data)
+
+
+def _between(file: BinaryIO, start: int, stop: int) -> bytes:
+    file.seek(start)
+    return file.read(stop - start)
+
+
+def _first_clash(storage: Storage) -> str | None:
     """A user's file that has one of our names, or lies in a folder that we would fill."""
-    index = remote.index
-    if index.revision or index.files:
-        # Users may add to our folders. An upload names any such file that is in its way.
-        names = (n for n in remote.sizes if "/" not in n and re.fullmatch(MIRRORED, n))
-        return min(set(names) - index.files.keys() - set(index.obsolete), default=None)
-    clashes = (n for n in remote.sizes if re.fullmatch(OURS, n) or n.split("/")[0] in FOLDERS)
-    return min((name for name in clashes if not name.endswith("/")), default=None)
+    manifest = storage.manifest
+    if manifest.revision or manifest.files:  # Users may add to our folders.
+        names = set(matching(MIRRORED, matching("[^/]+", storage.sizes))) - manifest.files.keys()
+        return min(names, default=None)
+    ours = rf"{OURS}|{re.escape(MANIFEST)}|({'|'.join(FOLDERS)})(/.*[^/])?"
+    return min(matching(ours, storage.sizes), default=None)
 
 
 def _cause(error: Exception) -> str:

@@ -9,7 +9,7 @@ from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.data import Weights
 from repertory.protos.spec import EnvSpec
-from repertory.store.archive import NEWEST_FORMATS, DamagedFileError, read_archive, write_archive
+from repertory.store.archive import DamagedFileError, read_archive, write_archive
 from repertory.store.migrate_settings import lift_policy_env
 
 
@@ -47,7 +47,7 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
         "eval_return": policy.eval_return,
         "training_return": policy.training_return,
     }
-    write_archive(path, "policy", header, policy.weights.arrays, NEWEST_FORMATS["policy"])
+    write_archive(path, "policy", header, policy.weights.arrays)
 
 
 def read_policy(path: Path) -> StoredPolicy:

@@ -30,10 +30,8 @@ class PolicySeries:
         while len(kept) > keep:
             self._path(kept.pop(_most_crowded(kept))).unlink(missing_ok=True)
 
-    def drop_after(self, env_steps: int) -> None:
-        """For a resume, which undoes whatever came after its checkpoint."""
-        for later in (each for each in self.env_steps() if each > env_steps):
-            self._path(later).unlink()
+    def after(self, env_steps: int) -> list[Path]:
+        return [self._path(each) for each in self.env_steps() if each > env_steps]
 
     def env_steps(self) -> list[int]:
         paths = self._folder.glob("*.safetensors")

@@ -1,32 +1,34 @@
-"""Replay on disk: saves that write only the new rows, and restores from the last one.
+"""Replay on disk: saves that write only the new transitions, and restores from the last one.
 
 Chunks never change. A save adds chunks, replaces the manifest in one step, and then removes the
-files that nothing lists. So it is complete or absent, whenever it is cut short.
+files that nothing lists. So it is complete or absent, whenever it is cut short. Only on a disk too
+small for both does it go in several such steps, each of which gives up the oldest transitions.
 """
 
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from repertory.replay_server.client.links import Link, ShardRefusedError, ShardUnavailableError
-from repertory.store.contents import PARTIAL_SUFFIX, REPLAY
-from repertory.store.directory import write_atomically
-from repertory.store.replay_chunks import read_batches
+from repertory.store.contents import REPLAY
+from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.replay_export import WAIT_S, Exporter, SaveCancelledError
-from repertory.store.replay_manifest import (
-    MANIFEST,
+from repertory.store.replay_files import (
     Manifest,
     Part,
     Segment,
+    count,
     files_of,
-    find_manifest,
+    manifest_paths,
     newest,
+    read_batches,
     read_manifest,
+    read_manifests,
 )
 
 
@@ -44,11 +46,22 @@ class Saved(NamedTuple):
     left_out: dict[int, str]
 
 
-class _OnDisk(NamedTuple):
-    """The rows of a live shard that are in chunks already, under its insert numbers."""
+@dataclass
+class _OnDisk:
+    """What is saved of one incarnation of a shard, under its insert numbers."""
 
     incarnation: int
     segments: list[Segment]
+    unread: list[Segment]
+    is_restoring: bool = False
+
+
+class _Update(NamedTuple):
+    """A shard's next part. `replaces` is what was known of the shard when it was read."""
+
+    replaces: _OnDisk | None
+    known: _OnDisk
+    part: Part
 
 
 class SavedReplay:
@@ -56,28 +69,34 @@ class SavedReplay:
 
     def __init__(self, folder: Path, shards: int, checkpoints_kept: int = 3) -> None:
         """A save leaves the disk room for `checkpoints_kept` checkpoints, and the next one."""
-        self._folder = folder
+        self._folder, self._directory = folder, RunDirectory(folder.parent)
         self._shards = shards
         self._checkpoints_kept = checkpoints_kept
-        self._manifest: Manifest | None = None
+        self._manifest = read_manifest(folder).divided(shards)
         self._on_disk: dict[int, _OnDisk] = {}
-        # Restores that have not reached their end. Their files must outlive a save that does.
-        self._restoring: dict[int, _OnDisk] = {}
-        # `_lock` guards the three above, and is never held during a call to a shard.
+        self._unreadable: set[str] = set()
+        self._has_claimed = False
+        # By shard, the transitions that the last save had no room for.
+        self._unsaved: dict[int, int] = {}
+        # `_lock` guards the state above, and is never held during a call to a shard.
         self._lock, self._save_lock = threading.Lock(), threading.Lock()
 
     def exists(self) -> bool:
-        return find_manifest(self._folder) is not None
+        return bool(self._manifest.files())
+
+    @property
+    def unsaved_rows(self) -> int:
+        return sum(self._unsaved.copy().values())
 
     def restore(self, shard: int, link: Link, cancelled: Callable[[], bool]) -> RestoredRows:
         """Fills an empty shard with its part of the last save. A failing link's error is raised."""
         stats = link.stats().result(WAIT_S)
         with self._lock:
-            part = self._last_save().parts[shard]
-            wanted = newest(part.segments, stats.capacity)
-            claim = self._restoring[shard] = _OnDisk(stats.incarnation, wanted)
-        writer, restored, rows = os.urandom(8).hex(), list[Segment](), 0
-        for sequence, batch in enumerate(read_batches(self._folder, wanted)):
+            part = self._manifest.parts[shard]
+            wanted = newest(part.unread + part.segments, stats.capacity)
+            claim = self._on_disk[shard] = _OnDisk(stats.incarnation, wanted, part.unread, True)
+        writer, restored, rows, failed = os.urandom(8).hex(), list[Segment](), 0, set[str]()
+        for sequence, batch in enumerate(read_batches(self._folder, wanted, failed.add)):
             if cancelled():
                 break
             stats = link.insert(writer, sequence, batch.rows, batch.priorities).result(WAIT_S)
@@ -86,10 +105,13 @@ class SavedReplay:
         else:
             # If others have inserted too, the numbers are unknown, and the next save starts over.
             known = restored if stats.inserted == rows else []
+            tried = {(each.file, each.start + each.rows) for each in wanted}
+            unread = [s for s in part.unread if (s.file, s.start + s.rows) not in tried]
+            unread += [each for each in wanted if each.file in failed]
             with self._lock:
-                if self._restoring.get(shard) is claim:
-                    del self._restoring[shard]
-                    self._on_disk[shard] = _OnDisk(claim.incarnation, known)
+                self._unreadable |= failed
+                if self._on_disk[shard] is claim:
+                    self._on_disk[shard] = _OnDisk(claim.incarnation, known, unread)
         return RestoredRows(rows, max(0.0, time.time() - part.saved_at_unix_s) if rows else 0.0)
 
     def save(
@@ -104,87 +126,134 @@ class SavedReplay:
         cancelled changes nothing.
         """
         with self._save_lock:
-            (self._folder / MANIFEST).parent.mkdir(parents=True, exist_ok=True)
+            (self._folder / "replay").mkdir(parents=True, exist_ok=True)
+            self._claim()
             self._prune()  # What a killed save left may be what fills the disk.
             try:
-                exporter = Exporter(self._folder, self._checkpoints_kept, cancelled, paced)
-                return self._save(links, exporter)
+                room = self._shards, self._checkpoints_kept
+                return self._save(links, Exporter(self._directory, *room, cancelled, paced))
             except SaveCancelledError:
                 return Saved(0, 0, dict.fromkeys(range(self._shards), "the save was cancelled"))
             finally:
                 self._prune()
 
     def _save(self, links: Mapping[int, Link], exporter: Exporter) -> Saved:
-        with self._lock:
-            last = self._last_save()
-        parts, before, after, left_out, new_rows = list(last.parts), {}, {}, {}, 0
+        updates: dict[int, _Update] = {}
+        left_out, new_rows = {}, 0
         for shard in range(self._shards):
             try:
                 if shard not in links:
                     raise ShardUnavailableError("it is not in service")
-                stats, started_at = exporter.call(links[shard].stats()), time.time()
-                with self._lock:
-                    known = before[shard] = self._on_disk.get(shard)
-                    restore = self._restoring.get(shard)
-                is_blank = not stats.size and parts[shard].segments
-                if is_blank or (restore and restore.incarnation == stats.incarnation):
-                    raise ShardUnavailableError("its rows have not been restored")
-                saved = known.segments if known and known.incarnation == stats.incarnation else []
-                segments = exporter.export(links[shard], stats, saved)
+                new_rows += self._export(shard, links[shard], exporter, updates)
             except (ShardUnavailableError, ShardRefusedError, TimeoutError) as error:
                 if getattr(error, "errno", None):  # A network disk can time out too.
                     raise
                 left_out[shard] = str(error) or "it did not answer in time"
-                continue
-            saved_until = max((each.number + each.rows for each in saved), default=0)
-            new_rows += sum(min(s.rows, max(0, s.number + s.rows - saved_until)) for s in segments)
-            parts[shard] = Part.model_construct(saved_at_unix_s=started_at, segments=segments)
-            after[shard] = _OnDisk(stats.incarnation, segments)
-        if not after:
+        if not updates:
             return Saved(0, 0, left_out)
-        manifest_bytes = self._commit(Manifest(number=last.number + 1, parts=parts))
-        with self._lock:
-            # A shard that has been restored meanwhile is no longer the one that was read.
-            self._on_disk |= {s: v for s, v in after.items() if self._on_disk.get(s) is before[s]}
-        return Saved(new_rows, exporter.written_bytes + manifest_bytes, left_out)
+        return Saved(new_rows, self._commit(updates) + exporter.written_bytes, left_out)
 
-    def _commit(self, manifest: Manifest) -> int:
-        text, written = manifest.model_dump_json().encode(), None
+    def _export(
+        self, shard: int, link: Link, exporter: Exporter, updates: dict[int, _Update]
+    ) -> int:
+        """Adds the shard to `updates`. Returns how many of its transitions were new."""
+        stats, started_at = exporter.call(link.stats()), time.time()
+        last, before = self._manifest.parts[shard], self._on_disk.get(shard)
+        blank = _OnDisk(stats.incarnation, [], last.unread)
+        known = before if before and before.incarnation == stats.incarnation else blank
+        if known.is_restoring or (last.segments and not stats.size):
+            raise ShardUnavailableError("its transitions have not been restored")
+
+        def update(segments: list[Segment]) -> None:
+            part = Part(saved_at_unix_s=started_at, segments=segments, unread=known.unread)
+            updates[shard] = _Update(before, known, part)
+
+        def commit_early(segments: list[Segment]) -> None:
+            update(segments)
+            self._commit(updates)
+            self._prune()
+
+        saved_until = max((each.end for each in known.segments), default=0)
         try:
-            write_atomically(self._folder / MANIFEST, text)
-            written = manifest
-        finally:
-            with self._lock:
-                self._manifest = written  # After an error, only the disk knows which one counts.
-        return len(text)
+            segments = exporter.export(link, stats, known.segments, commit_early)
+        except OSError:
+            saved = _count_from(stats.inserted - stats.size, known.segments)
+            self._unsaved[shard] = max(0, stats.size - saved)
+            raise
+        self._unsaved[shard] = max(0, stats.size - count(segments))
+        update(segments)
+        return _count_from(saved_until, segments)
 
-    def _last_save(self) -> Manifest:
-        if self._manifest is None:
-            self._manifest = read_manifest(self._folder).divided(self._shards)
-        return self._manifest
+    def _commit(self, updates: dict[int, _Update]) -> int:
+        last = self._manifest
+        parts = [updates[i].part if i in updates else part for i, part in enumerate(last.parts)]
+        size_bytes = self._write(Manifest(number=last.number + 1, parts=parts))
+        with self._lock:
+            for shard, (replaces, known, part) in updates.items():
+                known.segments = part.segments
+                # A shard that has been restored meanwhile is no longer the one that was read.
+                is_restoring = replaces and replaces.is_restoring
+                if self._on_disk.get(shard) is replaces and not is_restoring:
+                    self._on_disk[shard] = known
+        return size_bytes
+
+    def _write(self, manifest: Manifest) -> int:
+        text, (path, copy) = manifest.text(), manifest_paths(self._folder)
+        try:
+            write_atomically(path, text)
+        except OSError:
+            self._has_claimed = False  # The disk may have it all the same, so prune nothing yet.
+            raise
+        with self._lock:
+            self._manifest = manifest
+        with suppress(OSError):
+            write_atomically(copy, text, durable=False)
+        return 2 * len(text)
+
+    def _claim(self) -> None:
+        """Unless the manifest and its copy are both sound, a file that they lack may be needed."""
+        if self._has_claimed:
+            return
+        found = read_manifests(self._folder)
+        if len(found) < 2:
+            damaged = (path for path in manifest_paths(self._folder) if path not in found)
+            chunks = (path for path in self._unlisted() if path.suffix == ".safetensors")
+            self._directory.set_aside([*chunks, *damaged], "replay's manifest could not be read")
+            self._write(self._manifest)
+        self._has_claimed = True
 
     def _prune(self) -> None:
-        """Removes the files of ours that neither the manifest nor a live shard needs."""
+        if not self._has_claimed:
+            return
+        unlisted = self._unlisted()
+        unreadable = (path for path in unlisted if self._name(path) in self._unreadable)
+        self._directory.set_aside(unreadable, "it could not be read")
+        for path in unlisted:
+            path.unlink(missing_ok=True)
+        for folder in {path.parent for path in unlisted}:
+            with suppress(OSError):  # It is not empty yet.
+                folder.rmdir()
+
+    def _unlisted(self) -> list[Path]:
+        """The files of ours that neither the manifest nor a live shard needs."""
         with self._lock:
-            needed = self._last_save().files()
-            for shard in *self._on_disk.values(), *self._restoring.values():
+            needed = self._manifest.files() | set(map(self._name, manifest_paths(self._folder)))
+            for shard in self._on_disk.values():
                 needed |= files_of(shard.segments)
-        manifest = find_manifest(self._folder)
-        for save in filter(Path.is_dir, self._folder.glob("replay*")):
-            removed = False
-            for path in save.iterdir():
-                name = f"{save.name}/{path.name}"
-                is_ours = re.fullmatch(REPLAY, f"checkpoints/{name.removesuffix(PARTIAL_SUFFIX)}")
-                if is_ours and name not in needed and path != manifest:
-                    path.unlink()
-                    removed = True
-            if removed and save.name != "replay":
-                with suppress(OSError):  # It is not empty yet.
-                    save.rmdir()
+        names = self._directory.contents().matching(rf"({REPLAY})(\.partial)?")
+        paths = (self._directory.path / name for name in names)
+        return [path for path in paths if self._name(path) not in needed]
+
+    def _name(self, path: Path) -> str:
+        return f"{path.parent.name}/{path.name}"
+
+
+def _count_from(number: int, segments: list[Segment]) -> int:
+    return sum(min(each.rows, max(0, each.end - number)) for each in segments)
 
 
 def _extend(segments: list[Segment], piece: Segment) -> None:
-    """Appends rows, to the last segment if they follow it in its chunk."""
+    """Appends transitions, to the last segment if they follow it in its chunk."""
     last = segments[-1] if segments else None
     if last and (last.file, last.start + last.rows) == (piece.file, piece.start):
         segments[-1] = last._replace(rows=last.rows + piece.rows)

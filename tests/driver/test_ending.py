@@ -95,7 +95,7 @@ def test_a_stalled_mirror_does_not_hold_the_end(play, caplog, requests, limit_s)
 
 
 def test_failed_uploads_are_warned_of_and_counted(play, caplog, monkeypatch):
-    def upload(self):
+    def upload(*_):
         raise MirrorError("no such bucket")
 
     monkeypatch.setattr(FakeMirror, "upload", upload)

@@ -7,6 +7,7 @@ from torch import nn
 
 from repertory.learner.networks.users import check_user_networks
 from repertory.protos.support.errors import InputError
+from repertory.store import migrate
 from tests.learner.support import make_learner, settings_for, spec_for, trained
 from tests.networks import Policy
 
@@ -64,7 +65,8 @@ def test_frozen_weights_and_eval_modes_are_kept_under_weight_decay():
 def test_moments_of_format_1_lose_their_frozen_elements():
     learner = trained("sac", 1, graphs=False, **named("Pretrained"))
     state, key = learner.state(), "policy.optimizer.exp_avg"
-    learner.restore(state | {key: np.concatenate([np.ones(30 + 10, "f"), 2 * state[key]])})
+    stored = state | {key: np.concatenate([np.ones(30 + 10, "f"), 2 * state[key]])}
+    learner.restore(migrate.learner_state(stored, learner.trained_elements()))
     np.testing.assert_array_equal(learner.state()[key], 2 * state[key])
 
 

@@ -36,7 +36,7 @@ class DriverKilled(BaseException):
 class FakeMirror:
     activity = uploads = 0
 
-    def upload(self):
+    def upload(self, *_):
         self.uploads += 1
 
 

@@ -10,7 +10,9 @@ import pytest
 from benchmarks.made_up import HALF_CHEETAH
 from repertory.replay_server.client.links import LocalLink
 from repertory.replay_server.shard import Shard
+from repertory.store.archive import write_archive
 from repertory.store.checkpoints import Checkpoint, Totals, save_checkpoint
+from repertory.store.contents import MIRRORED, REPLAY_MANIFEST_COPY, matching
 from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.mirror import Mirror
 from repertory.store.opening import open_run
@@ -35,6 +37,18 @@ def put(folder, name, data=b"the user's"):
     (folder / name).write_bytes(data)
 
 
+def edit(path, old, new):
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+def flip(path):
+    """Damages a byte near the end, and leaves the size."""
+    data = bytearray(path.read_bytes())
+    data[-3] ^= 1
+    path.write_bytes(data)
+
+
 def new_link(capacity=1000, alpha=None):
     return LocalLink(Shard(capacity, alpha, np.random.default_rng(0)))
 
@@ -48,7 +62,7 @@ def advance(directory, env_steps):
     write_atomically(directory.config, b"env: {id: Pendulum-v1}\nrun: {seed: %d}\n" % env_steps)
     checkpoint = Checkpoint(HALF_CHEETAH, Totals(env_steps=env_steps), {"weight": np.zeros(2)})
     save_checkpoint(directory.checkpoints, checkpoint, keep=2)
-    write_atomically(directory.policy, b"policy at %d" % env_steps)
+    write_archive(directory.policy, "policy", {"updates": 0, "at": env_steps}, {})
     summary = {"status": "running", "env_steps": env_steps, "actors": 2}
     write_atomically(directory.summary, json.dumps(summary).encode())
     with directory.journal.open("a") as journal:
@@ -57,12 +71,37 @@ def advance(directory, env_steps):
     SavedReplay(directory.checkpoints, 1).save({0: link}, never)
 
 
+def upload(directory, mirror):
+    mirror.upload(directory.config.read_bytes(), checkpoints_kept=2)
+
+
 @contextmanager
 def opened(path, uri=None, resume=True):
     directory = RunDirectory(path)
     mirror = Mirror(str(uri), directory) if uri else None
     with open_run(directory, mirror, resume):
         yield directory, mirror
+
+
+def state(path):
+    """The files that make up the run, whichever directory holds it."""
+    own = "repertory-run.json", REPLAY_MANIFEST_COPY
+    found = snapshot(path)
+    return {name: found[name] for name in matching(MIRRORED, found) if name not in own}
+
+
+def train(path, uri, *stages, uploads=True):
+    with opened(path, uri) as (directory, mirror):
+        for env_steps in stages:
+            advance(directory, env_steps)
+        if uploads:
+            upload(directory, mirror)
+    return state(path)
+
+
+def fetched(path, uri):
+    shutil.rmtree(path, ignore_errors=True)
+    return train(path, uri, uploads=False)
 
 
 @contextmanager

@@ -45,7 +45,9 @@ def test_other_files_are_told_apart(tmp_path):
     archive.write_archive(path, "policy", {"env": 3}, {"weight": np.zeros(1)})
     with pytest.raises(InputError, match="damaged"):
         load_policy(path)
-    archive.write_archive(path, "policy", {}, {"weight": np.zeros(1)}, version=3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(archive.FORMATS, "policy", 3)
+        archive.write_archive(path, "policy", {}, {"weight": np.zeros(1)})
     with pytest.raises(InputError, match="format 3: it needs a newer Repertory"):
         load_policy(path)
 

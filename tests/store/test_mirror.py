@@ -1,21 +1,39 @@
 import itertools
-import re
+import json
 import shutil
 
 import fsspec
+import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from repertory import InputError, load_config
-from repertory.store.contents import MIRRORED
+from repertory.store.archive import write_archive
+from repertory.store.contents import SYNCED
 from repertory.store.mirror import MirrorError
-from tests.store.support import RELEASED, advance, opened, put, snapshot, states_after_a_kill
+from repertory.store.saved_replay import SavedReplay
+from tests.replay.support import numbered
+from tests.store.support import (
+    RELEASED,
+    advance,
+    fetched,
+    insert,
+    never,
+    new_link,
+    opened,
+    put,
+    snapshot,
+    state,
+    states_after_a_kill,
+    train,
+    upload,
+)
 
 URI = "bucket://runs/one"
 
 
 class Bucket(MemoryFileSystem):
-    """An object store: it cannot append, and moves by copying. `hook` hears each operation."""
+    """An object store: it cannot append. `hook` hears each operation."""
 
     protocol, cachable = "bucket", False
 
@@ -30,10 +48,6 @@ class Bucket(MemoryFileSystem):
         if mode == "wb":
             Bucket.written.append(file)
         return file
-
-    def cp_file(self, source, target, **options):
-        Bucket.hook("copy", target)
-        super().cp_file(source, target, **options)
 
     def rm_file(self, path):
         Bucket.hook("remove", path)
@@ -70,45 +84,34 @@ def in_bucket():
     return {name: file.getvalue() for name, file in Bucket.store.items()}
 
 
-def state(path):
-    return {name: data for name, data in snapshot(path).items() if re.fullmatch(MIRRORED, name)}
-
-
-def train(path, uri, *stages, upload=True):
-    with opened(path, uri) as (directory, mirror):
-        for env_steps in stages:
-            advance(directory, env_steps)
-        if upload:
-            mirror.upload()
-    return state(path)
-
-
-def fetched(path, uri):
-    shutil.rmtree(path, ignore_errors=True)
-    return train(path, uri, upload=False)
+def save_replay(path, *starts):
+    """One save, with a chunk of its own, for each start."""
+    saved, link = SavedReplay(path / "checkpoints", 1), new_link()
+    for start in starts:
+        insert(link, numbered(start, 5))
+        saved.save({0: link}, never)
 
 
 def test_the_newer_state_wins_in_either_direction(tmp_path, uri):
     a, b = tmp_path / "a", tmp_path / "b"
     train(a, uri, 10)
-    train(a, uri, 11, 12, 13, upload=False)  # Its checkpoints get the higher numbers.
+    train(a, uri, 11, 12, 13, uploads=False)  # Its checkpoints get the higher numbers.
     newer = train(b, uri, 20)
     assert train(a, uri) == newer
-    newest = train(a, uri, 30, upload=False)
+    newest = train(a, uri, 30, uploads=False)
     assert train(a, uri) == newest == train(b, uri)
 
 
 def test_a_later_save_of_replay_alone_makes_a_state_newer(tmp_path, uri):
     train(tmp_path / "a", uri, 10)
     older = train(tmp_path / "b", uri)
-    manifest = tmp_path / "a" / "checkpoints" / "replay" / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"number":1', '"number":2'))
+    save_replay(tmp_path / "a", 50)
     assert older != train(tmp_path / "a", uri) == train(tmp_path / "b", uri)
 
 
 def test_another_runs_mirror_is_refused_and_both_stay_as_they_were(tmp_path, uri):
     train(tmp_path / "a", uri, 10)
-    train(tmp_path / "other", None, 5, upload=False)
+    train(tmp_path / "other", None, 5, uploads=False)
     before = snapshot(tmp_path), in_bucket()
     with pytest.raises(InputError, match="holds another run"):
         train(tmp_path / "other", uri)
@@ -118,20 +121,22 @@ def test_another_runs_mirror_is_refused_and_both_stay_as_they_were(tmp_path, uri
 
 
 def test_a_start_that_was_killed_before_any_checkpoint_gives_way_to_the_mirror(tmp_path, uri):
-    train(tmp_path / "a", uri, upload=False)
+    train(tmp_path / "a", uri, uploads=False)
     assert train(tmp_path / "b", uri, 10) == train(tmp_path / "a", uri)
 
 
-@pytest.mark.parametrize(("shares_a_past", "cause"), [(True, "a newer state"), (False, "another")])
+@pytest.mark.parametrize(
+    ("shares_a_past", "cause"), [(True, "a newer state"), (False, "another run")]
+)
 def test_an_upload_spares_a_mirror_that_has_moved_on(tmp_path, uri, shares_a_past, cause):
     with opened(tmp_path / "a", uri) as (directory, mirror):
         advance(directory, 10)
         if shares_a_past:
-            mirror.upload()
+            upload(directory, mirror)
         theirs = train(tmp_path / "b", uri, 20)
         advance(directory, 15 if shares_a_past else 25)
-        with pytest.raises(MirrorError, match=f"now holds {cause}"):
-            mirror.upload()
+        with pytest.raises(MirrorError, match=f"holds {cause}"):
+            upload(directory, mirror)
     assert fetched(tmp_path / "c", uri) == theirs
 
 
@@ -147,32 +152,33 @@ def test_an_upload_that_is_overtaken_does_not_commit(tmp_path):
         advance(directory, 15)
         Bucket.hook = overtake
         with pytest.raises(MirrorError, match="changed by others"):
-            mirror.upload()
+            upload(directory, mirror)
     assert fetched(tmp_path / "c", URI) == state(tmp_path / "b")
 
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_an_upload_that_is_cut_at_any_instant_leaves_a_whole_state(tmp_path, is_first):
     old = {} if is_first else train(tmp_path / "a", URI, 10, 11)
-    start, found = in_bucket(), []
-    new = train(tmp_path / "a", URI, 12, upload=False)
+    start, found, synced = in_bucket(), [], snapshot(tmp_path).get(f"a/{SYNCED}", b"")
+    new = train(tmp_path / "a", URI, 12, uploads=False)
     for count in itertools.count():
         Bucket.store = {}
         Bucket().pipe(start)
-        with opened(tmp_path / "a", URI) as (_, mirror):
+        put(tmp_path / "a", SYNCED, synced)
+        with opened(tmp_path / "a", URI) as (directory, mirror):
             fail_after(count)
             try:
-                mirror.upload()
+                upload(directory, mirror)
                 break
             except MirrorError:
                 recover()
-        now = fetched(tmp_path / "b", URI)
-        found.append({} if list(now) == ["repertory-run.json"] else now)
+        found.append(fetched(tmp_path / "b", URI))
         train(tmp_path / "a", URI)  # The next upload makes up for it, and leaves nothing over.
-        assert {n.removeprefix("/runs/one/") for n in Bucket.store} == {
-            *new,
-            "repertory-mirror.json",
-        }
+        listed = json.loads(in_bucket()["/runs/one/repertory-mirror.json"])["files"]
+        keys = {key for entry in listed.values() for key, _ in entry["pieces"]}
+        needed = {*keys, *listed, "repertory-mirror.json"}
+        assert {name.removeprefix("/runs/one/") for name in Bucket.store} == needed
+        assert fetched(tmp_path / "b", URI) == new
     assert old in found and new in found and all(each in (old, new) for each in found)
 
 
@@ -184,7 +190,7 @@ def test_a_fetch_that_fails_at_any_read_changes_nothing(tmp_path):
         for count in itertools.count():
             fail_after(count, only="read")
             try:
-                assert train(run, URI, upload=False) == new
+                assert train(run, URI, uploads=False) == new
                 break
             except InputError as error:
                 assert "the network is down" in str(error) and snapshot(tmp_path) == before
@@ -194,8 +200,8 @@ def test_a_fetch_that_fails_at_any_read_changes_nothing(tmp_path):
 def test_a_fetch_that_is_killed_at_any_instant_leaves_a_whole_state(tmp_path):
     old, new = train(tmp_path / "a", URI, 10), train(tmp_path / "b", URI, 20, 21)
     with states_after_a_kill(tmp_path / "a", tmp_path / "states") as states:
-        train(tmp_path / "a", URI, upload=False)
-    found = [train(each, None, upload=False) for each in states]
+        train(tmp_path / "a", URI, uploads=False)
+    found = [train(each, None, uploads=False) for each in states]
     assert old in found and new in found and all(each in (old, new) for each in found)
 
 
@@ -203,17 +209,14 @@ def test_a_save_that_prunes_files_during_an_upload_is_uploaded_whole(tmp_path):
     def save_again(operation, path):
         if "rows-" in path:
             recover()
-            advance(directory, 20)
+            save_replay(directory.path, 300)
 
     with opened(tmp_path / "a", URI) as (directory, mirror):
         advance(directory, 10)
-        manifest = directory.checkpoints / "replay" / "manifest.json"
-        (chunk,) = manifest.parent.glob("rows-*")
-        second = shutil.copy(chunk, chunk.with_name(f"rows-{'f' * 16}.safetensors"))
-        extra = f'"segments":[["replay/{second.name}",0,5,null,0,0],'
-        manifest.write_text(manifest.read_text().replace('"segments":[', extra))
+        save_replay(directory.path, 100, 200)
+        second = max(directory.checkpoints.glob("replay/rows-*"))
         Bucket.hook = save_again
-        mirror.upload()
+        upload(directory, mirror)
     assert not second.exists() and fetched(tmp_path / "b", URI) == state(tmp_path / "a")
 
 
@@ -228,17 +231,17 @@ def test_a_mirror_that_takes_no_files_is_refused_at_the_start_and_raises_later(t
         advance(directory, 10)
         fail_after(0, error, only="write")
         with pytest.raises(MirrorError, match=str(error)):
-            mirror.upload()
+            upload(directory, mirror)
 
 
 def test_a_users_file_in_the_way_of_an_upload_is_named_and_kept(tmp_path):
     with opened(tmp_path / "a", tmp_path / "mirror") as (directory, mirror):
         advance(directory, 10)
-        mirror.upload()
+        upload(directory, mirror)
         put(tmp_path / "mirror", name := "checkpoints/00000002.safetensors")
         advance(directory, 20)
         with pytest.raises(MirrorError, match=name):
-            mirror.upload()
+            upload(directory, mirror)
     assert (tmp_path / "mirror" / name).read_bytes() == b"the user's"
 
 
@@ -248,7 +251,7 @@ def test_only_new_files_and_the_new_ends_of_logs_are_sent(tmp_path):
         logs = directory.journal, directory.changes, directory.path / "events.out.tfevents.1.host"
         for log in logs:
             log.write_bytes(b"a long record\n" * 100_000)
-        put(directory.path, directory.earlier_best(10).name, bytes(200_000))
+        write_archive(directory.earlier_best(10), "policy", {}, {"weight": np.zeros(25_000)})
     train(tmp_path / "a", URI)
     Bucket.written.clear()
     for number in range(30):  # Each is another invocation.
@@ -257,7 +260,7 @@ def test_only_new_files_and_the_new_ends_of_logs_are_sent(tmp_path):
                 file.write(b"record %05d\n" % number * 2000)
         expected = train(tmp_path / "a", URI)
     assert sum(len(file.getvalue()) for file in Bucket.written) < 4 * (30 * 3 * 26_000)
-    assert len(Bucket.store) < len(expected) + 3 * 6
+    assert len(Bucket.store) < 2 * len(expected) + 3 * 6
     assert fetched(tmp_path / "b", URI) == expected
 
 
@@ -275,7 +278,7 @@ def test_a_log_that_took_another_course_is_sent_anew(tmp_path, uri):
     train(tmp_path / "a", uri, 10)
     put(tmp_path / "a", "metrics.jsonl", b"a long record\n" * 100_000)
     train(tmp_path / "a", uri)
-    train(tmp_path / "b", uri, 30, 31, upload=False)
+    train(tmp_path / "b", uri, 30, 31, uploads=False)
     train(tmp_path / "a", uri, 20)
     assert train(tmp_path / "b", uri) == fetched(tmp_path / "c", uri)
 
@@ -283,7 +286,7 @@ def test_a_log_that_took_another_course_is_sent_anew(tmp_path, uri):
 def test_parsing_a_config_reads_the_newest_and_writes_nothing(tmp_path, uri):
     train(tmp_path / "a", uri, 10)
     train(tmp_path / "b", uri, 20)
-    train(tmp_path / "c", uri, 30, upload=False)
+    train(tmp_path / "c", uri, 30, uploads=False)
     before = snapshot(tmp_path), in_bucket()
     for node, seed in ("a", 20), ("b", 20), ("c", 30), ("new", 20):
         run = {"dir": tmp_path / node, "resume": True}
@@ -305,5 +308,5 @@ def test_a_mirror_of_the_release_belongs_to_its_run_and_to_no_other(tmp_path):
 def test_an_index_that_names_a_path_outside_the_run_is_refused(tmp_path):
     index = b'{"revision": "1", "files": {"../elsewhere": {"first_bytes": 0}}}'
     put(tmp_path / "mirror", "repertory-mirror.json", index)
-    with pytest.raises(InputError, match=r"cannot read checkpoint\.mirror"):
+    with pytest.raises(InputError, match=r"repertory-mirror\.json that no run wrote"):
         train(tmp_path / "run", tmp_path / "mirror")

@@ -8,7 +8,15 @@ import pytest
 from repertory import InputError, load_config
 from repertory.store.directory import RunDirectory, write_atomically, write_output
 from repertory.store.opening import open_run
-from tests.store.support import RELEASED, advance, opened, put, snapshot, states_after_a_kill
+from tests.store.support import (
+    RELEASED,
+    advance,
+    opened,
+    put,
+    snapshot,
+    states_after_a_kill,
+    upload,
+)
 from tests.system.support import ROOT
 
 CLASHES = [
@@ -50,7 +58,7 @@ def test_users_other_files_are_neither_pruned_nor_mirrored(tmp_path):
     theirs = ["model.pt", "7.safetensors", "20240101.safetensors", "replay/notes.txt"]
     with opened(run, store, resume=False) as (directory, mirror):
         advance(directory, 1)
-        mirror.upload()
+        upload(directory, mirror)
         for name in theirs:
             put(directory.checkpoints, name)
             put(store / "checkpoints", name, b"only here")
@@ -58,7 +66,7 @@ def test_users_other_files_are_neither_pruned_nor_mirrored(tmp_path):
         shutil.copy(directory.checkpoints / "00000001.safetensors", kept)
         for env_steps in range(2, 6):
             advance(directory, env_steps)
-            mirror.upload()
+            upload(directory, mirror)
     assert kept.exists() and len(directory.contents().checkpoints()) == 2
     assert {(directory.checkpoints / name).read_bytes() for name in theirs} == {b"the user's"}
     assert {(store / "checkpoints" / name).read_bytes() for name in theirs} == {b"only here"}
@@ -121,10 +129,10 @@ def test_withdrawing_leaves_everything_as_it_was(tmp_path, earlier):
     elif earlier == "the release's":
         shutil.copytree(RELEASED / "td3", directory.path, ignore=shutil.ignore_patterns("lock"))
     before = snapshot(tmp_path)
-    with open_run(directory, None, resume=True) as run:
+    with open_run(directory, None, resume=True) as withdraw:
         directory.write_credentials("new", b"new")
         write_atomically(directory.summary, b"{}")
-        run.withdraw()
+        withdraw()
     assert snapshot(tmp_path) == before
     assert earlier != "ours" or directory.token.stat().st_mode & 0o777 == 0o600
 

@@ -11,8 +11,7 @@ import pytest
 import repertory
 from benchmarks.runs import COMMAND, LiveRun
 from repertory.protos.data import concatenate
-from repertory.store.replay_chunks import read_batches
-from repertory.store.replay_manifest import read_manifest
+from repertory.store.replay_files import read_batches, read_manifest
 
 ROOT = Path(__file__).parents[2]
 # So that `tests.envs` can be imported from any directory.
