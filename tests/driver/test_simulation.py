@@ -7,12 +7,16 @@ import sys
 import pytest
 
 from repertory.backends.base import Backend
+from repertory.backends.remote.roster import Roster
 from repertory.driver import checkpointer, supervisor
-from repertory.driver.controllers import actors
+from repertory.driver.controllers import actors, outside
 from repertory.roles import actor, evaluator, learner, shard
+from repertory.store import mirror, opening
+from repertory.store import mirror as mirror_upload
+from repertory.store.directory import RunDirectory
 from tests.simulation import roles
 from tests.simulation.backend import FakeBackend
-from tests.simulation.scenarios import Env, nodes
+from tests.simulation.scenarios import Env, draw, nodes
 from tests.simulation.schedules import play_seed
 
 SEEDS = 200
@@ -86,6 +90,62 @@ def test_a_fault_of_the_first_release_is_caught_with_its_seed(monkeypatch, put_b
     with pytest.raises(AssertionError, match=rf"{invariant}.* --seed \d+"):
         for seed in range(SEEDS):
             play_seed(seed)
+
+
+def missing_checkpoints_mean_a_new_run(patch):
+    patch(opening, "_require_state", lambda _: None)
+    patch(checkpointer, "clear_the_way", lambda _: None)
+
+
+def what_would_be_set_aside_is_deleted(patch):
+    def delete(self, paths, *_):
+        for path in paths:
+            path.unlink(missing_ok=True)
+
+    patch(RunDirectory, "set_aside", delete)
+
+
+def the_mirror_loses_what_the_directory_has_lost(patch):
+    patch(mirror_upload, "_staying", lambda *_: [])
+
+
+def a_copy_is_a_continuation(patch):
+    patch(mirror.Mirror, "_fork", lambda *_: None)
+
+
+def a_repeated_batch_is_taken_again(patch):
+    exchange = Roster.exchange
+
+    def forget_and_exchange(self, member, request):
+        if request.batches:
+            member.sequence = request.batches[0].sequence - 1
+        return exchange(self, member, request)
+
+    patch(Roster, "exchange", forget_and_exchange)
+
+
+def only_one_of_several_deliveries_is_stored(patch):
+    patch(outside, "concatenate", lambda parts: parts[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("put_back", "invariant", "fault"),
+    [
+        (missing_checkpoints_mean_a_new_run, "what was sound is still there", "harm_file"),
+        (what_would_be_set_aside_is_deleted, "what was sound is still there", "harm_file"),
+        (the_mirror_loses_what_the_directory_has_lost, "what was sound is still", "harm_file"),
+        (a_copy_is_a_continuation, "(a fork is not taken|what was sound)", "copy_run"),
+        (a_repeated_batch_is_taken_again, "no outside transition is stored twice", "join_outside"),
+        (only_one_of_several_deliveries_is_stored, "no outside transition is lost", "join_outside"),
+    ],
+)
+def test_a_loss_of_data_is_caught_with_its_seed(monkeypatch, put_back, invariant, fault):
+    put_back(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=rf"{invariant}.* --seed \d+"):
+        for seed in range(1000):
+            if any(each.kind == fault for scenario in draw(seed) for each in scenario.faults):
+                play_seed(seed)
 
 
 def parameters(function):

@@ -4,6 +4,7 @@ import argparse
 import logging
 import re
 import sys
+import time
 from collections import Counter
 
 from tests.simulation.schedules import play_seed
@@ -24,15 +25,19 @@ def main():
     for seed in range(args.first, args.first + args.seeds):
         try:
             for world in play_seed(seed):
-                status = world.statuses[-1] if not world.is_driver_dead else None
-                words = status and f"{status.status}: {status.reason}"
-                endings[re.sub(r"[\d,.]*\d", "N", words or "the driver was killed")[:48]] += 1
+                if world.refusal:
+                    words = "refused: " + re.sub(r"\S*/\S*", "PATH", str(world.refusal))
+                else:
+                    status = world.statuses[-1] if not world.is_driver_dead else None
+                    words = status and f"{status.status}: {status.reason}"
+                endings[re.sub(r"[\d,.]*\d", "N", words or "the driver was killed")[:64]] += 1
         except AssertionError as error:
             broken += 1
             print(error, flush=True)
     for ending, count in endings.most_common():
         print(f"{count:6} {ending}")
     print(f"{broken} of {args.seeds} schedules broke an invariant")
+    print(f"{time.process_time() / args.seeds:.3f} CPU seconds for each")
     sys.exit(bool(broken))
 
 

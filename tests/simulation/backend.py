@@ -117,7 +117,7 @@ class Link:
     def close(self):
         self.is_closed = True
 
-    def _call(self, method, *args):
+    def _call(self, method, *args, origin=None):
         world, future = self._world, Future()
         server = world.servers[self.address]
 
@@ -125,6 +125,11 @@ class Link:
             self.last_error = world.error_between("driver", self.address)
             if self.last_error or self.is_closed:
                 future.set_exception(ShardUnavailableError(self.last_error or "closed"))
+            elif method == "insert" and not world.clock.is_in_job:
+                before = server.shard.stats().inserted
+                future.set_result(stats := LocalLink(server.shard).insert(*args).result())
+                if stats.inserted > before:
+                    world.checks.on_outside_rows(args[2])
             else:
                 future.set_result(getattr(LocalLink(server.shard), method)(*args).result())
 

@@ -81,4 +81,4 @@ class SimulatedJobs:
             self._error = self._error or error
         finally:
             self._clock.is_in_job = False
-        self._begin_next()
+            self._begin_next()

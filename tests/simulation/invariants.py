@@ -3,6 +3,7 @@ makes, the statuses that it publishes and the files that it writes."""
 
 import re
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -47,13 +48,53 @@ class Invariants:
         self._signalled_at = None
         self._most_actors = 0
         self._last = None
+        # The numbers of the outside actors' transitions that shards have taken, in any invocation.
+        self._outside_rows = world.earlier.checks._outside_rows if world.earlier else set()
         world.clock.around_job = self._around_job
 
     @property
     def _now(self):
         return self._world.awake_s
 
+    @property
+    def _is_harmed(self):
+        return "harm_file" in self._world.struck
+
+    def on_refusal(self, error, is_unchanged):
+        world, auditor = self._world, self._world.auditor
+        is_fork = "the two have forked" in str(error) and world.common_past is not None
+        is_due = auditor and (auditor.is_harmed or is_fork or "another run" in str(error))
+        require(is_due, "a command is refused only for a cause", error)
+        auditor.audit()
+        # What a fetch has brought into a run's directory stays.
+        require(is_unchanged or (world.mirror and not is_fork), "a refusal changes nothing")
+
+    def on_outside_rows(self, rows):
+        numbers = rows["obs.vector"][:, 0].astype(int).tolist()
+        require(self._outside_rows.isdisjoint(numbers), "no outside transition is stored twice")
+        self._outside_rows.update(numbers)
+
+    def _count_deliveries(self, take, max_bytes):
+        deliveries = take(max_bytes)
+        if env_steps := sum(delivery.report.env_steps for _, delivery in deliveries):
+            self.env_steps += env_steps
+            self._explained_at = self._now
+        return deliveries
+
+    def _check_no_fork_is_resumed(self):
+        world, auditor = self._world, self._world.auditor
+        resumed = auditor.begin(world.directory)
+        # Harm to an identity file can hide that a directory is a copy.
+        if resumed and world.common_past and not auditor.is_harmed:
+            sides = {auditor.writers[resumed], world.scenario.place}
+            is_own = resumed in world.common_past or sides != {"run", "copy"}
+            require(is_own, "a fork is not taken for a continuation")
+
     def at_start(self):
+        roster = self._world.run.roster
+        roster.take = partial(self._count_deliveries, roster.take)
+        if self._world.auditor:
+            self._check_no_fork_is_resumed()
         checkpoint = latest_checkpoint(self._world.directory.checkpoints)
         self.start = checkpoint.totals if checkpoint else Totals()
         self._saved = self.saved_rows()
@@ -109,6 +150,7 @@ class Invariants:
         if budget := self._config.run.env_step_budget:
             # An order is rounded up to whole steps of the actor's batch.
             overrun = 2 * self._most_actors * self._config.actors.envs
+            overrun += self._outside_allowances()
             limit = max(budget + overrun, self.start.env_steps)
             require(now.env_steps <= limit, "the budget holds", now.env_steps)
 
@@ -121,9 +163,14 @@ class Invariants:
         if self._has_kept_its_rows():
             turn = config.learner.publish_every_s / self._world.scenario.update_s + 1
             in_flight = 2 * (256 + config.actors.envs) * self._most_actors
+            in_flight += self._outside_allowances()
             earned = (samples + LEAD_TURNS * turn * batch) / band[0]
             limit = config.replay.warmup_rows + in_flight + earned
             require(self.env_steps <= limit, "pacing holds the actors", self.env_steps, limit)
+
+    def _outside_allowances(self):
+        """That of an actor which has been silent stays valid, and is given to others too."""
+        return sum(dialer.most_allowed for dialer in self._world.dialers)
 
     def _has_kept_its_rows(self):
         """Where rows are lost or out of sight, actors make up for them, beyond the ratio."""
@@ -157,10 +204,14 @@ class Invariants:
         finally:
             if name == "replay":
                 self._check_replay_save()
+            if auditor := self._world.auditor:
+                stats = (server.shard.stats() for server in self._world.servers.values())
+                auditor.has_overwritten_rows |= any(each.size == each.capacity for each in stats)
+                auditor.audit()
 
     def _check_replay_save(self):
         saved = self.saved_rows()
-        for index, rows in enumerate(saved):
+        for index, rows in enumerate(() if self._is_harmed else saved):
             servers = (w for w in self._world.servers.values() if w.index == index)
             is_whole = rows == self._saved[index] or any(rows == rows_of(w.shard) for w in servers)
             require(is_whole, "a replay save is complete or absent", index)
@@ -171,6 +222,13 @@ class Invariants:
 
     def at_end(self):
         world = self._world
+        if world.auditor:
+            world.auditor.audit()
+        if self._is_harmed:
+            if not world.is_driver_dead:
+                self._check_nothing_is_left()
+                self._check_ending(world.statuses[-1])
+            return
         checkpoint = latest_checkpoint(world.directory.checkpoints)  # It raises if damaged.
         totals = checkpoint.totals if checkpoint else Totals()
         require(totals.env_steps >= self.start.env_steps, "a checkpoint never goes back")
@@ -179,11 +237,20 @@ class Invariants:
             return
         self._check_nothing_is_left()
         self._check_ending(world.statuses[-1])
+        self._check_outside_rows()
         if self._signalled_at:
             took_s = self._now - self._signalled_at
             require(took_s < EXIT_AFTER_SIGNAL_S, "a signal ends the run in seconds", took_s)
         if world.run.has_begun and "fill_disk" not in world.struck:
             self._check_last_saves(checkpoint, world.statuses[-1])
+
+    def _check_outside_rows(self):
+        """What the run has confirmed reaches replay, unless replay or the run was in trouble."""
+        world = self._world
+        if world.dialers and self._has_kept_its_rows() and not (world.error or self._signalled_at):
+            confirmed = {number for dialer in world.dialers for number in dialer.confirmed}
+            lost = confirmed - self._outside_rows
+            require(not lost, "no outside transition is lost", len(lost))
 
     def _check_nothing_is_left(self):
         backend = self._world.backend
@@ -208,6 +275,8 @@ class Invariants:
             is_due = bool({"lose_node", "signal_all"} & struck) or self._lacks_a_node()
         elif re.search("could not store|made no update", reason):
             is_due = "cut_off" in struck and "shard " in reason
+        elif isinstance(world.error, FileNotFoundError):
+            is_due = self._is_harmed  # A folder went while a file was being written into it.
         else:
             is_due = "No space left" in reason and "fill_disk" in struck
         require(is_due, "a run fails only for a cause that it names", reason)

@@ -22,6 +22,11 @@ MAX_HELD_ROWS = 400
 _BLANK = blank_rows(SPEC, 2**16)
 
 
+def numbered_rows(numbers):
+    rows = {name: column[: len(numbers)] for name, column in _BLANK.items()}
+    return rows | {"obs.vector": np.array(numbers, np.float32)[:, None]}
+
+
 class HangError(Exception):
     """The call never returns."""
 
@@ -88,10 +93,8 @@ class ActorRole(Role):
         cut_off = self._unreachable(self._shards)
         if self._held and (open_to := [a for a in self._shards.values() if a not in cut_off]):
             self._turns += 1
-            rows = {name: column[: len(self._held)] for name, column in _BLANK.items()}
-            rows["obs.vector"] = np.array(self._held, np.float32)[:, None]
             shard = self.worker.world.servers[open_to[self._turns % len(open_to)]].shard
-            shard.insert(str(self.worker.number), self._turns, rows)
+            shard.insert(str(self.worker.number), self._turns, numbered_rows(self._held))
             self._held = []
 
 

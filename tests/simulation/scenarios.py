@@ -55,6 +55,9 @@ class Scenario:
     job_call_deaths: float = 0.0
     on_evaluation: object = None
     seed: int = 0
+    # For schedules with real storage: the directory, and whether it has the real mirror.
+    place: str | None = None
+    has_mirror: bool = False
 
     def config(self, run_dir):
         settings = {name: BASE.get(name, {}) | own for name, own in self.settings.items()}
@@ -70,10 +73,55 @@ def nodes(*cpus, **head):
 
 
 def draw(seed):
-    """One or two invocations of one run."""
+    """One or more invocations of one run."""
     rng = random.Random(seed)
-    first = _draw_invocation(rng, env_steps_before=0)
-    return [first, _draw_invocation(rng, 1500)] if rng.random() < 0.25 else [first]
+    if (kind := rng.random()) < 0.35:
+        return _draw_harm_to_storage(rng)
+    scenarios = [_draw_invocation(rng, env_steps_before=0)]
+    if rng.random() < (0.5 if kind < 0.55 else 0.25):
+        scenarios.append(_draw_invocation(rng, 1500))
+    for scenario in scenarios if kind < 0.55 else ():
+        scenario.faults = sorted(scenario.faults + _draw_outside_actors(rng))
+    return scenarios
+
+
+def _draw_outside_actors(rng):
+    faults = [
+        Fault(rng.uniform(0, 3), "join_outside", (rng.choice([0, 0.1, 0.3]),))
+        for _ in range(rng.randint(1, 2))
+    ]
+    further = ("stall_outside", (rng.choice([1, 7]),)), ("leave_outside", ()), ("kill_driver", ())
+    return faults + [Fault(rng.uniform(1, 8), *each) for each in further if rng.random() < 0.3]
+
+
+def _draw_harm_to_storage(rng):
+    """Short invocations, in the first directory, on another node, or in a copy."""
+    has_mirror, scenarios, places = rng.random() < 0.7, [], ["run"]
+    places += ["node"] * has_mirror
+    forks, harms = has_mirror and rng.random() < 0.4, rng.choice([[0], *[[0, 1, 1, 2, 3]] * 3])
+    for _ in range(rng.randint(2 + forks, 4)):
+        place, faults = rng.choice(places) if scenarios else "run", []
+        for _ in range(rng.choice(harms)):
+            side = rng.choice(["directory", "mirror"][: 1 + has_mirror])
+            how = rng.choice(["delete it", "delete its folder", "flip a bit", "cut it short"])
+            when = rng.choice(["at once", "amid writes", "after the end"])
+            faults.append(Fault(rng.uniform(0, 3), "harm_file", (side, how, when)))
+        others = {"kill": ("shard",), "kill_amid_writes": (), "stall_mirror": ()}
+        faults += [Fault(rng.uniform(1, 3), *each) for each in others.items() if rng.random() < 0.2]
+        if forks and not scenarios:
+            faults.append(Fault(rng.uniform(1, 3), "copy_run"))
+            places += ["copy", "copy", "run"]
+        settings = {
+            "run": {"time_limit_s": rng.uniform(0.5, 2.5)},
+            "actors": {"count": 1},
+            "replay": {"shards": rng.randint(1, 2), "warmup_rows": 50, "capacity": 6000},
+            "eval": {"every_env_steps": 200},
+            "checkpoint": {"every_s": 1, "replay_every_s": 1, "keep": 2, "policies": 2},
+        }
+        settings["replay"]["prioritized"] = rng.random() < 0.2
+        own = {"seed": rng.getrandbits(32), "place": place, "has_mirror": has_mirror}
+        scenarios.append(Scenario(settings, sorted(faults), evaluation_s=0.2, **own))
+    return scenarios
 
 
 def _draw_invocation(rng, env_steps_before):

@@ -1,6 +1,7 @@
 """Plays the fault schedule that a seed stands for."""
 
 import logging
+import os
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,13 @@ from tests.simulation.invariants import Violation
 from tests.simulation.scenarios import draw
 from tests.simulation.world import World
 
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+
 
 def play_seed(seed, verbose=False):
     """Returns the world of each invocation. A failure says how to play it again."""
     worlds = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder:
         for scenario in draw(seed):
             worlds.append(world := World(scenario, Path(folder), worlds[-1] if worlds else None))
             try:
@@ -21,10 +24,15 @@ def play_seed(seed, verbose=False):
                     world.play()
             except (Violation, Exception) as error:
                 raise AssertionError(
-                    f"at {world.clock.time:.2f} s: {error!r}. "
+                    f"at {world.clock.time:.2f} s: {_first(error)!r}. "
                     f"To replay it: python -m tests.simulation --seed {seed}"
                 ) from error
     return worlds
+
+
+def _first(error):
+    """A violation ends the run, and that ending may break other invariants."""
+    return _first(error.__context__) if isinstance(error.__context__, Violation) else error
 
 
 @contextmanager

@@ -4,9 +4,11 @@ import errno
 import math
 import os
 import random
+import shutil
 import signal
 from contextlib import ExitStack, suppress
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from repertory.backends.base import Node, Resources
@@ -22,11 +24,16 @@ from repertory.driver.signals import SignalWatch
 from repertory.monitor.monitor import Monitor
 from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.protos.transport import Access
+from repertory.replay_server.client import writer
 from repertory.store import directory, replay_export
 from repertory.store.directory import RunDirectory
+from repertory.store.mirror import Mirror
+from repertory.store.opening import open_run
 from tests.simulation.backend import FakeBackend
 from tests.simulation.clock import SimulatedClock
 from tests.simulation.invariants import Invariants
+from tests.simulation.outside import Dialer
+from tests.simulation.storage import Auditor, files_in
 
 
 class DriverKilled(BaseException):
@@ -46,7 +53,14 @@ class World:
     LOCAL_NODE = Node(Resources(2, 0, 8e9), {})
 
     def __init__(self, scenario, run_dir, earlier=None):
-        self.scenario = scenario
+        self.scenario, self.earlier, self.auditor = scenario, earlier, None
+        if scenario.place:
+            self.auditor = earlier.auditor if earlier else Auditor(run_dir)
+            run_dir = run_dir / scenario.place
+        self.dialers = [each for each in earlier.dialers if not each.is_leaving] if earlier else []
+        # The checkpoints from before the run was copied, if it has been.
+        self.common_past = earlier.common_past if earlier else None
+        self._amid_writes, self._after_the_end = [], []
         self.config = scenario.config(run_dir)
         self.directory = RunDirectory(run_dir)
         self.rng = random.Random(scenario.seed)
@@ -56,7 +70,9 @@ class World:
         self.mirror = FakeMirror() if self.config.checkpoint.mirror else None
         self.servers, self.statuses = {}, []
         self.rows_made = earlier.rows_made if earlier else 0
-        self.error = None
+        self.error = self.refusal = None
+        if scenario.has_mirror:
+            self.mirror = Mirror(str(self.auditor.root / "mirror"), self.directory)
         # The kinds of fault that have struck.
         self.struck = set()
         self._paused_at, self._paused_s = None, 0.0
@@ -71,6 +87,10 @@ class World:
         return self.clock.time - self._paused_s if self._paused_at is None else self._paused_at
 
     @property
+    def is_driver_paused(self):
+        return self._paused_at is not None
+
+    @property
     def last(self):
         return self.statuses[-1]
 
@@ -83,35 +103,62 @@ class World:
         return next(s for s in self.statuses if s.totals.wall_s - began_s >= time_s)
 
     def play(self):
-        self.directory.path.mkdir(exist_ok=True)
-        request, clock = Request(self.config.given()), self.clock
-        setup = resolve_setup(request)
-        self.limits = ScaleLimits(setup, is_local=False)
-        checkpointer = Checkpointer(setup, self.directory, self.mirror, clock)
-        parts = self.commands, self.signals, self.limits, checkpointer, Monitor("td3", [self])
-        restored = restore(setup, self.directory)
-        self.run = Run(
-            request, setup, restored, Access(""), *parts, clock, self.scenario.on_evaluation
-        )
-        self.checks.at_start()
-        for at_s, kind, args in self.scenario.faults:
-            clock.after(at_s, partial(self._strike, kind, args))
         with ExitStack() as stack:
-            stack.enter_context(patch.object(directory, "open", self._open, create=True))
             stack.enter_context(patch.object(os, "fsync", lambda _: None))
             stack.enter_context(patch.object(replay_export, "REST_PER_WORK", 0))
+            stack.enter_context(
+                patch.object(writer, "time", SimpleNamespace(monotonic=self.clock.now))
+            )
+            if not self._start(stack):
+                return self
+            stack.enter_context(patch.object(directory, "open", self._open, create=True))
             try:
                 with self.run.concluding():
                     run_distributed(self.run, self.backend)
             except (RunFailedError, OSError, DriverKilled) as error:
                 self.error = error
         self.checks.at_end()
+        for action in self._after_the_end:
+            action()
         return self
+
+    def _start(self, stack):
+        """Returns whether the command was accepted."""
+        request, clock = Request(self.config.given()), self.clock
+        setup, before = resolve_setup(request), self._stored_files()
+        mirror, withdraw = self.mirror if self.scenario.has_mirror else None, None
+        try:
+            withdraw = stack.enter_context(open_run(self.directory, mirror, resume=True))
+            restored = restore(setup, self.directory)
+        except InputError as error:
+            if withdraw:
+                withdraw()
+            self.refusal = error
+            self.checks.on_refusal(error, is_unchanged=self._stored_files() == before)
+            return False
+        self.limits = ScaleLimits(setup, is_local=False)
+        checkpointer = Checkpointer(setup, self.directory, self.mirror, clock)
+        parts = self.commands, self.signals, self.limits, checkpointer, Monitor("td3", [self])
+        self.run = Run(
+            request, setup, restored, Access(""), *parts, clock, self.scenario.on_evaluation
+        )
+        self.checks.at_start()
+        for at_s, kind, args in self.scenario.faults:
+            clock.after(at_s, partial(self._strike, kind, args))
+        for dialer in self.dialers:
+            dialer.dial(self)
+        return True
+
+    def _stored_files(self):
+        return files_in(self.auditor.root) if self.auditor else []
 
     def show(self, status):
         """The run's only sink."""
         self.statuses.append(status)
         self.checks.on_status(status)
+        if self.auditor and status.records and not self.is_driver_dead:
+            with self.directory.journal.open("a") as journal:
+                print(status.records, file=journal)
 
     def new_rows(self, count):
         self.rows_made += count
@@ -151,6 +198,8 @@ class World:
         return math.inf if name == "upload" and self.is_mirror_stalled else self.rng.uniform(0, 0.3)
 
     def _open(self, path, *args, **kwargs):
+        if self._amid_writes and self.rng.random() < 0.3:
+            self._amid_writes.pop()()
         # A small file may still fit a full disk.
         if self.is_driver_dead or (self.is_disk_full and self.rng.random() < 0.7):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -248,6 +297,34 @@ class World:
 
     def stall_mirror(self):
         self.is_mirror_stalled = True
+
+    def harm_file(self, side, how, when):
+        folder = self.directory.path if side == "directory" else self.auditor.root / "mirror"
+        action = partial(self.auditor.harm, folder, how, self.rng)
+        if when == "at once":
+            action()
+        else:
+            (self._amid_writes if when == "amid writes" else self._after_the_end).append(action)
+
+    def copy_run(self):
+        self.auditor.audit()
+        self.common_past = set(self.auditor.writers)
+        shutil.copytree(self.directory.path, self.auditor.root / "copy", dirs_exist_ok=True)
+
+    def join_outside(self, loss):
+        self.dialers.append(dialer := Dialer(f"{self.scenario.seed}-{len(self.dialers)}", loss))
+        dialer.dial(self)
+
+    def stall_outside(self, for_s):
+        for dialer in self.dialers[:1]:
+            dialer.silent_until = self.clock.time + for_s
+
+    def leave_outside(self):
+        for dialer in self.dialers[-1:]:
+            dialer.is_leaving = True
+
+    def kill_amid_writes(self):
+        self._amid_writes.append(self.kill_driver)
 
     def kill_driver(self):
         self.is_driver_dead = True
