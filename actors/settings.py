@@ -47,42 +47,45 @@ OfOneScale = IdleWhen("exploration.scale_range is set", lambda plan: plan.explor
 
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1), ShapesRows, Trait.CODE]
-    """A Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or `bsuite/ID`. With
-    `remote`, only outside actors have environments."""
+    """The environment: a Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or
+    `bsuite/ID`. With `remote`, only outside actors have environments."""
     kwargs: Annotated[Kwargs, Trait.SHAPES_RETURNS, Trait.SECRET] = Field(default_factory=dict)
-    """Passed to the environment or factory."""
+    """Keyword arguments for the environment or its factory."""
     wrappers: Annotated[
         tuple[Wrapper, ...], AsList, Trait.CODE, Trait.SHAPES_RETURNS, Trait.SECRET
     ] = ()
-    """Applied in order: each is `module:Class`, or a mapping with `id` and `kwargs`."""
+    """Wrappers to apply, in order. Each is `module:Class`, or a mapping with `id` and `kwargs`."""
     frame_stack: Annotated[Count, Field(le=64), ShapesNetworks] = 1
-    """Consecutive observations that the networks see together."""
+    """The number of consecutive observations that the networks see together."""
     max_episode_steps: Annotated[Count | None, Trait.SHAPES_RETURNS] = None
-    """Truncate episodes after this many of the simulator's steps, not at a registered limit."""
+    """Truncate episodes after this many simulator steps, in place of the registered limit."""
     action_repeat: Annotated[Count, Field(le=1000), ShapesRows] = 1
     """Hold each action for this many of the simulator's steps, and sum their rewards. Together they
     count as one env step."""
     pixels: Annotated[Annotated[Count, Field(ge=8, le=1024)] | None, ShapesNetworks] = None
-    """Observe the environment's picture alone, as a square with this side. `frame_stack` is then 3
-    unless it is given."""
+    """Observe only the environment's rendered image, as a square of this many pixels a side.
+    `frame_stack` is then 3 unless it is given."""
     critic_only: Annotated[Keys, ShapesNetworks] = ()
     """Keys of the observation that only critics see. Dots reach nested ones, as in `arm.force`."""
     ignore: Annotated[Keys, ShapesNetworks] = ()
-    """Keys of the observation that nothing sees. They may be of any space."""
+    """Keys of the observation that are dropped. They may be of any space."""
     read_as: Annotated[dict[str, Reading] | Reading | None, ShapesNetworks] = None
-    """`vector`, `channels_first` or `channels_last`, for arrays of two or more axes: for all, or by
-    key. Unset: by shape and bounds."""
+    """How to read observations with two or more axes: `vector`, `channels_first` or
+    `channels_last`, for all of them or by key. Unset: judged by shape and bounds."""
     action_bounds: Annotated[Annotated[tuple[Bound, Bound], AsList] | None, ShapesRows] = None
-    """`low,high`, for where a Box of actions has no bound. Each is a number, or a list with one
-    for each element."""
+    """Bounds `low,high` for continuous actions whose Box is unbounded. Each is a number, or a list
+    with one for each action dimension."""
     action_masks: Annotated[bool, ShapesRows] = True
     """Apply the environment's action mask, if it has one."""
     info_keys: Annotated[Keys, Field(max_length=32)] = ()
-    """Numbers in the `info` of an episode's last step to report. Dots reach nested ones."""
+    """Keys of `info` whose numbers are reported from each episode's last step. Dots reach nested
+    ones."""
     one_per_process: bool = False
-    """The simulator allows only one copy in a process. `actors.envs` and `eval.envs` are then 1."""
+    """Set this if the simulator allows only one copy in a process. `actors.envs` and `eval.envs`
+    are then 1."""
     autoreset_mode: Annotated[Autoreset | None, AsKeyword] = None
-    """When a `VectorEnv` that does not say so resets: `next_step`, `same_step` or `disabled`."""
+    """When a `VectorEnv` resets, if it does not declare that itself: `next_step`, `same_step` or
+    `disabled`."""
 
     @property
     def references(self) -> list[str]:
@@ -95,27 +98,29 @@ class ExplorationSettings(Section):
     kind: Annotated[Literal["gaussian", "ou", "pink", "epsilon", "none"], AsKeyword, NullIsNone] = (
         "gaussian"
     )
-    """Noise on the policy's actions. `epsilon` swaps them for random ones."""
+    """The exploration noise on the policy's actions. `ou` is Ornstein-Uhlenbeck noise, and
+    `epsilon` is ε-greedy."""
     scale: Annotated[NonNegative, OfOneScale] = 0.3
-    """σ, in half-ranges of each action element, or ε."""
+    """The noise's σ, in half-ranges of each action dimension, or the ε of ε-greedy."""
     final_scale: Annotated[NonNegative | None, OfOneScale] = None
-    """Move the scale linearly to this over `decay_env_steps`."""
+    """Move `scale` linearly to this value over `decay_env_steps`. Unset: it stays constant."""
     decay_env_steps: Annotated[
         Count,
         IdleWhen(
             "exploration.final_scale is unset", lambda plan: plan.exploration.final_scale is None
         ),
     ] = 50_000
-    """Length of that schedule, in env steps of the whole run."""
+    """The env steps, over all actors, in which `scale` moves to `final_scale`."""
     scale_range: Annotated[tuple[Positive, Positive], AsList] | None = None
-    """In place of the above, draw a scale log-uniformly for each environment and episode."""
+    """A range `low,high` from which each environment draws its noise scale for each episode,
+    log-uniformly. It replaces `scale` and `final_scale`."""
     ou_theta: Annotated[
         Rate, IdleWhen("exploration.kind is not ou", lambda plan: plan.exploration.kind != "ou")
     ] = 0.15
-    """Pull of Ornstein-Uhlenbeck noise towards 0, per step."""
+    """The pull of Ornstein-Uhlenbeck noise towards 0, per step."""
     hold_steps: Annotated[Count, Field(le=1000)] = 1
-    """Keep each draw of Gaussian noise, a policy's own included, for k steps. k runs from 1 to
-    this, with a chance in proportion to 1/k²."""
+    """Hold each sample of Gaussian noise, a stochastic policy's own included, for k steps. k runs
+    from 1 to this, with a probability in proportion to 1/k²."""
     blend_env_steps: Count | None = None
     """Act by `p·policy + (1−p)·noise`, with p rising from 0 to 1 over this many env steps."""
     random_warmup: bool = True
@@ -127,7 +132,7 @@ class ExplorationSettings(Section):
         if low > high:
             raise ValueError("exploration.scale_range goes from low to high")
         if self.kind == "epsilon" and max(self.scale, self.final_scale or 0, high) > 1:
-            raise ValueError("with exploration.kind epsilon, scales are chances: at most 1")
+            raise ValueError("with exploration.kind epsilon, scales are probabilities: at most 1")
         for name in ("scale", "final_scale", "scale_range") if self.kind == "none" else ():
             if name in self.model_fields_set and getattr(self, name):
                 raise ValueError(
@@ -141,23 +146,26 @@ class ExplorationSettings(Section):
 
 class EvalSettings(Section):
     episodes: Annotated[Count, Field(le=100_000)] = 10
-    """Episodes in one evaluation. Where copies may differ, each plays as many, and at least one."""
+    """The number of episodes in one evaluation. Where copies of the environment may differ, each
+    plays equally many, and at least one."""
     envs: Annotated[Count, Field(le=1024)] = 10
-    """Environments that the evaluator steps side by side."""
+    """The number of environments that the evaluator steps side by side."""
     every_env_steps: Count | None = None
-    """Training steps between evaluations. Unset: four times what the last evaluation took, rising
-    to ten times as the run grows, and down to twice near `run.stop_return`. At least 2,000."""
+    """Env steps of training between evaluations. Unset: four times the steps that the last
+    evaluation took, rising to ten times as the run grows, and down to twice near `run.stop_return`,
+    but at least 2,000."""
     max_episode_steps: Annotated[Count | None, Trait.SHAPES_RETURNS] = None
-    """An evaluation episode is cut here, with a warning. Unset: at 10,000, unless the environment
-    declares a longer limit."""
+    """Cut an evaluation episode after this many steps, with a warning. Unset: 10,000, unless the
+    environment declares a longer limit."""
     video_every_s: Positive | None = None
-    """Film one episode into `videos/` at the first evaluation, and then about this often."""
+    """Record a video of one episode in `videos/` at the first evaluation, and then at about this
+    interval in seconds."""
     video_steps: Annotated[
         Count,
         Field(le=10_000),
         IdleWhen("eval.video_every_s is unset", lambda plan: not plan.eval.video_every_s),
     ] = 1000
-    """A filmed episode is cut here."""
+    """Cut a video's episode after this many steps."""
 
 
 class Training(NamedTuple):

@@ -102,7 +102,7 @@ def chaos(run_dir: Path, shards: int, kills: int, seed: int, env_steps: int = 0)
         run.until(lambda status: status["env_steps"] >= env_steps, 200)
         audit.check()
         summary = run.stop()
-        if "Replay is resident" not in run.output or "drawn by the shards" in run.output:
+        if "buffer is resident" not in run.output or "drawn by the shards" in run.output:
             raise AssertionError("a learner did without its copy of replay")
     return {
         "shards": shards,

@@ -1,4 +1,5 @@
-"""The settings of the algorithms, apart from their code so that reading a config needs no torch."""
+"""The algorithms' hyperparameters, apart from their code so that reading a config needs no
+torch."""
 
 from typing import Annotated, Literal, Self
 
@@ -63,69 +64,72 @@ class AlgorithmSettings(ReturnSettings):
     name: Annotated[str, Fixed(ShapesNetworks.reason), Trait.CODE] = "auto"
     """The algorithm, or the `module:Class` of your own. Unset: the one that suits the actions."""
     batch_size: Annotated[Count, Field(le=65_536)] = 256
-    """Rows in one update."""
+    """The number of transitions in the batch of one update (of sequences, with `memory`)."""
     hidden: Annotated[Widths, ShapesNetworks, OfOurNetworks] = (128, 128)
-    """Widths of the hidden layers."""
+    """The widths of the hidden layers."""
     activation: Annotated[Activation, AsKeyword, ShapesNetworks, OfOurNetworks] = "relu"
-    """Of the hidden layers."""
+    """The activation function of the hidden layers."""
     initializer: Annotated[Initializer, AsKeyword, StartsWeights, OfOurNetworks] = "fan_in"
-    """Of dense weights. `fan_in` is torch's own."""
+    """How the weights of dense layers are initialised. `fan_in` is torch's default."""
     layer_norm: Annotated[bool, ShapesNetworks, OfOurPolicy] = False
-    """LayerNorm on the hidden layers of the policy."""
+    """Apply LayerNorm to the policy's hidden layers."""
     residual: Annotated[bool, ShapesNetworks, OfOurPolicy] = False
-    """Make the policy's hidden layers residual. The first width is then that of the path, and each
-    further one the inner width of a normalised block on it."""
+    """Make the policy's hidden layers residual blocks. The first width is then that of the residual
+    path, and each further one the inner width of a normalised block."""
     random_shift: Annotated[Natural, Field(le=64)] = 0
-    """Move each image in a batch by up to this many pixels each way. It suits cameras, and would
-    mislead on a board, a grid or a time window."""
+    """Augment each image in a batch by shifting it up to this many pixels each way. It suits
+    cameras, and would mislead on a board, a grid or a time window."""
     memory: Annotated[Literal["none", "gru"], AsKeyword, NullIsNone, ShapesNetworks] = "none"
-    """Give the networks a recurrent state, for a task that one observation does not describe. A row
-    of replay is then a sequence."""
+    """Give the networks a recurrent state, for a partially observable task. The replay buffer then
+    holds sequences, and each counts as one transition wherever transitions are counted."""
     memory_size: Annotated[Count, Field(le=4096), ShapesNetworks, NeedsMemory] = 64
-    """Units of that state."""
+    """The number of units in the recurrent state."""
     sequence_length: Annotated[Count, Field(ge=2, le=256), ShapesRows, NeedsMemory] = 32
-    """Steps of a sequence that are learned from: how far back a gradient reaches."""
+    """The steps of each sequence that are learned from: how far back a gradient reaches."""
     burn_in: Annotated[Natural, ShapesRows, NeedsMemory] = 8
-    """Steps before them, which only bring the stored state up to date. More than half of
-    `sequence_length` counts as half."""
+    """Steps at the start of each sequence that only bring its stored recurrent state up to date.
+    More than half of `sequence_length` counts as half."""
     policy: Annotated[Reference | None, NamesFactory, Trait.CODE] = None
-    """`module:factory` of your own policy network."""
+    """The `module:factory` of your own policy network."""
     optimizer: Annotated[
         Optimizer, AsKeyword, Fixed("the stored optimiser state is of that kind")
     ] = "adam"
-    """From `torch.optim`."""
+    """The optimiser, from `torch.optim`."""
     optimizer_kwargs: Options = Field(default_factory=dict)
-    """Passed to it, such as `eps` or `momentum`."""
+    """Keyword arguments for the optimiser, such as `eps` or `momentum`."""
     lr: Positive = 1e-3
-    """Learning rate."""
+    """The learning rate."""
     final_lr: NonNegative | None = None
-    """`lr` falls to this by the run's end, and the other rates in proportion. Unset: they stay."""
+    """`lr` falls to this by the run's end, and the other learning rates in proportion. Unset: they
+    stay constant."""
     max_grad_norm: Positive | None = None
     """Clip each network's gradient to this norm."""
     loss: Annotated[Literal["mse", "huber"], AsKeyword, OfScalarValues] = "mse"
-    """Of a scalar critic."""
+    """The loss of a critic that learns a scalar value, with no atoms."""
     tau: Rate = 0.02
-    """How far targets move at each target update. 1 copies."""
+    """The Polyak coefficient: how far the target networks move at each target update. 1 is a hard
+    copy."""
     target_period: Count = 1
-    """Policy updates between target updates."""
+    """The number of policy updates between updates of the target networks."""
     average_rate: Rate = 0.05
-    """How far the published Polyak average moves at each policy update. 1 publishes the online
-    weights."""
+    """The published policy is a Polyak average of the learner's, and moves this far at each policy
+    update. 1 publishes the online weights."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
     sparse_obs: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
-    """Scale an element that is often 0, such as a contact force, by its size when it is not."""
+    """Scale an observation that is often 0, such as a contact force, by its size when it is not."""
     center_images: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
-    """Take each channel's running mean off an image."""
+    """Subtract each channel's running mean from images."""
     stretch_images: Annotated[bool, ShapesNetworks, NeedsStatistics] = True
     """Divide each channel of an image by its highest usual value, and not by the space's bound.
     It is off where your own network reads the images, which then lie in [0, 1]."""
     scale_rewards: Annotated[bool, ShapesNetworks] = True
-    """Divide rewards by their running size, so that other settings suit any reward scale."""
+    """Divide rewards by their running size, so that the other hyperparameters suit any reward
+    scale."""
     beta: Annotated[Share, NeedsPriorities] = 0.4
-    """With prioritised replay, the first exponent on importance weights."""
+    """The initial importance-sampling exponent of prioritised replay."""
     beta_updates: Annotated[Count, NeedsPriorities] = 100_000
-    """Updates over which `beta` rises to 1."""
+    """The number of updates over which `beta` rises to 1."""
 
     @model_validator(mode="after")
     def _suits_memory(self) -> Self:
@@ -150,19 +154,19 @@ class CriticSettings(AlgorithmSettings):
     critic_hidden: Annotated[
         Widths | None, Fixed(ShapesNetworks.reason, "same", unset_means="hidden"), OfOurCritic
     ] = None
-    """The critic's widths. Unset: `hidden`."""
+    """The widths of the critic's hidden layers. Unset: `hidden`."""
     critic_layer_norm: Annotated[bool, ShapesNetworks, OfOurCritic] = False
-    """LayerNorm on the hidden layers of the critic."""
+    """Apply LayerNorm to the critic's hidden layers."""
     critic_residual: Annotated[bool, ShapesNetworks, OfOurCritic] = False
-    """Make the critic's hidden layers residual, likewise."""
+    """Make the critic's hidden layers residual blocks, as `residual` does the policy's."""
     shared_encoder: Annotated[bool, ShapesNetworks] = False
-    """Images go through one encoder, which the critic trains and the policy only reads."""
+    """Pass images through one shared encoder, which the critic trains and the policy only reads."""
     critic_lr: Positive | None = None
     """The critic's learning rate. Unset: `lr`."""
     critic: Annotated[Reference | None, NamesFactory, Trait.CODE] = None
-    """`module:factory` of your own critic network."""
+    """The `module:factory` of your own critic network."""
     policy_period: Count = 1
-    """Critic updates for each update of the policy and the targets."""
+    """The policy delay: critic updates for each update of the policy and the target networks."""
 
     @model_validator(mode="after")
     def _has_one_encoder(self) -> Self:
@@ -182,18 +186,22 @@ class DeterministicSettings(CriticSettings):
     """For algorithms whose policy is a plain tanh."""
 
     saturation_penalty: NonNegative = 1e-3
-    """Weight of the squared pre-tanh output in the policy loss. A saturated tanh stops learning."""
+    """The weight of the squared pre-tanh output in the policy loss. A saturated tanh stops
+    learning."""
 
 
 class CategoricalSettings(Section):
     """For algorithms whose values may be distributions."""
 
     atoms: Annotated[Natural, Field(le=1001), ShapesNetworks] = 0
-    """Atoms of a categorical value distribution. 0 learns the mean alone."""
+    """The number of atoms of a categorical value distribution, as in C51. 0 learns the mean
+    alone."""
     v_min: Annotated[Real | None, PlacesAtoms] = None
-    """Lowest atom, in the environment's units. Unset: found from the data, and widened."""
+    """The value of the lowest atom, in the environment's units. Unset: found from the data, and
+    widened."""
     v_max: Annotated[Real | None, PlacesAtoms] = None
-    """Highest atom, likewise."""
+    """The value of the highest atom, in the environment's units. Unset: found from the data, and
+    widened."""
 
     @model_validator(mode="after")
     def _has_a_support(self) -> Self:
@@ -208,40 +216,43 @@ class CategoricalSettings(Section):
 
 class TD3Settings(CategoricalSettings, DeterministicSettings):
     target_noise: NonNegative = 0.2
-    """σ of the noise on the target action."""
+    """The σ of the smoothing noise on the target policy's action."""
     target_noise_clip: NonNegative = 0.5
-    """That noise is clipped to ± this."""
+    """Clip the smoothing noise on the target policy's action to ± this."""
     policy_period: Count = 2
-    """Critic updates for each update of the policy and the targets."""
+    """The policy delay: critic updates for each update of the policy and the target networks."""
 
 
 class EntropySettings(CriticSettings):
-    """For algorithms whose policy is paid for its entropy."""
+    """For algorithms whose policy has an entropy bonus."""
 
     temperature: Annotated[Positive, StartsTemperature] = 0.05
-    """The entropy's weight against scaled rewards: its first value, or its only one."""
+    """The entropy coefficient α, against scaled rewards. With `learn_temperature`, this is its
+    initial value."""
     learn_temperature: bool = True
-    """Adjust it to hold the policy at `target_entropy`."""
+    """Tune the temperature automatically, to hold the policy at `target_entropy`."""
     temperature_lr: Annotated[Positive | None, NeedsLearnedTemperature] = None
-    """Its learning rate. Unset: `lr`."""
+    """The temperature's learning rate. Unset: `lr`."""
     target_entropy: Annotated[Real | None, NeedsLearnedTemperature] = None
-    """Of the amounts. Unset: minus their number."""
+    """The target entropy of the continuous actions. Unset: minus the number of their dimensions."""
 
 
 class SACSettings(CategoricalSettings, EntropySettings):
     critics: Annotated[Count, Field(le=2), ShapesNetworks] = 2
-    """With 2, the lower value counts."""
+    """The number of critics. With 2, the lower value counts (clipped double Q-learning)."""
     min_temperature: Annotated[Share, NeedsLearnedTemperature] = 0
-    """A learned temperature stays above this, so that it still explores where rewards are flat."""
+    """A learned temperature stays above this, so that the policy still explores where rewards are
+    flat."""
     target_policy: Annotated[bool, ShapesNetworks] = False
-    """Draw next actions from a target policy."""
+    """Sample next actions from a target copy of the policy."""
     policy_through_target: bool = False
-    """Take the policy loss through the target critics."""
+    """Compute the policy loss with the target critics."""
 
 
 class HybridSACSettings(EntropySettings):
     choice_entropy: Annotated[Rate, Field(lt=1), NeedsLearnedTemperature] = 0.3
-    """The choices' target entropy while exploring, as a share of that of random legal ones."""
+    """The target entropy of the discrete actions while exploring, as a share of the entropy of
+    uniformly random legal actions."""
 
     @property
     def has_whole_own_policy(self) -> bool:
@@ -254,19 +265,21 @@ class DDPGSettings(CategoricalSettings, DeterministicSettings):
 
 class DQNSettings(CategoricalSettings, AlgorithmSettings):
     double: bool = False
-    """Choose the next action with the online network, and value it with the target."""
+    """Double DQN: choose the next action with the online network, and value it with the target
+    network."""
     dueling: Annotated[bool, ShapesNetworks] = False
-    """Learn a state value and advantages."""
+    """Use a dueling network, which learns a state value and advantages."""
     noisy: Annotated[bool, ShapesNetworks] = False
     """Explore with noisy layers, in place of ε-greedy."""
     munchausen: Share = 0
-    """Add this share of the action's scaled log-probability to its reward, and value the next
-    state softly. It widens the gaps between actions."""
+    """Munchausen DQN: add this share of the action's scaled log-probability to its reward, and
+    value the next state softly. It widens the gaps between actions."""
     munchausen_temperature: Annotated[
         Positive, IdleWhen("algo.munchausen is 0", lambda plan: not plan.algo.munchausen)
     ] = 0.03
-    """Of that softmax over values, in scaled rewards."""
+    """The temperature of Munchausen DQN's softmax over Q-values, in scaled rewards."""
     noisy_sigma: Annotated[
         Positive, StartsWeights, IdleWhen("algo.noisy is false", lambda plan: not plan.algo.noisy)
     ] = 0.5
-    """Their first deviation, before it is divided by the root of the layer's inputs."""
+    """The noisy layers' initial σ, before it is divided by the square root of a layer's number of
+    inputs."""

@@ -97,12 +97,12 @@ def _actions(spec: EnvSpec) -> dict[str, str]:
 def _action(part: ActionPart) -> str:
     shaped = f" of shape {part.shape}" if len(part.shape) > 1 else ""
     if not isinstance(part, BoxActions):
-        return _options(part.choices, part.starts, "choice") + shaped
+        return _options(part.choices, part.starts, "discrete action") + shaped
     if not part.amounts:
         return "empty"
     kind = f"rounded to {part.dtype}" if part.is_rounded else part.dtype
     span = f"from {numbers(part.low)} to {numbers(part.high)}"
-    return f"{_count(part.amounts, 'amount')}{shaped} {span}, {kind}"
+    return f"{_count(part.amounts, 'continuous action')}{shaped} {span}, {kind}"
 
 
 def _options(sizes: Sequence[int], starts: Sequence[int], noun: str) -> str:

@@ -26,7 +26,7 @@ def load_demos(plan: Plan, kept: Path) -> Rows:
         return {}
     rows = _kept_rows(kept, names) or concatenate([*_read(plan)])
     share = plan.replay.demo_share
-    logger.info(f"Demonstrations: {count_rows(rows):,} rows, for {share:.0%} of each batch")
+    logger.info(f"Demonstrations: {count_rows(rows):,} transitions, for {share:.0%} of each batch")
     return rows
 
 

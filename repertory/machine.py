@@ -50,9 +50,9 @@ def available_bytes() -> int:
 def require_memory(rows: int, row_bytes: int, available: int) -> None:
     if rows * row_bytes > available:
         raise InputError(
-            f"replay needs about {rows * row_bytes / 1e9:.1f} GB for {rows:,} rows, and its "
-            f"machine has {available / 1e9:.1f} GB available: lower replay.capacity "
-            f"({available // row_bytes:,} rows would fill that machine)"
+            f"the replay buffer needs about {rows * row_bytes / 1e9:.1f} GB for {rows:,} "
+            f"transitions, and its machine has {available / 1e9:.1f} GB available: lower "
+            f"replay.capacity ({available // row_bytes:,} transitions would fill that machine)"
         )
 
 

@@ -87,7 +87,7 @@ def learner_needs(plan: Workload, sizes: Footprint) -> list[Need]:
             "algo.batch_size or algo.hidden",
         ),
         Need(networks, "networks, targets and optimiser state", _network_settings(plan)),
-        Need(sizes.batch_bytes, f"an update on {batch:,} rows", "algo.batch_size"),
+        Need(sizes.batch_bytes, f"an update on {batch:,} transitions", "algo.batch_size"),
     ]
 
 

@@ -67,7 +67,7 @@ class PolicyInputs:
         if all(lacking):
             return frames
         if not actions.choices:
-            raise InputError("a mask was given, but every part of the action is an amount")
+            raise InputError("a mask was given, but every part of the action is continuous")
         legal = [
             masks.as_bits(np.array([masks.flatten_mask(m, actions, name) for m in each]), name)
             for name, each in ((source.name if source else "", own), ("`mask`", given))

@@ -48,13 +48,15 @@ def conflict(held: str, offered: str) -> str | None:
     if old.run and old.run == new.run:
         return None
     if old.settings is None or new.settings is None:
-        return "holds rows of another run, which was resumed with other environment settings"
+        return "holds transitions of another run, which was resumed with other environment settings"
     differences = [
         _describe(key, str(old.settings.get(key, "unset")), str(new.settings.get(key, "unset")))
         for key in sorted(old.settings | new.settings)
         if old.settings.get(key) != new.settings.get(key)
     ]
-    return f"holds rows made with other settings: {'; '.join(differences)}" if differences else None
+    if not differences:
+        return None
+    return f"holds transitions made with other settings: {'; '.join(differences)}"
 
 
 @lru_cache(maxsize=16)  # It is called for every insert.

@@ -20,44 +20,47 @@ class ShardSettings(Section):
     """Where the replay buffer lives."""
 
     shards: Annotated[Count, Field(le=256)] = 1
-    """Shard processes to start."""
+    """The number of processes over which the replay buffer is sharded."""
     addresses: Annotated[tuple[Address, ...], AsList] = ()
-    """`HOST:PORT` of shards that already run (`repertory replay-server`), to use instead."""
+    """The `HOST:PORT` of replay shards that already run (`repertory replay-server`), to use in
+    place of starting any."""
     save: bool | None = None
-    """Save replay with checkpoints. Unset means true."""
+    """Save the replay buffer with checkpoints. Unset means true."""
 
 
 class ReplaySettings(ShardSettings):
-    """Also its size, and how it is filled and sampled."""
+    """Where the replay buffer lives, its size, and how it is filled and sampled."""
 
     capacity: Count = 1_000_000
-    """Rows kept, over all shards."""
+    """The replay buffer's size over all shards, in transitions (sequences, with `algo.memory`)."""
     warmup_rows: Count = 5_000
-    """Rows needed before the first update."""
+    """The number of transitions that the replay buffer must hold before the first update."""
     prioritized: bool = False
-    """Draw rows by their last error, not uniformly."""
+    """Prioritised experience replay: sample transitions by their last error, not uniformly."""
     alpha: Annotated[
         Share, IdleWhen("replay.prioritized is false", lambda plan: not plan.replay.prioritized)
     ] = 0.5
-    """Exponent on priorities."""
+    """The exponent on priorities in prioritised replay. 0 samples uniformly."""
     recent_rows: Annotated[
         Natural, IdleWhen("replay.prioritized is true", lambda plan: plan.replay.prioritized)
     ] = 0
-    """Make `recent_share` of the draws among this many of the newest rows, over all shards. 0
-    favours none."""
+    """Take `recent_share` of the samples from this many of the newest transitions, over all shards.
+    0 favours none."""
     recent_share: Annotated[
         Rate, IdleWhen("replay.recent_rows is 0", lambda plan: not plan.replay.recent_rows)
     ] = 0.75
-    """The other draws are among all rows."""
+    """The share of samples that is taken from the newest `recent_rows` transitions. The rest come
+    from the whole replay buffer."""
     hindsight: Annotated[Natural, Field(le=64)] | None = None
-    """Store each step this many more times, with a goal that its episode went on to achieve.
-    Unset: 4 for a goal environment, else 0."""
+    """Hindsight experience replay (HER): store each transition this many more times, with a goal
+    that its episode went on to achieve. Unset: 4 for a goal environment, else 0."""
     demos: Annotated[tuple[Name, ...], AsList] = ()
-    """Minari data sets to learn from beside live rows: their ids, or their folders."""
+    """Minari data sets of demonstrations to learn from beside live transitions: their ids, or their
+    folders."""
     demo_share: Annotated[
         Rate, Field(lt=1), IdleWhen("replay.demos is empty", lambda plan: not plan.replay.demos)
     ] = 0.5
-    """The share of each batch that comes from them."""
+    """The share of each batch that comes from the demonstrations."""
 
     @model_validator(mode="after")
     def _can_warm_up(self) -> Self:
@@ -72,7 +75,7 @@ class ReplaySettings(ShardSettings):
 
     @property
     def exponent(self) -> float | None:
-        """What a shard takes: `alpha`, or None for uniform draws."""
+        """What a shard takes: `alpha`, or None for uniform sampling."""
         return self.alpha if self.prioritized else None
 
     @property

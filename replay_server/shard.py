@@ -134,7 +134,9 @@ class Shard:
                 return ShardSample({}, np.empty(0, np.int64), np.empty(0), self.stats())
             limit = (MAX_MESSAGE_BYTES - 2**16) // (self._storage.row_bytes + _KEY_BYTES)
             if count > limit:
-                raise MalformedError(f"one reply holds at most {limit} of these rows, not {count}")
+                raise MalformedError(
+                    f"one reply holds at most {limit} of these transitions, not {count}"
+                )
             newest = self._inserted - 1
             if recency and recency.rows and self._alpha is None:
                 ages, probabilities = draw_ages(count, self._size, recency, self._rng)
@@ -224,7 +226,7 @@ def _check_transitions(rows: Rows) -> None:
             "transitions have action, reward, discount, obs.PART and next_obs.PART"
         )
     if count_rows(rows) == 0:
-        raise MalformedError("an insert needs at least one row")
+        raise MalformedError("an insert needs at least one transition")
     for name, column in rows.items():
         if column.dtype.kind == "f" and not np.isfinite(column).all():
             raise MalformedError(f"column {name[:40]!r} holds a value that is not finite")

@@ -136,8 +136,8 @@ class _Judge:
         if not is_explained:
             warn_once(
                 f"A step's reward was {reward:g} where compute_reward gives {explained:g}. "
-                "Relabelled rows keep the difference, which is right for a crash or a cost of "
-                "acting. If it depends on the goal, move it into compute_reward",
+                "Relabelled transitions keep the difference, which is right for a crash or a cost "
+                "of acting. If it depends on the goal, move it into compute_reward",
                 topic="goal reward",
             )
         rest = 0.0 if is_explained else reward - explained

@@ -108,7 +108,7 @@ class Observer:
             return
         opening = f"The action mask {source.name} is not applied"
         if not self._could_be_masked:
-            warn_once(f"{opening}, since every part of the action is learned as an amount")
+            warn_once(f"{opening}, since every part of the action is learned as continuous")
         elif self._is_looking:
             self.spec = self.spec.model_copy(update={"mask": source})
         else:

@@ -33,7 +33,7 @@ def describe(observation_space: Any, action_space: Any, settings: EnvSettings) -
     frame_stack = settings.frame_stack
     if (columns := frame_stack * sum(sum(leaf.sizes) for leaf in leaves)) > MAX_ONE_HOT_COLUMNS:
         raise InputError(
-            f"the observation's categories need {columns:,} one-hot columns, and a row of replay "
+            f"the observation's categories need {columns:,} one-hot columns, and a transition "
             f"holds at most {MAX_ONE_HOT_COLUMNS:,}. Describe the state by its parts, with a "
             "MultiDiscrete or a Box"
         )

@@ -29,7 +29,7 @@ class OutgrownError(MemoryError):
     """Rows bring more frames than the copy has room for."""
 
     def __init__(self, images_per_row: float) -> None:
-        super().__init__(f"each row brings {images_per_row:.1f} new images")
+        super().__init__(f"each transition brings {images_per_row:.1f} new images")
         self.images_per_row = images_per_row
 
 
@@ -148,7 +148,10 @@ class DeviceCopy:
 
     def missing_frames(self, rows: Rows) -> set[int]:
         if rows and not (schema := Schema.of(rows)).matches(self._schema):
-            raise InputError(f"replay holds rows of {schema}, and this run's are {self._schema}")
+            raise InputError(
+                f"the replay buffer holds transitions of {schema}, and this run's are "
+                f"{self._schema}"
+            )
         return {digest for pool in self._pools for digest in pool.missing(_digests(pool, rows))}
 
     def append(self, shard: int, tail: Tail) -> None:

@@ -64,7 +64,9 @@ class FramePool:
         """Takes frames that it lacks and has room for, by digest."""
         shape, dtype = self._frames.shape[1:], self.columns[0].dtype
         if any(len(frame) != math.prod(shape) * dtype.itemsize for frame in frames.values()):
-            raise InputError(f"replay holds other images than this run's {self.columns[0]}")
+            raise InputError(
+                f"the replay buffer holds other images than this run's {self.columns[0]}"
+            )
         for digest in frames:
             self._places[digest] = self._freed.pop() if self._freed else len(self._places)
         places = np.array([self._places[digest] for digest in frames], np.int64)

@@ -155,9 +155,9 @@ class ReturnSettings(Section):
     """The algorithm's settings that actors apply, since they form the transitions."""
 
     gamma: Annotated[Share, ShapesRows] = 0.99
-    """Discount per env step."""
+    """The discount factor per env step."""
     n_step: Annotated[Count, Field(le=1000), ShapesRows] = 3
-    """Rewards summed in one transition."""
+    """The n of n-step returns: how many rewards are summed in one transition."""
     segments: Annotated[bool, ShapesRows] = False
     """Cut experience every `n_step` steps, and bootstrap each step from its segment's end."""
     standardize_rewards: Annotated[bool, ShapesRows] = False

@@ -21,7 +21,7 @@ MAX_STOP_TIMEOUT_S = 1_000_000
 Run = Annotated[str, Argument(metavar="RUN", help="A run directory, or HOST:PORT of a live run.")]
 Certificate = Annotated[
     Path | None,
-    Option("--tls-certificate", metavar="PEM", help="For a HOST:PORT that has its own."),
+    Option("--tls-certificate", metavar="PEM", help="The certificate of a HOST:PORT with its own."),
 ]
 NoTls = Annotated[
     bool, Option("--no-tls", help="Allow clear text, for a HOST:PORT that has TLS turned off.")
@@ -77,7 +77,7 @@ def _describe(summary: dict[str, Any]) -> dict[str, str]:
     return lines | {
         "bottleneck": s["bottleneck"],
         "actors": f"{s['actors']} ({s['pending_actors']} pending)",
-        "replay": f"{s['replay_size']:,} rows",
+        "replay": f"{s['replay_size']:,} transitions",
         "workers": ", ".join(f"{count} on {host}" for host, count in hosts.items()) or "-",
         **{f"outside {n}": _outside(each) for n, each in enumerate(s.get("outside_actors", ()))},
         "restarts": restarts,

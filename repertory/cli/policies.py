@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from repertory.policy import Policy
 
 Source = Annotated[Path, Argument(metavar="DIR", help="A run directory, or a policy file.")]
-Best = Annotated[bool, Option("--best", help="The best-scoring policy, not the last.")]
-Episodes = Annotated[int, Option(metavar="N", min=1)]
-Seed = Annotated[int, Option(metavar="N", min=0)]
+Best = Annotated[bool, Option("--best", help="Use the best-scoring policy, not the last.")]
+Episodes = Annotated[int, Option(metavar="N", min=1, help="The number of episodes.")]
+Seed = Annotated[int, Option(metavar="N", min=0, help="The seed of the episodes.")]
 StepCap = Annotated[
     int | None,
     Option(metavar="N", min=1, help="Cut episodes here, as eval.max_episode_steps does."),
 ]
 At = Annotated[
-    float | None, Option(metavar="ENV_STEPS", min=0, help="The last policy kept by then.")
+    float | None, Option(metavar="ENV_STEPS", min=0, help="Use the last policy kept by then.")
 ]
 OtherEnv = Annotated[
     str | None, Option("--env", metavar="ID", help="Another environment, with the same spaces.")
@@ -55,7 +55,7 @@ def evaluate(
     best: Best = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     video: Annotated[
-        Path | None, Option(metavar="FILE", help="Also film an episode: .mp4, .webm or .gif.")
+        Path | None, Option(metavar="FILE", help="Also record a video: .mp4, .webm or .gif.")
     ] = None,
     at: At = None,
     env: OtherEnv = None,

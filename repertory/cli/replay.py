@@ -12,18 +12,26 @@ from repertory.protos.support.signals import signals_to_handle
 def replay_server(
     host: Annotated[str, Option(help="The interface to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65_535, help="0 takes a free one.")] = 50_051,
-    capacity: Annotated[str | None, Option(metavar="ROWS", help="As replay.capacity.")] = None,
-    prioritized: Annotated[bool, Option("--prioritized", help="As replay.prioritized.")] = False,
-    alpha: Annotated[str | None, Option(metavar="A", help="As replay.alpha.")] = None,
+    capacity: Annotated[
+        str | None, Option(metavar="N", help="Transitions to hold, as replay.capacity.")
+    ] = None,
+    prioritized: Annotated[
+        bool, Option("--prioritized", help="Prioritised replay, as replay.prioritized.")
+    ] = False,
+    alpha: Annotated[
+        str | None, Option(metavar="A", help="The exponent on priorities, as replay.alpha.")
+    ] = None,
     tls: Annotated[
-        bool | None, Option("--tls/--no-tls", help="Unset: on, unless the host is loopback.")
+        bool | None,
+        Option("--tls/--no-tls", help="Use TLS. Unset: on, unless the host is loopback."),
     ] = None,
     tls_certificate: Annotated[
-        str | None, Option(metavar="PEM", help="Unset: one that is made from the token.")
+        str | None,
+        Option(metavar="PEM", help="Your own certificate. Unset: one made from the token."),
     ] = None,
     tls_key: Annotated[str | None, Option(metavar="PEM", help="Its private key.")] = None,
 ) -> None:
-    """Run one replay shard alone. Callers need the token in REPERTORY_TOKEN."""
+    """Run one shard of a replay buffer alone. Callers need the token in REPERTORY_TOKEN."""
     import numpy as np
     from pydantic import ValidationError
 

@@ -35,7 +35,7 @@ def sweep(
         int | None, Option(metavar="N", min=1, help="Runs at once. Unset: as many as fit.")
     ] = None,
 ) -> None:
-    """Train every seed of every setting. It takes the arguments of train too.
+    """Sweep over hyperparameters and seeds. It takes the arguments of train too.
 
     Run it again, and it goes on where it stopped.
     """
@@ -169,7 +169,10 @@ def plot(
     run_dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs.")],
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Unset: a window, or returns.png where there is no display."),
+        Option(
+            metavar="FILE",
+            help="The image to write. Unset: a window, or returns.png with no display.",
+        ),
     ] = None,
     x: Annotated[Axis, Option(help="What the returns are drawn against.")] = Axis.steps,
     window: Annotated[

@@ -61,24 +61,30 @@ def train_or_show(
     ] = None,
     algo: Annotated[Text, _value("NAME", _ALGORITHMS)] = None,
     actors: Annotated[Text, _value("N", "Rollout workers, or auto.")] = None,
-    shards: Annotated[Text, _value("N", "Replay shards.")] = None,
+    shards: Annotated[Text, _value("N", "Shards of the replay buffer.")] = None,
     seed: Annotated[Text, _value("N", "Seed of the whole run.")] = None,
-    env_steps: Annotated[Text, _value("N", "Finish at this many, across resumes.")] = None,
-    time_limit: Annotated[Text, _value("SECONDS", "Counted from the first env step.")] = None,
-    stop_return: Annotated[Text, _value("R", "Finish when evaluation reaches this.")] = None,
-    stop_success: Annotated[Text, _value("RATE", "Or when it succeeds this often, 0 to 1.")] = None,
+    env_steps: Annotated[
+        Text, _value("N", "Finish at this many env steps, across resumes.")
+    ] = None,
+    time_limit: Annotated[
+        Text, _value("SECONDS", "Finish this long after the first env step.")
+    ] = None,
+    stop_return: Annotated[Text, _value("R", "Finish at this mean evaluation return.")] = None,
+    stop_success: Annotated[Text, _value("RATE", "Finish at this success rate, 0 to 1.")] = None,
     run_dir: Annotated[Text, _value("DIR", "Where the run is kept.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --run-dir.")] = False,
     init_from: Annotated[Text, _value("DIR", "Start from another run's networks.")] = None,
     demos: Annotated[
-        list[str] | None, _value("DATASET", "A Minari id or folder to learn from too.")
+        list[str] | None,
+        _value("DATASET", "Demonstrations to learn from too: a Minari id or folder."),
     ] = None,
     inline: Annotated[bool, Option("--inline", help="One process, without Ray.")] = False,
     address: Annotated[Text, _value("RAY_ADDRESS", "The cluster to join, or auto.")] = None,
     device: Annotated[Text, _value("auto|cpu|cuda", "Where the learner runs.")] = None,
-    metrics_port: Annotated[Text, _value("PORT", "Of the Prometheus endpoint.")] = None,
+    metrics_port: Annotated[Text, _value("PORT", "The Prometheus endpoint's port.")] = None,
     assignments: Annotated[
-        list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting.")
+        list[str] | None,
+        Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting or hyperparameter."),
     ] = None,
 ) -> None:
     with collector_paused():

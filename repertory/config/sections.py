@@ -43,14 +43,14 @@ ChoseTheRest = Fixed("its networks and its other settings were chosen by it")
 
 class RunSection(Section):
     dir: Annotated[Text | None, Trait.ONE_INVOCATION] = None
-    """Where the run is kept. Unset: a new folder under `runs/`."""
+    """The directory in which the run is kept. Unset: a new folder under `runs/`."""
     seed: Natural = 0
-    """Seeds every environment, network and sampler."""
+    """The seed of every environment, network and sampler."""
     env_steps: Count | None = None
     """Finish at this many env steps, counted across resumes. With no limit of any kind, a run
     finishes at 1,000,000."""
     time_limit_s: Annotated[Positive | None, Trait.ONE_INVOCATION] = None
-    """Finish this long after this invocation's first env step."""
+    """Finish this many seconds after this invocation's first env step."""
     time_limit_spans_resumes: Annotated[bool, Trait.ONE_INVOCATION] = False
     """Count the time of earlier invocations towards `time_limit_s`."""
     stop_return: Real | None = None
@@ -62,13 +62,14 @@ class RunSection(Section):
     init_from: Text | None = None
     """Start from the networks of the run in this directory."""
     inline: bool = False
-    """Run every role in this process, in a fixed order."""
+    """Run the actors, replay buffer, learner and evaluator in this process, in a fixed order and
+    without Ray."""
     defaults: Annotated[Literal["fitted", "sample-efficient", "plain"], AsKeyword, ChoseTheRest] = (
         "fitted"
     )
-    """Where settings that are not given come from. `fitted` suits them to the task and the machine,
-    for the best policy in the least time, and `sample-efficient` for that in the fewest env steps.
-    `plain` takes the values listed here."""
+    """Where hyperparameters and other settings that are not given come from. `fitted` suits them to
+    the task and the machine, for the best policy in the least time, and `sample-efficient` for that
+    in the fewest env steps. `plain` takes the values listed here."""
 
     @property
     def env_step_budget(self) -> int | None:
@@ -85,9 +86,9 @@ class Reservation(Section):
     cpus: NonNegative = 0
     """CPUs that each process of this role reserves on a cluster."""
     gpus: NonNegative = 0
-    """GPUs, likewise."""
+    """GPUs that each process of this role reserves on a cluster."""
     memory_gb: NonNegative = 0
-    """Memory, likewise."""
+    """Memory, in GB, that each process of this role reserves on a cluster."""
     labels: dict[str, str] = Field(default_factory=dict)
     """Run only on nodes with these Ray labels, as a mapping or `key=value,key=value`."""
 
@@ -105,16 +106,16 @@ class ActorsSection(Reservation):
         AsKeyword,
         IdleWhen("env.id is remote", lambda plan: plan.is_remote),
     ] = 2
-    """Rollout workers, or `auto` to follow the learner's appetite."""
+    """The number of actors (rollout workers), or `auto` to scale it to the learner's need."""
     min_count: ActorCount = 1
-    """The fewest, with `auto`."""
+    """The fewest actors, when `count` is `auto`."""
     max_count: ActorCount = 8
-    """The most, with `auto`."""
+    """The most actors, when `count` is `auto`."""
     envs: Annotated[Count, Field(le=4096)] = 8
-    """Environments that each actor steps. A `VectorEnv` brings its own number."""
+    """The number of environments that each actor steps. A `VectorEnv` brings its own number."""
     step_timeout_s: Positive = 60
-    """The limit for one step or reset of one environment, or one update. A worker that passes it
-    is replaced."""
+    """The time limit for one step or reset of one environment, or for one update. A worker that
+    exceeds it is replaced."""
     absence_timeout_s: Annotated[Positive, Trait.INCIDENTAL] = 86_400
     """How long a run with only outside actors waits for an env step before it fails."""
     cpus: NonNegative = 1
@@ -133,20 +134,21 @@ class ActorsSection(Reservation):
 
 class LearnerSection(Reservation):
     device: Annotated[Literal["auto", "cpu", "cuda"], AsKeyword] = "auto"
-    """`auto` takes a GPU if any node has one."""
+    """Where the learner runs. `auto` takes a GPU if any node has one."""
     threads: Annotated[ThreadCount | Literal["auto"], AsKeyword, Trait.INCIDENTAL] = "auto"
-    """Threads of a learner on a CPU. More help only large networks on idle cores. `auto` is `cpus`
-    on a cluster, the cores that other roles leave free on an embedded Ray, and 1 inline."""
+    """The number of threads of a learner on a CPU. More help only large networks on idle cores.
+    `auto` is `cpus` on a cluster, the cores that other roles leave free on an embedded Ray, and 1
+    inline."""
     graphs: bool = True
-    """Replay updates from a recording: a CUDA graph, or its counterpart on the CPU. The policies
-    of actors and of the evaluator follow it too."""
+    """Run updates from a recording, which is faster: a CUDA graph, or its counterpart on the CPU.
+    It also applies to the policies of the actors and the evaluator."""
     resident: Annotated[Literal["auto"] | bool, AsKeyword] = "auto"
-    """Draw batches from a copy of replay on the learner's device, and not from the shards: `true`,
-    `false`, or `auto` for wherever the copy fits."""
+    """Sample batches from a copy of the replay buffer on the learner's device, and not from the
+    shards: `true`, `false`, or `auto` for wherever the copy fits."""
     bf16: bool = False
     """Run wide layers and convolutions in bfloat16. It pays for large networks on a GPU."""
     publish_every_s: Annotated[Positive, Field(le=5)] = 0.15
-    """Time between weight broadcasts."""
+    """Seconds between broadcasts of the policy's weights to the actors."""
     cpus: NonNegative = 1
     """CPUs that the learner reserves on a cluster."""
     gpus: Positive = 1
@@ -169,8 +171,8 @@ class PacingSection(Section):
     samples_per_insert: (
         Annotated[tuple[Positive, ...], Field(min_length=1, max_length=2), AsList] | None
     ) = (16, 256)
-    """Rows learned from, per row collected: a number, or a range `low,high`. Actors pause below
-    it and the learner above. `null` lets both run free."""
+    """The replay ratio, as transitions sampled per transition collected: a number, or a range
+    `low,high`. Actors pause below it and the learner above. `null` lets both run free."""
 
     @model_validator(mode="after")
     def _rises(self) -> Self:
@@ -186,28 +188,31 @@ class ClusterSection(Section):
     """The address that the control service listens on, and on a cluster the shards too. Unset:
     loopback for an embedded or inline run, and each node's own address on a cluster."""
     ports: tuple[Port, Port] | None = None
-    """The ports that they may take, one each, as in `20000-20099`. Unset: any free ones."""
+    """The ports that the control service and the shards may take, one each, as in `20000-20099`.
+    Unset: any free ones."""
     files: Annotated[tuple[Text, ...], AsList] = ()
     """Files and folders in the current directory that workers need, beyond imported modules."""
     placement_timeout_s: Positive = 90
     """How long to wait at the start for a node that fits each role, and one actor."""
     replacement_timeout_s: Positive = 1800
-    """The same, after a node is lost."""
+    """How long to wait for a node that fits a role, after a node is lost."""
     startup_timeout_s: Positive = 300
     """How long a worker may take to build one environment, or its networks."""
     ping_timeout_s: Positive = 10
-    """A shard or idle worker that is silent for this long is replaced."""
+    """A shard or idle worker that is silent for this many seconds is replaced."""
     stall_timeout_s: Positive = 120
-    """How long actors or the learner may be unable to reach replay before the run fails."""
+    """How long actors or the learner may be unable to reach the replay buffer before the run
+    fails."""
     max_failures: Count = 5
-    """Failures in a row of one worker that end the run. Lost nodes do not count."""
+    """The run fails when one worker fails this many times in a row. Lost nodes do not count."""
     tls: Annotated[Literal["auto"] | bool, AsKeyword] = "auto"
-    """TLS for replay and control: `true`, `false`, or `auto` for wherever they listen beyond
-    loopback. Its certificate is made from the token, so callers need nothing else."""
+    """Use TLS for the replay shards and the control service: `true`, `false`, or `auto` for
+    wherever they listen beyond loopback. The certificate is made from the token, so callers need
+    nothing else."""
     tls_certificate: Annotated[Text | None, Trait.PATH] = None
     """A PEM certificate of your own, for the name `repertory`. TLS is then on everywhere."""
     tls_key: Annotated[Text | None, Trait.PATH] = None
-    """Its private key."""
+    """The private key of `tls_certificate`."""
 
     @field_validator("host")
     @classmethod
@@ -256,20 +261,22 @@ class MetricsSection(Section):
     port: Annotated[Annotated[Natural, Field(le=65_535)] | None, Trait.ONE_INVOCATION] = None
     """The Prometheus endpoint's port. Unset: the first free one from 9464 to 9495, or else any."""
     host: Text | None = None
-    """Its interface. Unset: loopback. It speaks plain HTTP, and asks for no token."""
+    """The address that the Prometheus endpoint listens on. Unset: loopback. It speaks plain HTTP,
+    and asks for no token."""
     trackers: Annotated[tuple[Annotated[Literal["wandb", "mlflow"], AsKeyword], ...], AsList] = ()
-    """Also send the journal to any of `wandb` and `mlflow`, which their own variables set up."""
+    """Experiment trackers that also receive the run's metrics: any of `wandb` and `mlflow`. Their
+    own environment variables set them up."""
 
 
 class CheckpointSection(Section):
     every_s: Positive = 30
-    """Time between checkpoints of the learner."""
+    """Seconds between checkpoints of the learner."""
     replay_every_s: Positive = 300
-    """Time between saves of replay."""
+    """Seconds between saves of the replay buffer."""
     keep: Annotated[Count, Field(ge=2)] = 3
-    """Checkpoints kept."""
+    """The number of checkpoints to keep."""
     policies: Annotated[Count, Field(ge=2, le=200)] = 24
-    """Earlier policies kept for `eval --at`, spread over the whole run."""
+    """The number of earlier policies to keep for `eval --at`, spread over the whole run."""
     mirror: Annotated[Text | None, Trait.PATH] = None
     """An fsspec URI or a path that receives a copy of the run directory."""
 

@@ -63,7 +63,7 @@ def _resumed(setup: Setup, directory: RunDirectory, checkpoint: Checkpoint) -> S
     logger.info(f"Resuming at {totals.env_steps:,} env steps and {totals.updates:,} updates")
     totals.wall_s = _time_reached(directory, totals)
     if not read_manifest(directory.checkpoints).files() and not setup.replay.addresses:
-        logger.warning("No replay was saved: the current policy will refill it first")
+        logger.warning("No replay buffer was saved: the current policy will refill it first")
     best = _best_policy(directory)
     return StoredState(
         totals,

@@ -283,7 +283,7 @@ class Run:
         self.show()
 
     def wait_for_replay(self) -> None:
-        self.checkpointer.wait_for_replay(self._waiter("replay to be saved"))
+        self.checkpointer.wait_for_replay(self._waiter("the replay buffer to be saved"))
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -333,8 +333,8 @@ class Run:
             logger.info("  %s %s", key, change)
         if plan.changes_returns:
             logger.warning(
-                "With other %s, returns no longer compare. Replay keeps its earlier transitions, "
-                "and best.safetensors starts afresh beside the earlier best",
+                "With other %s, returns no longer compare. The replay buffer keeps its earlier "
+                "transitions, and best.safetensors starts afresh beside the earlier best",
                 " and ".join(key for key, change in plan.changes.items() if change.shapes_returns),
             )
         logger.info("Updates run as %s", report.update_method)
@@ -357,7 +357,9 @@ class Run:
         plan, size = self.plan, self._monitor.latest.measures.replay_size
         if size < plan.replay.warmup_rows:
             needed = plan.replay.warmup_rows
-            return f"replay held {size:,} transitions, and replay.warmup_rows is {needed:,}"
+            return (
+                f"the replay buffer held {size:,} transitions, and replay.warmup_rows is {needed:,}"
+            )
         if (band := plan.pacing.samples_per_insert) and self.limiter.updates_owed() < 1:
             return (
                 f"the {size - plan.replay.warmup_rows:,} transitions after the warm-up, at a "

@@ -44,7 +44,7 @@ class Blockages:
     def note(self, slot: object, cause: str, now: float) -> bool:
         """Returns whether this slot has now been blocked for longer than the limit."""
         since = self._waits[slot].since if slot in self._waits else now
-        self._waits[slot] = Wait(f"{slot} to reach replay", since, cause)
+        self._waits[slot] = Wait(f"{slot} to reach the replay buffer", since, cause)
         return self.limit.is_missed(now - since)
 
     def clear(self, slot: object) -> None:

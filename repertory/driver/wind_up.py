@@ -90,7 +90,9 @@ class WindUp:
     def _overlap_last_evaluation(self) -> None:
         deadline = self._fleet.supervisor.now + SHARED_CHECKPOINT_WAIT_S
         self._dismiss_writers()
-        self._wait(self._have_writers_left, SHARED_CHECKPOINT_WAIT_S, "the actors' last rows")
+        self._wait(
+            self._have_writers_left, SHARED_CHECKPOINT_WAIT_S, "the actors' last transitions"
+        )
         if self._have_writers_left():
             self._save_replay()
         left_s = deadline - self._fleet.supervisor.now
@@ -121,7 +123,7 @@ class WindUp:
         self._is_saving_replay = True
         try:
             self._dismiss_writers()
-            self._wait(self._have_writers_left, self._leave_s, "the actors' last rows")
+            self._wait(self._have_writers_left, self._leave_s, "the actors' last transitions")
             self._shards.ask_once_more()
             self._wait(self._shards.has_answered, math.inf, "the shards")
         finally:

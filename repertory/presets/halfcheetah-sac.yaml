@@ -1,4 +1,4 @@
-# HalfCheetah-v5 with SAC, for the shortest time to a good gait.
+# HalfCheetah-v5 with SAC, for the shortest time to a good return.
 run: {env_steps: 3_000_000, defaults: plain}
 env: {id: HalfCheetah-v5}
 algo:
@@ -8,7 +8,8 @@ algo:
   batch_size: 128
   n_step: 1
   lr: 0.002
-  # A short horizon and wide early exploration find a gait sooner. halfcheetah-sac-long ends higher.
+  # A short horizon and wide early exploration learn to run sooner.
+  # halfcheetah-sac-long ends higher.
   gamma: 0.97
   temperature: 0.2
 actors: {count: 1, envs: 32}

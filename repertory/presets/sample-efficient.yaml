@@ -1,2 +1,2 @@
-# Any --env whose steps are dear: many updates for each, on larger networks.
+# Any --env whose steps are expensive: many updates for each, on larger networks.
 run: {defaults: sample-efficient}

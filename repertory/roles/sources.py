@@ -94,9 +94,9 @@ class SourceChooser:
         limit_bytes = MAX_MESSAGE_BYTES * (len(replay.addresses) or replay.shards)
         if size_bytes > limit_bytes:
             raise InputError(
-                f"a batch of {batch_size:,} rows takes {in_units(size_bytes)}, and the shards "
-                f"send at most {in_units(limit_bytes)} at once: lower algo.batch_size. The "
-                f"learner cannot draw it from a copy of replay, since {reason}"
+                f"a batch of {batch_size:,} transitions takes {in_units(size_bytes)}, and the "
+                f"shards send at most {in_units(limit_bytes)} at once: lower algo.batch_size. The "
+                f"learner cannot sample it from a copy of the replay buffer, since {reason}"
             )
 
     def _resident(self) -> tuple[BatchSource, str]:
@@ -114,8 +114,8 @@ class SourceChooser:
         )
         place = "GPU" if self._device.type == "cuda" else "machine"
         sizes = (
-            f"a copy of {sum(capacities):,} rows takes {in_units(plan.size_bytes)}, and the "
-            f"learner's {place} has room for {in_units(self._room_bytes(plan))}"
+            f"a copy of {sum(capacities):,} transitions takes {in_units(plan.size_bytes)}, and "
+            f"the learner's {place} has room for {in_units(self._room_bytes(plan))}"
         )
         if not self._can_hold(plan):
             setting = "--capacity of the shards" if replay.addresses else "replay.capacity"
@@ -126,7 +126,7 @@ class SourceChooser:
         except (MemoryError, torch.OutOfMemoryError):  # Another program took it meanwhile.
             raise _NoCopyError(f"{sizes}, which it could not allocate") from None
         source = self._with_demos(ResidentReplay(tails, copy, self._live_rows))
-        return source, f"Replay is resident on the learner: {sizes}"
+        return source, f"The replay buffer is resident on the learner: {sizes}"
 
     def _can_hold(self, plan: CopyPlan, extra_bytes: int = 0) -> bool:
         return plan.size_bytes + extra_bytes <= self._room_bytes(plan)

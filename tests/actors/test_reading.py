@@ -100,9 +100,9 @@ def test_the_start_says_how_each_part_is_read():
         "obs['sim']['view']: a 6×6 image with 1 channel last, uint8 up to 255, scaled by the "
         "values seen, for critics only",
         "ignored: note",
-        "action['tool']: 1 choice from 1 to 3",
-        "action['how'][0]: 2 amounts from 2 to 4, float32",
-        "action['how'][1]: 2 choices from 0 to [1, 3]",
+        "action['tool']: 1 discrete action from 1 to 3",
+        "action['how'][0]: 2 continuous actions from 2 to 4, float32",
+        "action['how'][1]: 2 discrete actions from 0 to [1, 3]",
         "action['nothing']: empty",
     }
     many = spec_of(spaces.Dict({f"key{i}": UNIT for i in range(500)}), UNIT)
@@ -130,7 +130,7 @@ def test_one_bound_among_many_is_a_difference():
     high = np.ones(50, np.float32)
     first = spec_of(UNIT, spaces.Box(-1, high + np.arange(50, dtype="f")))
     second = spec_of(UNIT, spaces.Box(-1, high + np.arange(50, dtype="f").clip(max=48)))
-    with pytest.raises(InputError, match="action is 50 amounts"):
+    with pytest.raises(InputError, match="action is 50 continuous actions"):
         require_same_spaces(first, second, "it")
 
 

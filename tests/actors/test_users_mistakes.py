@@ -137,7 +137,9 @@ def test_one_per_process_sets_the_counts_and_refuses_what_needs_a_second_copy():
 
 
 def test_copies_with_different_spaces_are_refused():
-    with pytest.raises(InputError, match="its first copy: action is 1 amount from -2 to 2"):
+    with pytest.raises(
+        InputError, match="its first copy: action is 1 continuous action from -2 to 2"
+    ):
         users_env("wider_by_index", count=2)
 
 

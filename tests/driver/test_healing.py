@@ -78,7 +78,8 @@ def test_a_firewall_is_named_with_address_and_error_and_fails_the_run(play, capl
     (address,) = world.last.fleet.shard_addresses
     assert (world.last.status, world.last.totals.updates) == ("failed", 0)
     assert f"shard {address}: no answer" in world.last.reason
-    assert f"to reach replay: shard {address}: no answer" in world.status_at(4).waiting_for
+    waiting_for = world.status_at(4).waiting_for
+    assert f"to reach the replay buffer: shard {address}: no answer" in waiting_for
     if "env_steps" in limit:
         assert "8 s (cluster.stall_timeout_s)" in world.last.reason
         assert "cluster.ports" in caplog.text

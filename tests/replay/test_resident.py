@@ -285,7 +285,7 @@ def test_a_shard_of_another_kind_is_noticed(changed):
 def test_rows_of_another_environment_are_refused():
     links = {0: local(50)}
     links[0].insert("a", 1, filmed(0, 1, 1))
-    with pytest.raises(InputError, match=r"replay holds rows of .*obs\.image0"):
+    with pytest.raises(InputError, match=r"replay buffer holds transitions of .*obs\.image0"):
         resident(links, [50]).poll()
 
 
@@ -409,5 +409,5 @@ def test_images_that_never_repeat_grow_the_copy_or_say_that_they_cannot():
     for name in "obs.image0", "next_obs.image0":
         np.testing.assert_array_equal(found[name], rows[name][found["action"]])
     cramped.copy._can_hold = lambda plan, extra_bytes: False
-    with pytest.raises(OutgrownError, match=r"each row brings 8\.0 new images"):
+    with pytest.raises(OutgrownError, match=r"each transition brings 8\.0 new images"):
         cramped.poll()

@@ -82,8 +82,8 @@ def test_the_copy_leaves_room_for_the_shards_on_its_machine(shard, monkeypatch):
     leave_for_replay(monkeypatch, 100e6)
     million = {"capacity": 1_000_000}
     assert turn(learner_role(**million), [shard(**million)]).source_choice == (
-        "Replay is resident on the learner: a copy of 1,000,000 rows takes 60.0 MB, and the "
-        "learner's machine has room for 75.0 MB"
+        "The replay buffer is resident on the learner: a copy of 1,000,000 transitions takes "
+        "60.0 MB, and the learner's machine has room for 75.0 MB"
     )
     choice = turn(learner_role(rows_to_come=1_000_000, **million), [shard()]).source_choice
     assert choice.startswith("Batches are drawn by the shards") and "room for 30.0 MB" in choice
@@ -97,7 +97,7 @@ def test_the_learner_needs_room_for_its_networks_and_the_copy_leaves_it(monkeypa
     with pytest.raises(repertory.InputError, match=r"learner needs about \d\d\.\d MB.* 10\.0 MB"):
         learner_role(wide)
     monkeypatch.setattr(sources, "available_bytes", lambda: 90e6)
-    with pytest.raises(repertory.InputError, match=r"copy of 1,000 rows takes 80\.0 MB"):
+    with pytest.raises(repertory.InputError, match=r"copy of 1,000 transitions takes 80\.0 MB"):
         learner_role(wide, resident=True)
 
 
@@ -107,7 +107,7 @@ def test_learning_goes_on_when_images_never_repeat(shard, monkeypatch, caplog, f
     image = Leaf(path=(), kind="image", shape=(30, 30), dtype="uint8", peak=255)
     spec = spec_for("td3", (image,)).model_copy(update={"frame_stack": 4})
     role = learner_role(spec, capacity=160)
-    assert role.run(LearningOrder(0)).source_choice.startswith("Replay is resident")
+    assert role.run(LearningOrder(0)).source_choice.startswith("The replay buffer is resident")
     said = turn(role, [shard(160, spec=spec)], 3).source_choice
     assert said[:17] == choice and ("8.0 new images" in said) == bool(choice)
     assert "eagerly" not in caplog.text
@@ -116,12 +116,12 @@ def test_learning_goes_on_when_images_never_repeat(shard, monkeypatch, caplog, f
 def test_standalone_shards_are_copied_at_their_own_sizes_and_exponent(shard):
     links = [shard(50, 0.9), shard(700, 0.9)]
     role = learner_role(addresses=[link.address for link in links], prioritized=True)
-    assert "a copy of 750 rows" in turn(role, links).source_choice
+    assert "a copy of 750 transitions" in turn(role, links).source_choice
 
     links[0].server.close(0)
     links[0] = shard(2000, 0.9, port=int(links[0].address.rpartition(":")[2]))
     choice = eventually(lambda: turn(role, links, 1).source_choice)
-    assert "a copy of 2,700 rows" in choice and "shard 0 now holds 2,000 rows" in choice
+    assert "a copy of 2,700 transitions" in choice and "shard 0 now holds 2,000 rows" in choice
     eventually(lambda: turn(role, links) and len(role._learner.source.copy) == 320)
     turn(role, links, 300)
     role.leave()
@@ -133,9 +133,9 @@ def test_a_standalone_shard_that_starts_late_is_copied_too(shard):
     links = [shard(), shard()]
     links[1].server.close(0)
     role = learner_role(addresses=[link.address for link in links])
-    assert "a copy of 1,000 rows" in turn(role, links).source_choice
+    assert "a copy of 1,000 transitions" in turn(role, links).source_choice
     shard(port=int(links[1].address.rpartition(":")[2]))
-    assert "a copy of 2,000 rows" in eventually(lambda: turn(role, links, 1).source_choice)
+    assert "a copy of 2,000 transitions" in eventually(lambda: turn(role, links, 1).source_choice)
 
 
 def test_standalone_shards_of_different_exponents_draw_the_batches(shard):

@@ -205,7 +205,7 @@ def test_demonstrations_and_memory_survive_kills_and_a_resume_on_ray(tmp_path):
     outputs = survive_kills_and_resume(
         tmp_path / "run", f"{arguments} --set algo.sequence_length=4"
     )
-    assert all("Demonstrations: 9 rows" in output for output in outputs)
+    assert all("Demonstrations: 9 transitions" in output for output in outputs)
     rows = saved_rows(tmp_path / "run")
     # An episode's places never fall, so a sequence of two episodes would show.
     assert (np.diff(rows["obs.vector"].argmax(2), axis=1) >= 0).all()

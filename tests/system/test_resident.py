@@ -17,7 +17,10 @@ from tests.system.support import saved_rows, train_inline
 
 @pytest.mark.parametrize(
     ("resident", "words"),
-    [("auto", "Replay is resident on the learner"), (False, "learner.resident is false")],
+    [
+        ("auto", "The replay buffer is resident on the learner"),
+        (False, "learner.resident is false"),
+    ],
 )
 def test_a_run_says_where_its_batches_come_from_and_saves_priorities(
     tmp_path, caplog, resident, words
@@ -58,7 +61,9 @@ def test_a_copy_that_must_be_kept_and_outgrows_memory_ends_the_run_with_a_checkp
     leave_for_replay(monkeypatch, 3.5e6)
     # That has room for one frame a row, and episodes of one step bring two.
     film = {"id": "tests.envs:Film", "kwargs": {"side": 30, "length": 1}}
-    with pytest.raises(InputError, match=r"learner\.resident is true, but a copy of 1,000 rows"):
+    with pytest.raises(
+        InputError, match=r"learner\.resident is true, but a copy of 1,000 transitions"
+    ):
         train_inline(tmp_path, env=film, replay={"capacity": 1000}, learner={"resident": True})
     assert latest_checkpoint(tmp_path / "checkpoints").totals.updates > 0
 

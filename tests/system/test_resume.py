@@ -114,7 +114,7 @@ def test_without_saved_replay_the_policy_refills_it_and_there_is_no_burst(tmp_pa
     first = train_inline(tmp_path, run={"env_steps": 4096}, replay={"save": False}, **quiet_policy)
     policy = repertory.load_policy(tmp_path)
     second = resume(tmp_path, env_steps=4096 + 512, replay={"save": True})
-    assert "No replay was saved" in caplog.text
+    assert "No replay buffer was saved" in caplog.text
     assert second.updates - first.updates <= (512 - 200) * 2 / 32
     rows = saved_rows(tmp_path)
     np.testing.assert_allclose(

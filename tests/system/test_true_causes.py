@@ -105,7 +105,10 @@ def test_an_inline_run_that_its_simulator_holds_back_names_the_actors(tmp_path):
 
 @pytest.mark.parametrize(
     ("warmup_rows", "cause"),
-    [(4, "the 12 transitions after the warm-up, at a pacing"), (64, "replay held 16 transitions")],
+    [
+        (4, "the 12 transitions after the warm-up, at a pacing"),
+        (64, "replay buffer held 16 transitions"),
+    ],
 )
 def test_a_run_without_an_update_says_why(tmp_path, caplog, warmup_rows, cause):
     train_inline(tmp_path, run={"env_steps": 16}, replay={"warmup_rows": warmup_rows}, **QUICK)

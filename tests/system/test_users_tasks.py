@@ -137,7 +137,10 @@ def test_a_warm_start_on_other_spaces_names_the_change(tmp_path, caplog):
     train_inline(tmp_path / "first", env=task("Aim"), run={"env_steps": 256})
     run = {"init_from": tmp_path / "first", "env_steps": 16}
     train_inline(tmp_path / "second", env=task("Aim", limit=5), run=run)
-    assert "action is 1 amount from -5 to 5, float32, not 1 amount from -1 to 1" in caplog.text
+    assert (
+        "action is 1 continuous action from -5 to 5, float32, not 1 continuous action from -1 to 1"
+        in caplog.text
+    )
 
 
 def test_a_warm_start_takes_the_algorithm_of_its_source(tmp_path):

@@ -54,8 +54,8 @@ def _warn_of_clear_text(setup: Setup) -> None:
     has_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
     if not (has_tls or setup.cluster.tls is False or is_loopback(ray.util.get_node_ip_address())):
         logger.warning(
-            "This Ray has no TLS, so its calls carry the weights, the settings and replay's keys "
-            "between nodes in clear text. See `repertory ray-tls --help`"
+            "This Ray has no TLS, so its calls carry the weights, the settings and the replay "
+            "shards' keys between nodes in clear text. See `repertory ray-tls --help`"
         )
 
 

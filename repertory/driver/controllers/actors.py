@@ -245,7 +245,7 @@ class ActorController:
         if not cause or not report.unstored_rows or has_a_way_round:
             self.blockages.clear(slot)
         elif self.blockages.note(slot, cause, self._supervisor.now):
-            problem = f"could not store its rows for {self.blockages.limit}: {cause}"
+            problem = f"could not store its transitions for {self.blockages.limit}: {cause}"
             if len(self.blockages) == len(self._actors):
                 raise RunFailedError(f"{slot} {problem}")
             self._supervisor.fail(slot, f"it {problem}")

@@ -124,5 +124,5 @@ class LearnerController:
         if report.updates or not run.limiter.is_warm:
             self.blockages.clear(slot)
         elif order.max_updates and self.blockages.note(slot, cause or "", self._supervisor.now):
-            cause = cause or "the shards hold enough rows, but too few have reached it"
+            cause = cause or "the shards hold enough transitions, but too few have reached it"
             raise RunFailedError(f"{slot} made no update for {self.blockages.limit}: {cause}")

@@ -103,7 +103,7 @@ class ShardController:
 
     def waits(self) -> Iterator[Wait]:
         for slot, restore in self._restores.items():
-            yield Wait(f"the saved rows of {slot}", restore.began_at)
+            yield Wait(f"the saved transitions of {slot}", restore.began_at)
         for shard, link in self.links.items():
             if not self._polls.stats[shard] and (self._has_opened or self._standalone):
                 heard_at = self._polls.heard_at[shard]
@@ -155,7 +155,7 @@ class ShardController:
         try:
             restore.jobs.check()
         except (ShardUnavailableError, TimeoutError) as error:
-            supervisor.fail(slot, f"it failed while its rows were restored: {error}")
+            supervisor.fail(slot, f"it failed while its transitions were restored: {error}")
             return
         self.links[slot.index] = self._restores.pop(slot).link
         self._polls.meet(slot.index)
