@@ -12,7 +12,7 @@ from repertory.actors.policy_state import Policy, PolicyState
 from repertory.protos.data import Rows, count_bytes, count_rows
 from repertory.protos.spec import MASK
 
-# A call costs the same up to a few hundred rows, and rows of images are large.
+# A call costs the same up to a few hundred transitions, and those with images are large.
 ROWS_PER_SEND = 512
 BYTES_PER_SEND = 8 * 2**20
 

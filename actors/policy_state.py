@@ -48,7 +48,7 @@ class PolicyState:
         """Returns the step with the state that it began in."""
         if (state := self._next) is None:
             return step
-        # Noise or an override may have changed the policy's own choice.
+        # Noise or an override may have changed the policy's own action.
         executed = step.action.reshape(self._streams, -1)
         state[:, -executed.shape[1] :] = executed
         state[step.last] = 0

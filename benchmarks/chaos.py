@@ -1,6 +1,6 @@
-"""Kills random roles while Pendulum trains, and reports recovery times and rows lost.
+"""Kills random roles while Pendulum trains, and reports recovery times and transitions lost.
 
-Before each kill it reads every shard, and fails if a row is duplicated, breaks Pendulum's
+Before each kill it reads every shard, and fails if a transition is duplicated, breaks Pendulum's
 physics, or has gone from a shard that held it.
 """
 
@@ -46,13 +46,13 @@ class ReplayAudit:
             table = np.column_stack([rows["obs.vector"], rows["action"]])
             before = self._seen.get(incarnation, table[:0])
             if not np.array_equal(table[: len(before)], before):
-                raise AssertionError("a surviving shard has lost or changed rows")
+                raise AssertionError("a surviving shard has lost or changed transitions")
             self._seen[incarnation] = table
             tables.append(table)
         if tables:
             keys = np.concatenate(tables).view("V16").ravel()
             if duplicates := len(keys) - len(set(keys.tolist())):
-                raise AssertionError(f"{duplicates} rows are duplicated")
+                raise AssertionError(f"{duplicates} transitions are duplicated")
 
     def _read(self, address: str) -> tuple[int, Rows]:
         with closing(RemoteLink(address, self._access, timeout_s=30)) as link:
@@ -103,13 +103,13 @@ def chaos(run_dir: Path, shards: int, kills: int, seed: int, env_steps: int = 0)
         audit.check()
         summary = run.stop()
         if "buffer is resident" not in run.output or "drawn by the shards" in run.output:
-            raise AssertionError("a learner did without its copy of replay")
+            raise AssertionError("a learner did without its copy of the replay buffer")
     return {
         "shards": shards,
         "restarts": sum(summary["restarts"].values()),
         **{f"slowest {role}, s": max(recoveries[role]) for role in ROLES if role in recoveries},
         "env steps": summary["env_steps"],
-        "rows lost": summary["env_steps"] - summary["replay_size"],
+        "transitions lost": summary["env_steps"] - summary["replay_size"],
         "fresh return": fresh_return(run_dir, EPISODES),
     }
 

@@ -2,7 +2,7 @@
 
 The driver, its sinks and the other roles are real. Each turn is a real Ray call with the real
 weights, but one process answers for all actors: it sleeps for the turn, and reports
-what an actor on HalfCheetah would. Only the warm-up's rows are stored.
+what an actor on HalfCheetah would. Only the warm-up's transitions are stored.
 """
 
 import argparse

@@ -1,7 +1,7 @@
-"""What a row costs on its way from 256 writers, through two real shards, into the learner's copy.
+"""What a transition costs from 256 writers, through two real shards, into the learner's copy.
 
-It fails on any error, lost row or stall. The costs are CPU time, from which it works out how many
-actors on HalfCheetah would fill one core at each stage.
+It fails on any error, lost transition or stall. The costs are CPU time, from which it works out how
+many actors on HalfCheetah would fill one core at each stage.
 """
 
 import time
@@ -50,7 +50,7 @@ def copy_s(links: dict[int, RemoteLink]) -> float:
     deadline = time.monotonic() + WAIT_S
     while not tails.is_warm:
         if time.monotonic() > deadline:
-            raise TimeoutError("the copy has not got every row")
+            raise TimeoutError("the copy has not got every transition")
         tails.poll(copy)
         time.sleep(0.001)
     return time.process_time() - started
@@ -63,7 +63,7 @@ def main() -> None:
         idle_s = cpu_s(*servers)
         write([link.address for link in links])
         if (stored := sum(link.stats().result().inserted for link in links)) != ROWS:
-            raise AssertionError(f"the shards hold {stored} rows, which is not what was written")
+            raise AssertionError(f"the shards hold {stored} transitions, not what was written")
         costs_s = {
             "the learner": copy_s(dict(enumerate(links))),
             "a shard": cpu_s(*servers) - idle_s,
@@ -71,7 +71,7 @@ def main() -> None:
     rows = [
         {
             "stage": stage,
-            "µs a row": 1e6 * cost_s / ROWS,
+            "µs a transition": 1e6 * cost_s / ROWS,
             "actors for one core": ROWS / cost_s / ACTOR_STEPS_PER_S,
             "Gbit/s at that": 8e-9 * ROWS / cost_s * count_bytes(cheetah_rows(1)),
         }

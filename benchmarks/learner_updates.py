@@ -1,4 +1,4 @@
-"""Updates per CPU second of the learner alone, on one thread, with rows of HalfCheetah's size.
+"""Updates per CPU second of the learner alone, on one thread, with HalfCheetah's transitions.
 
 It compares with Stable-Baselines3 where that is installed, and with the floor: the update's matrix
 products, at the rate of the fastest product on this machine.

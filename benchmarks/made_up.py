@@ -1,4 +1,4 @@
-"""Resident replay full of made-up rows, for a learner that runs with no shard."""
+"""A resident replay buffer full of made-up transitions, for a learner that runs with no shard."""
 
 import numpy as np
 import torch
@@ -64,7 +64,7 @@ def made_up_tail(spec: EnvSpec, count: int) -> Tail:
 
 
 class OneTail:
-    """Stands for a shard that holds these rows, and never gets more."""
+    """Stands for a shard that holds these transitions, and never gets more."""
 
     is_warm, is_behind, is_sending = True, False, False
 

@@ -1,4 +1,4 @@
-"""An environment whose rows are as wide as Humanoid's, and cost what its user chooses."""
+"""An environment whose transitions are as wide as Humanoid's, and cost what its user chooses."""
 
 import time
 from typing import Any

@@ -75,7 +75,10 @@ def through_a_silence() -> dict[str, float]:
         summary = run.stop()
     times = np.loadtxt(log)
     gaps_s = np.diff(times[times > began_at])
-    return {"longest gap, ms": 1000 * gaps_s.max(), "rows lost": len(times) - summary["rows"]}
+    return {
+        "longest gap, ms": 1000 * gaps_s.max(),
+        "transitions lost": len(times) - summary["rows"],
+    }
 
 
 def main() -> None:

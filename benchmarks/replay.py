@@ -1,8 +1,8 @@
-"""One shard over gRPC, 4,096 rows a call, against bare gRPC and cpprb; and at 10 million rows.
+"""One shard over gRPC, 4,096 transitions a call, against bare gRPC and cpprb; and at 10 million.
 
-`ring` is bare gRPC around one NumPy array of rows: raw bytes, with no token, columns or checks.
-`echo` only moves the same number of bytes. Every contender keeps two calls in flight, and has the
-same allocator setting.
+`ring` is bare gRPC around one NumPy array of transitions: raw bytes, with no token, columns or
+checks. `echo` only moves the same number of bytes. Every contender keeps two calls in flight, and
+has the same allocator setting.
 """
 
 import itertools
@@ -111,7 +111,7 @@ def filled(stack: ExitStack, capacity: int, prioritized: bool) -> tuple[RemoteLi
 def compare(measure: str, contenders: dict[str, Callable[[int], None]]) -> dict[str, Any]:
     found = rates(contenders, warm_up=8)
     others = {f"ours / {name}": found["ours"] / found[name] for name in list(found)[1:]}
-    return {"measure": measure, "ours, M rows/s": found["ours"] * CALL_ROWS / 1e6, **others}
+    return {"measure": measure, "ours, M transitions/s": found["ours"] * CALL_ROWS / 1e6, **others}
 
 
 def main() -> None:

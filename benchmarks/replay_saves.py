@@ -1,5 +1,5 @@
-"""Fills replay, and then measures its saves: the bytes that each writes, the learner's rate during
-them and between them, and the rows that a resume has after SIGKILL."""
+"""Fills the replay buffer, and then measures its saves: the bytes that each writes, the learner's
+rate during them and between them, and the transitions that a resume has after SIGKILL."""
 
 import argparse
 import itertools
@@ -23,7 +23,7 @@ ARGUMENTS = (
     "--set algo.hidden=64,64 --set replay.prioritized=true --set pacing.samples_per_insert=null "
     "--set eval.episodes=1 --set eval.every_env_steps=1000000000"
 )
-# While saves are measured, the actor keeps a core busy and makes at most 1,000 rows a second.
+# During saves, the actor keeps a core busy and makes at most 1,000 transitions a second.
 STEP_S = 0.001
 POLL_S = 0.1
 
@@ -77,8 +77,8 @@ def watch_saves(run: LiveRun, wanted: int, timeout_s: float) -> dict[str, Any]:
     new_bytes = (saves[-1].rows - saves[0].rows) * ROW_BYTES
     return {
         "replay, MB": saves[-1].rows * ROW_BYTES / 1e6,
-        "new rows a save, MB": new_bytes / (len(saves) - 1) / 1e6,
-        "written / new rows": written / new_bytes,
+        "new transitions a save, MB": new_bytes / (len(saves) - 1) / 1e6,
+        "written / new transitions": written / new_bytes,
         "a save, s": saving_s / len(pairs),
         "updates/s between": between,
         "during / between": during / between,
@@ -93,7 +93,7 @@ def kill_during_a_save(run: LiveRun) -> None:
 
 
 def check_resume(run_dir: Path, settings: str) -> dict[str, Any]:
-    """Each shard must hold its part's first and last rows, under their numbers in the save."""
+    """Each shard must hold its part's first and last transitions, under their saved numbers."""
     folder = run_dir / "checkpoints"
     parts, started = read_manifest(folder).parts, time.monotonic()
     with start(run_dir, settings, "--set checkpoint.replay_every_s=3600") as run:
@@ -107,14 +107,17 @@ def check_resume(run_dir: Path, settings: str) -> dict[str, Any]:
                     rows = link.export(number, 1).result().rows
                     if not all(np.array_equal(rows.get(n), saved.rows[n]) for n in saved.rows):
                         raise AssertionError(
-                            f"row {number} of shard {address} is not the saved one"
+                            f"transition {number} of shard {address} is not the saved one"
                         )
-    return {"rows after SIGKILL": sum(count(p.segments) for p in parts), "resume, s": resume_s}
+    return {
+        "transitions after SIGKILL": sum(count(p.segments) for p in parts),
+        "resume, s": resume_s,
+    }
 
 
 def measure(run_dir: Path, megabytes: float, saves: int, every_s: float) -> dict[str, Any]:
     rows, timeout_s = round(megabytes * 1e6 / ROW_BYTES), 2 * (saves + 2) * every_s
-    # The ring must not wrap, so that the rows of two saves differ by the new ones.
+    # The ring must not wrap, so that the transitions of two saves differ by the new ones.
     capacity = f"--set replay.capacity={rows + round(timeout_s / STEP_S)}"
     filling = f"--env-steps {rows} --set replay.warmup_rows={rows} --set actors.envs=256"
     with start(run_dir, capacity, filling, "--set learner.resident=false") as run:

@@ -34,13 +34,14 @@ HUMANOID_RUN = (
 
 
 def cheetah_batches() -> Iterator[tuple[Rows, int]]:
-    """Batches without end, each with the bytes of its raw rows."""
+    """Batches without end, each with the bytes of its raw transitions."""
     rows = made_up_tail(HALF_CHEETAH, 10_000).rows
     return cycle([(rows, sum(column.nbytes for column in rows.values()))])
 
 
 def atari_batches() -> Iterator[tuple[Rows, int]]:
-    """Three-step rows of many envs, where every frame is new. Raw rows have each frame once."""
+    """Three-step transitions of many envs, where every frame is new. Raw transitions have each
+    frame once."""
     rng, ones = np.random.default_rng(0), np.ones(ATARI_ENVS, bool)
     builder, raw_bytes = NStepAdder(ReturnSettings(n_step=3), ATARI_ENVS), 0
 

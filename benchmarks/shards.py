@@ -1,4 +1,4 @@
-"""Real shards in processes of their own, and rows of HalfCheetah's size to fill them with."""
+"""Real shards in processes of their own, and HalfCheetah-sized transitions to fill them."""
 
 import os
 import subprocess

@@ -19,7 +19,8 @@ Metrics = dict[str, Tensor]
 
 
 class Batch(NamedTuple):
-    """A field for each role in the row schema. Observations and rewards are already scaled."""
+    """A batch of transitions, with a field for each role in their `Schema`. Observations and
+    rewards are already scaled."""
 
     obs: Observation
     action: Tensor  # internal, as protos/actions.py has it

@@ -40,7 +40,7 @@ _ACTIVATION_COPIES = 3
 
 class Network(NamedTuple):
     weights: int = 0
-    activations: int = 0  # the outputs of all layers, for one row
+    activations: int = 0  # the outputs of all layers, for one transition
 
     def plus(self, other: "Network", times: int = 1) -> "Network":
         return Network(*(own + times * more for own, more in zip(self, other, strict=True)))

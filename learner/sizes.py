@@ -85,7 +85,7 @@ def row_schema(spec: EnvSpec, settings: AlgorithmSettings) -> Schema:
 
 
 def frame_sharing(spec: EnvSpec, settings: AlgorithmSettings) -> int:
-    """How many rows of one column show the same frame."""
+    """How many transitions show the same frame in one column."""
     layout = sequence_layout(spec, settings)
     return spec.frame_stack * (layout.observations // layout.stride if layout else 1)
 

@@ -1,13 +1,14 @@
 """An action space, described without Gymnasium.
 
-Inside Repertory an action is made of *amounts*, each a real number in [-1, 1], and *choices*, each
-an index from 0. A batch of N actions with A amounts and P choices is one array:
+Inside Repertory an action has continuous dimensions (`amounts` in the code), each a real number in
+[-1, 1], and discrete actions (`choices`), each an index from 0 into its options. A batch of N
+actions with A continuous dimensions and P discrete actions is one array:
 
-    a `Discrete`        int64 [N]
-    other choices       int64 [N, P]
-    with any amount     float32 [N, A + P], the amounts first
+    a `Discrete`                    int64 [N]
+    other discrete spaces           int64 [N, P]
+    with any continuous dimension   float32 [N, A + P], the continuous ones first
 
-Values for the choices, and action masks, are [N, S]: every option of each choice, side by side.
+Q-values and action masks are [N, S]: every option of each discrete action, side by side.
 """
 
 import math
@@ -42,16 +43,17 @@ def dotted(*keys: Key) -> str:
 class _Space(Frozen):
     @property
     def amounts(self) -> int:
+        """The number of continuous action dimensions."""
         return 0
 
     @property
     def choices(self) -> tuple[int, ...]:
-        """How many options each has."""
+        """The number of options of each discrete action."""
         return ()
 
 
 class BoxActions(_Space):
-    """A `Box` whose elements are amounts. With an integer `dtype`, they are rounded."""
+    """A `Box` of continuous actions. With an integer `dtype`, they are rounded."""
 
     kind: Literal["continuous"] = "continuous"
     shape: tuple[NonNegativeInt, ...]
@@ -93,7 +95,7 @@ class DiscreteActions(_Space):
 
 
 class ChoiceActions(_Space):
-    """An array whose elements are choices: a `MultiDiscrete`, `MultiBinary` or integer `Box`."""
+    """An array of discrete actions: a `MultiDiscrete`, `MultiBinary` or integer `Box`."""
 
     kind: Literal["discrete"] = "discrete"
     shape: tuple[NonNegativeInt, ...]

@@ -9,14 +9,15 @@ import numpy as np
 from repertory.protos.rows import Schema
 from repertory.protos.spec import EnvSpec
 
-# Every row stays reachable, and no sum overflows.
+# Every transition stays reachable, and no sum overflows.
 MIN_PRIORITY, MAX_PRIORITY = 1e-8, 1e30
-# Of a new row, until any priority has been reported. After that it gets the highest so far.
+# Of a new transition, until any priority has been reported. After that it gets the highest so far.
 FIRST_PRIORITY = 1.0
 
 Arrays = dict[str, np.ndarray]
 
-# Transitions as named columns, which protos/rows.py describes.
+# A batch of transitions, column by column: one array [N, ...] for each column that protos/rows.py
+# describes. With memory, each of the N is a sequence.
 Rows = Arrays
 
 
@@ -52,30 +53,31 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
 
 
 class Recency(NamedTuple):
-    """A bias to recent experience: `share` of the draws are among the newest `rows` rows."""
+    """A bias to recent experience: `share` of the samples come from the newest `rows`."""
 
     rows: int
     share: float
 
     def of_shard(self, size: int, total: int) -> "Recency":
-        """The part that falls to a shard with `size` of all `total` rows."""
+        """The part that falls to a shard with `size` of all `total` transitions."""
         return self._replace(rows=min(size, -(-self.rows * size // max(1, total))))
 
 
 class Sample(NamedTuple):
     rows: Rows
     keys: np.ndarray  # [N, 3] int64: shard, its incarnation, insert number
-    probabilities: np.ndarray  # [N] of each row in one draw, over all shards
+    probabilities: np.ndarray  # [N] of each transition in one draw, over all shards
 
 
 class Tail(NamedTuple):
-    """The next rows of one shard, for a copy of replay. Rows are counted by insert number."""
+    """The next transitions of one shard, for a copy of the replay buffer. They are counted by
+    insert number."""
 
     oldest: int  # the shard has overwritten all before it
     first: int
     rows: Rows  # with a digest in place of each frame
     frames: dict[int, bytes]  # by digest: those that the copy lacks
-    # Of the leading rows, if the shard held them before the copy began. The others are new.
+    # Of the leading transitions, if the shard held them before the copy began. The others are new.
     priorities: np.ndarray
 
 
@@ -83,13 +85,13 @@ class ReplayCopy(Protocol):
     """What a reader of the shards' tails keeps up to date."""
 
     def missing_frames(self, rows: Rows) -> set[int]:
-        """The digests in these rows whose frames it does not hold."""
+        """The digests in these transitions whose frames it does not hold."""
         ...
 
     def append(self, shard: int, tail: Tail) -> None: ...
 
     def drop(self, shard: int) -> None:
-        """Forgets every row of this shard."""
+        """Forgets every transition of this shard."""
         ...
 
 

@@ -1,10 +1,11 @@
-"""The row schema: the columns of a replay row, as data.
+"""The schema of a transition in the replay buffer: its columns, as data.
 
 A column is named `ROLE`, or `ROLE.PART` where the role has parts, as observations do. So a name
 alone says what a column is for, on the wire and on disk. Shards, batch sources and the learner
 handle whatever columns a schema lists. A new role needs a line here and a field in `Batch`.
 
-A row is a transition, or with memory, a sequence.
+In the code's names, a "row" is one entry of the replay buffer: a transition, or with memory, a
+sequence.
 """
 
 import math
@@ -63,7 +64,7 @@ class Column(NamedTuple):
     role: str
     part: str  # empty where the role has no parts
     dtype: np.dtype
-    shape: tuple[int, ...]  # of one row
+    shape: tuple[int, ...]  # in one transition
 
     @property
     def name(self) -> str:
@@ -71,7 +72,8 @@ class Column(NamedTuple):
 
     @property
     def is_image(self) -> bool:
-        """An image is [C, H, W]. Replay shares its C planes, or frames, between rows."""
+        """An image is [C, H, W]. The replay buffer shares its C planes, or frames, between
+        transitions."""
         return len(self.shape) == 3
 
     @property
@@ -83,7 +85,7 @@ class Column(NamedTuple):
 
 
 class Schema(tuple[Column, ...]):
-    """The columns of a row."""
+    """The columns of a transition, or with memory, of a sequence."""
 
     @classmethod
     def for_env(cls, spec: EnvSpec) -> Self:
@@ -149,7 +151,7 @@ class Schema(tuple[Column, ...]):
         return {column.name: np.zeros((count, *column.shape), column.dtype) for column in self}
 
     def with_digests(self) -> "Schema":
-        """The same rows with an int64 in place of each frame: images [C, H, W] become [C]."""
+        """The same schema with an int64 in place of each frame: images [C, H, W] become [C]."""
         return Schema(
             column._replace(dtype=np.dtype(np.int64), shape=column.shape[:1])
             if column.is_image

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from repertory.protos.actions import Actions, Frozen, Path, subscripts
 
 VECTOR, MASK = "vector", "mask"
-# Unit normal draws [N, amounts] that an actor may hand a policy, in place of its own.
+# Unit normal noise [N, A] on continuous actions, which an actor may give a policy to use.
 NOISE = "noise"
 # The state [N, S] that a policy with memory is handed.
 STATE = "state"

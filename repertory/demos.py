@@ -1,4 +1,4 @@
-"""Demonstrations: the rows of `replay.demos`, and the copy of them that a run keeps."""
+"""Demonstrations: the transitions of `replay.demos`, and the copy of them that a run keeps."""
 
 import logging
 from collections.abc import Iterator

@@ -14,7 +14,7 @@ from repertory.protos.support.errors import InputError
 _SNAPSHOT_COPIES = 3
 # Published weights: the newest, those before them, and those being evaluated.
 _PUBLISHED_COPIES = 3
-# Of each step that an actor holds, while it forms rows from them.
+# Of each step that an actor holds, while it forms transitions from them.
 _STEP_COPIES = 3
 
 

@@ -1,4 +1,4 @@
-"""Describes what a run's replay rows mean, so that a standalone shard is not reused for others."""
+"""Describes what a run's transitions mean, so that a standalone shard is not reused for others."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ def row_origin(plan: Plan, run_id: str = "") -> str:
 
 
 def require_same_origin(address: str, stats: ShardStats, origin: str) -> None:
-    """Refuses a shard that holds rows of another origin. One that names none passes."""
+    """Refuses a shard that holds transitions of another origin. One that names none passes."""
     if problem := conflict(stats.origin, origin):
         raise InputError(
             f"the replay shard at {address} {problem}. Restart its replay-server to empty it, or "

@@ -1,7 +1,7 @@
-"""The origin of replay rows: the settings that give them meaning, and the run that wrote them.
+"""The origin of transitions: the settings that give them meaning, and the run that wrote them.
 
-Rows of two environments or discounts can have the same shapes. A shard that outlives a run tells
-them apart by origin. protos/replay.proto gives the format.
+Transitions of two environments or discounts can have the same shapes. A shard that outlives a run
+tells them apart by origin. protos/replay.proto gives the format.
 """
 
 import json
@@ -16,9 +16,10 @@ DIGEST_PREFIX = "sha256:"
 
 
 class Origin(NamedTuple):
-    """The id of a run, and the settings under which it made its rows.
+    """The id of a run, and the settings under which it made its transitions.
 
-    `settings` is None for a shard that holds rows from before and after the run changed them.
+    `settings` is None for a shard that holds transitions from before and after the run changed
+    them.
     """
 
     run: str
@@ -40,11 +41,11 @@ class Origin(NamedTuple):
 
 
 def conflict(held: str, offered: str) -> str | None:
-    """Why a shard whose rows have the origin `held` must refuse `offered`, or None."""
+    """Why a shard whose transitions have the origin `held` must refuse `offered`, or None."""
     if not held or not offered or held == offered:
         return None
     old, new = Origin.parse(held), Origin.parse(offered)
-    # A run may be resumed with other environment settings, and keeps its rows.
+    # A run may be resumed with other environment settings, and keeps its transitions.
     if old.run and old.run == new.run:
         return None
     if old.settings is None or new.settings is None:
@@ -61,7 +62,7 @@ def conflict(held: str, offered: str) -> str | None:
 
 @lru_cache(maxsize=16)  # It is called for every insert.
 def after_insert(held: str, offered: str) -> str:
-    """A shard's origin once it has stored rows of `offered`. Raises if it must not store them."""
+    """A shard's origin once it has stored transitions of `offered`. Raises if it must not."""
     if not offered or held == offered:
         return held
     new = Origin.parse(offered)

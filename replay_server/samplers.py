@@ -25,7 +25,7 @@ class UniformSampler:
 def draw_ages(
     count: int, size: int, recency: Recency, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How many rows are newer than each one drawn, and the chance of each in one draw."""
+    """How many transitions are newer than each one drawn, and its probability in one draw."""
     recent, share = min(recency.rows, size), recency.share
     ages = rng.integers(np.where(rng.random(count) < share, recent, size))
     return ages, (1 - share) / size + (ages < recent) * share / recent

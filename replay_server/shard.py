@@ -28,7 +28,7 @@ _KEY_BYTES = 16
 
 
 class ShardSample(NamedTuple):
-    """Sampled rows, with the insert number [N] and the probability [N] of each."""
+    """Sampled transitions, with the insert number [N] and the probability [N] of each."""
 
     rows: Rows
     numbers: np.ndarray
@@ -37,7 +37,7 @@ class ShardSample(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows to be saved, and the insert number at which the next chunk starts."""
+    """Consecutive transitions to be saved, and the insert number at which the next chunk starts."""
 
     rows: Rows
     priorities: np.ndarray | None
@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
 
 
 class Page(NamedTuple):
-    """Consecutive rows from insert number `first` on, with digests in place of frames."""
+    """Consecutive transitions from insert number `first` on, with digests in place of frames."""
 
     rows: Rows
     priorities: np.ndarray | None
@@ -56,7 +56,7 @@ class Page(NamedTuple):
 class Shard:
     """A thread-safe ring buffer of transitions. protos/replay.proto specifies each method.
 
-    Rows are numbered as they are inserted, and row n lives in slot n % capacity.
+    Transitions are numbered as they are inserted, and number n lives in slot n % capacity.
     """
 
     def __init__(self, capacity: int, alpha: float | None, rng: np.random.Generator) -> None:

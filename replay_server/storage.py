@@ -26,7 +26,7 @@ def _cells(column: np.ndarray) -> np.ndarray:
 
 
 def stored_row_bytes(rows: Rows, frame_stack: int = 1, prioritized: bool = False) -> int:
-    """Estimates the memory of one such row, allowing for each frame to be held twice."""
+    """Estimates the memory of one such transition, allowing for each frame to be held twice."""
     return _SUM_TREE_BYTES * prioritized + sum(
         column.row_bytes // frame_stack + column.shape[0] * _POINTER_BYTES
         if column.is_image
@@ -36,12 +36,12 @@ def stored_row_bytes(rows: Rows, frame_stack: int = 1, prioritized: bool = False
 
 
 class Storage:
-    """A table of `capacity` rows, indexed by slot, with the columns of `example`.
+    """A table of `capacity` transitions, indexed by slot, with the columns of `example`.
 
-    A row's numbers lie side by side, since a random draw pays for each cache line it touches.
-    An image is kept as references to its planes, and equal planes that arrive close together
-    are one object. So a frame is held once, however many stacks and transitions show it, and
-    is freed with the last of them.
+    A transition's numbers lie side by side, since a random draw pays for each cache line it
+    touches. An image is kept as references to its planes, and equal planes that arrive close
+    together are one object. So a frame is held once, however many stacks and transitions show it,
+    and is freed with the last of them.
     """
 
     def __init__(self, capacity: int, example: Rows) -> None:
@@ -54,7 +54,7 @@ class Storage:
         self._records = np.empty(capacity, [(n, _cells(example[n]).dtype) for n in self._fields])
         self.row_bytes = self._schema.row_bytes
         self._slot_bytes = self._records.itemsize + count_bytes(self._images) // capacity
-        # Each plane is charged to the row that brought it.
+        # Each plane is charged to the transition that brought it.
         self._plane_bytes = np.zeros(capacity if self._images else 0, np.uint32)
         self._total_plane_bytes = 0
         self._recent: dict[bytes, bytes] = {}
@@ -80,7 +80,7 @@ class Storage:
         return self._read(slots, images, self._schema)
 
     def read_digests(self, slots: np.ndarray) -> tuple[Rows, dict[int, bytes]]:
-        """The rows with a digest in place of each frame, and the frames by digest."""
+        """The transitions with a digest in place of each frame, and the frames by digest."""
         shown = {name: planes[slots].ravel().tolist() for name, planes in self._images.items()}
         digests = {frame: digest(frame) for frame in set().union(*shown.values())}
         images = {

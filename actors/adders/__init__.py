@@ -7,7 +7,7 @@ from repertory.protos.data import Rows
 
 
 class Adder(Protocol):
-    """Collects the steps of N environments, and gives out the rows that they have completed.
+    """Collects the steps of N environments, and gives out the transitions that they have completed.
 
     while acting:
         adder.add(envs.step(policy.act(envs.obs)))
@@ -19,5 +19,5 @@ class Adder(Protocol):
     def add(self, step: Step) -> None: ...
 
     def take(self, drain: bool = False) -> Rows:
-        """`drain` also completes the rows that still wait for later steps."""
+        """`drain` also completes the transitions that still wait for later steps."""
         ...

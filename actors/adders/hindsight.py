@@ -24,10 +24,12 @@ class _Waiting(NamedTuple):
 
 
 class HindsightAdder:
-    """An `Adder` that gives the rows of `real`, and each step `goals` more times, as if the aim had
-    been a goal that was achieved then or later in its episode.
+    """An `Adder` for hindsight experience replay. It gives the transitions of `real`, and each step
+    `goals` more times, as if the aim had been a goal that was achieved then or later in its
+    episode.
 
-    Those rows are of one step, since the actions that followed were chosen for another goal.
+    Relabelled transitions span one step, since the actions that followed were chosen for another
+    goal.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""Minari data sets: reading them as rows for replay, and recording them."""
+"""Minari data sets: reading them as transitions for the replay buffer, and recording them."""

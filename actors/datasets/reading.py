@@ -1,4 +1,4 @@
-"""Turns a Minari data set into rows, by the same encoding and adder as an actor's steps."""
+"""Turns a Minari data set into transitions, by the same encoding and adder as an actor's steps."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Describes a Gymnasium action space as amounts and choices."""
+"""Describes a Gymnasium action space as continuous and discrete actions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,7 @@ from repertory.protos.support.errors import InputError
 
 # Simulators write "no limit" as float32's maximum, or as some other huge number.
 MAX_ACTION_BOUND = 1e9
-# An integer Box with more values than this in any element is learned as amounts, and rounded.
+# An integer Box with more values than this in any element is learned as continuous, and rounded.
 MAX_BOX_OPTIONS = 64
 
 _KEY: TypeAdapter[Key] = TypeAdapter(Key)

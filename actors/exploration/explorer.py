@@ -15,7 +15,8 @@ from repertory.protos.spec import NOISE
 
 
 class Explorer:
-    """Noise moves only amounts. Wherever it takes a `mask` [N, S], it picks only legal options."""
+    """Adds exploration noise to a policy's actions. Additive noise moves only continuous actions.
+    Wherever it takes a `mask` [N, S], it picks only legal options."""
 
     def __init__(
         self, settings: ExplorationSettings, actions: Actions, envs: int, rng: np.random.Generator
@@ -77,7 +78,7 @@ class Explorer:
             return actions
         scales, count = self.scales(env_steps) * multiplier, self._shape[1]
         if self._settings.kind == "epsilon":
-            # Several choices are swapped one by one, which shows what each of them is worth.
+            # Several discrete actions are swapped one by one, which shows what each is worth.
             draws = self._rng.random(len(actions) if count else actions.shape)
             return np.where(scales > draws.T, self.random_actions(mask).T, actions.T).T
         amounts, noise = actions[:, :count], scales[:, None] * self._noise()

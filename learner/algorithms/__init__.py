@@ -75,8 +75,8 @@ _DQN: dict[str, Any] = {
     # An argmax jumps with every wobble of the values, so these publish a longer average.
     "average_rate": 0.01,
 }
-# Every choice's exploration is noise in the others' returns. One step keeps that small, and a
-# long average takes it out of the published policy.
+# With several discrete actions, each one's exploration is noise in the others' returns. One-step
+# returns keep that small, and a long average takes it out of the published policy.
 _DECQN = _DQN | {"double": True, "dueling": True, "layer_norm": True, "average_rate": 0.002}
 _DECQN |= {"tau": 0.02, "target_period": 1}
 _RAINBOW = _DQN | {"double": True, "dueling": True, "noisy": True, "atoms": 51, "n_step": 3}
@@ -110,7 +110,8 @@ def find_entry(name: str) -> Entry:
 
 
 def default_algorithm(spec: EnvSpec) -> str:
-    """The first that fits. Rainbow's distributions do not separate over several choices."""
+    """The first algorithm that suits the action space. Rainbow's distributions do not separate over
+    several discrete actions."""
     choices = spec.actions.choices
     suits_rainbow = len(choices) == 1 and choices[0] <= MAX_RAINBOW_OPTIONS
     names = (name for name in DEFAULTS if name != "rainbow" or suits_rainbow)

@@ -30,7 +30,7 @@ class ActorCritic(Algorithm):
         self.values.calibrate(reward, discount)
 
     def fit_critics(self, batch: Batch, next_outputs: Tensor) -> tuple[Tensor, Metrics]:
-        """One step towards reward + discount × `next_outputs` [B, K], and each row's loss."""
+        """One step towards reward + discount × `next_outputs` [B, K]. Gives each sample's loss."""
         outputs = self.critic(batch.obs, batch.action)
         errors, metrics = self.values.loss(outputs, next_outputs, batch)
         errors = errors.sum(0)

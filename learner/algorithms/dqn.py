@@ -1,6 +1,6 @@
 """DQN (Mnih et al., 2015), with each of Rainbow's additions (Hessel et al., 2018) as a switch.
 
-An action of several choices has a head for each, and its value is the mean of theirs, as in
+With several discrete actions, each has a head, and the Q-value is the mean of theirs, as in
 DecQN (Seyde et al., 2023).
 """
 

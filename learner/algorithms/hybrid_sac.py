@@ -1,8 +1,9 @@
-"""Soft actor-critic for actions of choices and amounts, after Delalleau et al. (2019).
+"""Soft actor-critic for hybrid (discrete and continuous) actions, after Delalleau et al. (2019).
 
-The critic takes the amounts, and gives a value for each option. Unlike the paper's, the policy
-picks its amounts after its choices, and learns good ones for options that it does not prefer.
-Otherwise an option would be judged by another's amounts, and the first to lead would keep its lead.
+The critic takes the continuous action, and gives a value for each discrete option. Unlike the
+paper's, the policy picks its continuous action after its discrete one, and learns good continuous
+actions for options that it does not prefer. Otherwise an option would be judged by another's
+continuous action, and the first to lead would keep its lead.
 """
 
 import math
@@ -28,7 +29,8 @@ RANDOM_CHOICE_SHARE = 0.1
 
 
 class HybridPolicy(PolicyNetwork):
-    """Calling it gives each option's advantage [B, S], and features [B, H] for the amounts.
+    """The policy network. Calling it gives each discrete option's advantage [B, S], and features
+    [B, H] for the continuous actions.
 
     It explores by a softmax of the advantages at `temperature`, and now and then at random.
     """
@@ -48,7 +50,7 @@ class HybridPolicy(PolicyNetwork):
         return outputs[:, : self.choices.options], outputs[:, self.choices.options :]
 
     def amounts(self, features: Tensor, chosen: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The amounts [B, A] that go with these choices [B, P], and their log-density [B]."""
+        """Continuous actions [B, A] for these discrete ones [B, P], and their log-density [B]."""
         if self.head is None:
             return noise, noise.new_zeros(noise.shape[0])
         outputs = self.head(torch.cat([features, self.choices.one_hot(chosen)], dim=1))
@@ -86,7 +88,7 @@ class HybridSAC(Algorithm):
         critic_lr = settings.critic_lr or settings.lr
         self.critic = Trainable(critic, settings, critic_lr, device, upstream=context.encoder)
         self.target_critic = Follower(self.critic, settings.tau)
-        # The amounts' temperature, and the choices'.
+        # The temperatures of the continuous actions and of the discrete ones.
         first, lr = LogTemperature([settings.temperature] * 2), settings.temperature_lr
         self.log_temperature = Trainable(first, settings, lr or settings.lr, device)
         given = settings.target_entropy
@@ -123,7 +125,7 @@ class HybridSAC(Algorithm):
         return self._values(self.critic, obs, *self._split(action)).mean(1)
 
     def _improve_policy(self, batch: Batch, temperature: Tensor) -> Metrics:
-        """The preferred options meet random legal ones, each with its own amounts."""
+        """The preferred options meet random legal ones, each with its own continuous action."""
         choices, mask, noise = self.choices, batch.obs.get(MASK), self._noise(batch)
         advantages, features = self.network(batch.obs)
         own = choices.best(advantages.detach(), mask)
@@ -152,7 +154,8 @@ class HybridSAC(Algorithm):
     def _try(
         self, obs: Observation, features: Tensor, chosen: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The value [B] of these choices with the policy's amounts, and their log-density [B]."""
+        """The value [B] of these discrete actions with the policy's continuous ones, and the
+        log-density [B] of the latter."""
         amounts, log_prob = self.network.amounts(features, chosen, noise)
         return self._values(self.critic, obs, chosen, amounts).min(1).values, log_prob
 
@@ -167,7 +170,7 @@ class HybridSAC(Algorithm):
         self.network.temperature.copy_(self.log_temperature.flat[1].exp())
 
     def _split(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        """An internal action → its choices [B, P] and amounts [B, A]."""
+        """An internal action → its discrete part [B, P] and its continuous part [B, A]."""
         amounts = action.reshape(len(action), -1)[:, : self.choices.amounts].float()
         return self.choices.of_action(action), amounts
 

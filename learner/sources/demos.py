@@ -1,4 +1,4 @@
-"""Batches that are part live rows and part demonstrations, as in RLPD (Ball et al., 2023)."""
+"""Batches that mix live transitions with demonstrations, as in RLPD (Ball et al., 2023)."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from repertory.protos.rows import Schema
 
 
 class Demonstrations:
-    """Fixed rows on the learner's device."""
+    """The demonstrations' transitions, fixed on the learner's device."""
 
     def __init__(self, rows: Rows, device: torch.device) -> None:
         slots = slice(0, count_rows(rows))
@@ -67,7 +67,7 @@ class MixedSource(BatchSource):
     def draw(self, generator: torch.Generator) -> Draw:
         live, chances = self._live.draw(generator)
         shown = self._demos.draw(self._demo_rows, generator)
-        if chances is not None:  # A demonstration weighs as much as a usual live row.
+        if chances is not None:  # A demonstration weighs as much as a usual live transition.
             chances = torch.cat([chances, chances.mean().expand(self._demo_rows)])
         return Draw({name: torch.cat([live[name], shown[name]]) for name in live}, chances)
 

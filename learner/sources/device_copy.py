@@ -1,4 +1,4 @@
-"""A copy of every shard's rows on the learner's device."""
+"""A copy of the whole replay buffer on the learner's device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ _PRIORITY_BYTES = 9
 
 
 class OutgrownError(MemoryError):
-    """Rows bring more frames than the copy has room for."""
+    """Transitions bring more frames than the copy has room for."""
 
     def __init__(self, images_per_row: float) -> None:
         super().__init__(f"each transition brings {images_per_row:.1f} new images")
@@ -39,9 +39,9 @@ class CopyPlan(NamedTuple):
     schema: Schema
     capacities: Sequence[int]  # of each shard
     alpha: float  # the exponent on priorities, or 0 to draw uniformly
-    # How many rows show a frame in one column.
+    # How many transitions show a frame in one column.
     frame_sharing: int = 1
-    # New images that a row brings, on average. Short episodes bring more than one.
+    # New images that a transition brings, on average. Short episodes bring more than one.
     images_per_row: float = 1.0
     recency: Recency | None = None  # of draws without priorities
 
@@ -66,7 +66,7 @@ class CopyPlan(NamedTuple):
 
 @dataclass
 class _Ring:
-    """One shard's slots. It holds the rows with insert numbers from `first` up to `stop`."""
+    """One shard's slots. It holds the transitions with insert numbers from `first` up to `stop`."""
 
     offset: int
     capacity: int
@@ -83,7 +83,7 @@ class _Ring:
         return self.offset + numbers % self.capacity
 
     def spans(self, first: int, stop: int) -> list[slice]:
-        """The slots of these rows, in order: no run, one, or two where they wrap."""
+        """The slots of these transitions, in order: no run, one, or two where they wrap."""
         if first >= stop:
             return []
         start = self.offset + first % self.capacity
@@ -94,7 +94,8 @@ class _Ring:
 
 
 class DeviceCopy:
-    """Each shard has a ring of its own size in one table, so rows leave both in the same order.
+    """The learner's copy of the replay buffer. Each shard has a ring of its own size in one table,
+    so transitions leave both in the same order.
 
     Room for frames grows with the need, if `can_hold(plan, extra_bytes)` allows the larger plan,
     and the old frames beside it while they are moved.
@@ -226,7 +227,7 @@ class DeviceCopy:
             rows |= {column.name: own for column, own in zip(pool.columns, places, strict=True)}
         self._table.write(slots, rows)
         if self.tree:
-            # A new row's priority here is not the shard's guess, so it too must go back.
+            # A new transition's priority here is not the shard's guess, so it too must go back.
             self._masses_on_shards[slots] = 0
             stored = self.tree.fill(slots, stored_priorities)
             self._masses_on_shards[slots][: len(stored)] = stored
@@ -242,7 +243,7 @@ class DeviceCopy:
 
 
 def _digests(pool: FramePool, rows: Rows) -> np.ndarray:
-    """[N, K]: of the frames that these rows show in all the pool's columns."""
+    """[N, K]: of the frames that these transitions show in all the pool's columns."""
     if not rows:
         return np.empty((0, 0), np.int64)
     return np.hstack([rows[column.name] for column in pool.columns])

@@ -10,7 +10,8 @@ KEPT = 64
 
 
 class LargestRewards:
-    """`sizes` holds up to `KEPT` magnitudes above 0, the largest first. Each row counts once."""
+    """The largest rewards seen. `sizes` holds up to `KEPT` magnitudes above 0, the largest first.
+    Each transition counts once."""
 
     def __init__(self) -> None:
         self.sizes = np.zeros(0)
@@ -21,7 +22,7 @@ class LargestRewards:
         return float(self.sizes[0]) if len(self.sizes) else 0.0
 
     def add(self, rewards: np.ndarray, keys: np.ndarray | None = None) -> None:
-        """`keys` [N, 3] tell rows apart. Without them, every row is a new one."""
+        """`keys` [N, 3] tell transitions apart. Without them, every transition is a new one."""
         sizes = np.abs(rewards).max(tuple(range(1, rewards.ndim)))
         is_large = sizes > (self.sizes[-1] if len(self.sizes) == KEPT else 0)
         if not is_large.any():
@@ -49,6 +50,6 @@ class ObservationPeaks:
                 self._peaks[part] = np.maximum(peaks, self._peaks.get(part, 0))
 
     def take(self) -> Arrays:
-        """Those of the rows added since the last call."""
+        """Those of the transitions added since the last call."""
         peaks, self._peaks = self._peaks, {}
         return peaks

@@ -17,8 +17,8 @@ _BOOKKEEPING_BYTES = 128
 class FramePool:
     """The frames of one part of the observation, found by digest and counted by use.
 
-    `shown` [rows, K] has the place of each frame that a row shows, in any of its columns. A
-    frame's place is freed with the last row that shows it.
+    `shown` [capacity, K] has the place of each frame that a transition shows, in any of its
+    columns. A frame's place is freed with the last transition that shows it.
     """
 
     def __init__(self, columns: list[Column], rows: int, room: int, device: torch.device) -> None:
@@ -48,7 +48,7 @@ class FramePool:
         return [digest for digest in np.unique(digests).tolist() if digest not in self._places]
 
     def release(self, slots: np.ndarray, spared: np.ndarray) -> None:
-        """Frees the frames that only these rows [N] show, unless their digest is `spared`."""
+        """Frees the frames that only these slots [N] show, unless their digest is `spared`."""
         places, uses = np.unique(self._shown[slots], return_counts=True)
         self._uses[places] -= uses
         places = places[(self._uses[places] == 0) & ~np.isin(self._digests[places], spared)]
@@ -76,7 +76,7 @@ class FramePool:
         self._frames.index_copy_(0, upload(places, device), upload(pixels, device))
 
     def show(self, slots: slice, digests: np.ndarray) -> np.ndarray:
-        """Gives these rows the frames with these digests [N, K]. Returns their places [N, K]."""
+        """Gives these slots the frames with these digests [N, K]. Returns their places [N, K]."""
         places = np.array([self._places[digest] for digest in digests.ravel().tolist()], np.int64)
         np.add.at(self._uses, places, 1)
         self._shown[slots] = places = places.reshape(digests.shape)

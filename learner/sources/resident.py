@@ -10,11 +10,11 @@ from repertory.learner.sources.device_copy import DeviceCopy
 from repertory.learner.sources.source import BatchSource, Draw, Survey
 from repertory.protos.data import ReplayCopy
 
-# A sample now and then stands for all the rows drawn between. The statistics cover all draws so
-# far, and so move ever more slowly: the gaps grow, in steps of the first, to an eighth of those.
+# A sample now and then stands for all the transitions drawn between. The statistics cover all draws
+# so far, and so move ever more slowly: the gaps grow, in steps of the first, to an eighth of those.
 MIN_SURVEY_GAP, MAX_SURVEY_GAP = 32, 256
 SURVEY_ROWS, FIRST_SURVEY_ROWS = 1024, 4096
-# Wide rows are surveyed fewer at a time, but at least a batch of them.
+# Wide transitions are surveyed fewer at a time, but at least a batch of them.
 SURVEY_BYTES = 32 * 2**20
 
 

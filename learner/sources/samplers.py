@@ -17,7 +17,7 @@ class UniformSampler:
     """Draws evenly from up to `spans` runs of slots."""
 
     def __init__(self, spans: int, device: torch.device) -> None:
-        # Of each run: how many rows lie before it, and how many slots since the last are skipped.
+        # For each run: the transitions before it, and the slots skipped since the last run.
         self._runs = torch.zeros(2, spans, dtype=torch.int64, device=device)
         self._rows = torch.zeros((), dtype=torch.float64, device=device)
 
@@ -31,7 +31,7 @@ class UniformSampler:
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """Slots [count]."""
-        # In float64, since float32's 24 bits would favour some rows of a large replay.
+        # In float64, since float32's 24 bits would favour some slots of a large replay buffer.
         ranks = (self._rows.new_empty(count).uniform_(generator=generator) * self._rows).long()
         rows_before, skipped = self._runs
         return ranks + ((ranks[:, None] >= rows_before) * skipped).sum(1)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from repertory.protos.data import Arrays
 
-# The row schema's columns by name, each [N, ...].
+# A batch of transitions as tensors: the columns of their `Schema` by name, each [N, ...].
 Columns = dict[str, Tensor]
 
 
 class Draw(NamedTuple):
     rows: Columns
-    # [B] in proportion to each row's chance of being drawn. None where all have the same.
+    # [B] in proportion to each transition's sampling probability. None where all have the same.
     chances: Tensor | None
 
 
@@ -23,9 +23,9 @@ class Survey(NamedTuple):
     """A sample of what is about to be drawn, for the running statistics."""
 
     rows: Columns
-    stands_for: int  # how many drawn rows
-    largest_rewards: np.ndarray  # their sizes over all rows so far, the largest first
-    # The `ObservationPeaks` of new rows, where `rows` does not hold all that will be drawn.
+    stands_for: int  # how many drawn transitions
+    largest_rewards: np.ndarray  # their sizes over all transitions so far, the largest first
+    # The `ObservationPeaks` of new transitions, where `rows` does not hold all that will be drawn.
     peaks: Arrays | None = None
 
 
@@ -40,7 +40,7 @@ class BatchSource(ABC):
             source.report(priorities)
 
     `draw` and `report` are recorded with the update. So they change only tensors, in place,
-    never read a tensor's value in Python, and give blank rows before any have come.
+    never read a tensor's value in Python, and give blank transitions before any have come.
     """
 
     device: torch.device
@@ -72,18 +72,18 @@ class BatchSource(ABC):
 
     @property
     def is_behind(self) -> bool:
-        """Whether the shards hold rows that cannot be drawn yet, and `poll` would bring them."""
+        """Whether `poll` would bring transitions from the shards that cannot be drawn yet."""
         return False
 
 
 def importance_weights(chances: Tensor, beta: Tensor) -> Tensor:
-    """[B] → [B], with 1 for the least likely row."""
+    """[B] → [B], with 1 for the least likely transition."""
     chances = chances.clamp(min=torch.finfo(chances.dtype).tiny)
     return (chances.amin() / chances) ** beta
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:
-    """Room for rows, of which the first is blank. A CPU gives it pages only as they fill."""
+    """Room for transitions, of which the first is blank. A CPU gives it pages only as they fill."""
     if device.type == "cpu":
         # NumPy asks for huge pages, which spare a random draw most of its page-table walks.
         tensor = torch.from_numpy(np.empty(shape, dtype))

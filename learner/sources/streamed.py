@@ -110,7 +110,7 @@ class StreamedReplay(BatchSource):
         count = batches * self._batch_size
 
         def deal(column: np.ndarray) -> np.ndarray:
-            """[N, ...] → [K, B, ...], like cards, so that every batch has every shard's rows."""
+            """[N, ...] → [K, B, ...], like cards, so that every batch draws on every shard."""
             return column[:count].reshape(-1, batches, *column.shape[1:]).swapaxes(0, 1)
 
         for name, held in self._columns.items():

@@ -1,4 +1,4 @@
-"""Rows on the learner's device."""
+"""A table of transitions on the learner's device."""
 
 import math
 
@@ -12,8 +12,8 @@ from repertory.protos.rows import Column, Schema
 
 
 class Table:
-    """Rows by slot. Columns of one dtype lie side by side in one [capacity, width] tensor, since
-    a random draw pays for each kernel and for each cache line that it touches."""
+    """Transitions by slot. Columns of one dtype lie side by side in one [capacity, width] tensor,
+    since a random draw pays for each kernel and for each cache line that it touches."""
 
     def __init__(self, schema: Schema, capacity: int, device: torch.device) -> None:
         self._device = device

@@ -16,7 +16,7 @@ Handle = Hashable
 
 
 class Resources(NamedTuple):
-    """Amounts that a worker reserves, or that a node has."""
+    """The resources that a worker reserves, or that a node has."""
 
     cpus: float = 0
     gpus: float = 0

@@ -66,7 +66,7 @@ class ActorPool:
                 self.wanted = scaler.count
 
     def dismiss(self, slot: "Slot[ActorRole]") -> None:
-        """It first gives replay its last rows."""
+        """The actor first writes its last transitions to the replay buffer."""
         del self._slots[slot]
         self._supervisor.dismiss(
             slot, lambda actor: actor.leave(), LEAVING, self._run.hear_last_rows

@@ -26,8 +26,8 @@ def run_inline(run: Run) -> None:
 
 
 class _InlineSchedule:
-    """A round is a turn for each actor, the updates that those rows earn, and an evaluation if
-    one is due. With a range of samples per insert, it keeps to the low end."""
+    """A round is a turn for each actor, the updates that those transitions earn, and an evaluation
+    if one is due. With a range of samples per insert, it keeps to the low end."""
 
     _learner: LearnerRole
 

@@ -1,4 +1,4 @@
-"""The rate limiter: it holds the ratio of rows learned from to rows collected inside a band."""
+"""The rate limiter: it holds the replay ratio (samples per insert) inside a band."""
 
 import math
 
@@ -9,18 +9,19 @@ LEAD_TURNS = 4
 class RateLimiter:
     """Counts this invocation's env steps and updates, and says how many more each side may start.
 
-    It has two stages. While replay is cold, that is, below `warmup_rows`, only actors work. Once
-    it is warm, with E env steps and U updates since then, batch size B and a band low..high:
+    It has two stages. While the replay buffer is cold, that is, below `warmup_rows`, only actors
+    work. Once it is warm, with E env steps and U updates since then, batch size B and a band
+    low..high:
 
         the learner may go on while    U × B ≤ high × E
         actors may go on while         low × (E − in flight) ≤ (U + LEAD_TURNS × turn) × B
 
     "In flight" is what the actors need to stay busy, and "turn" the updates in one of the
-    learner's turns. If replay turns cold again, E and U restart, so no loss is made up for in a
+    learner's turns. If the buffer turns cold again, E and U restart, so no loss is made up for in a
     burst.
 
-    Where an env step makes several rows, or a share of one, rows count as the env steps that make
-    them, and the band widens or narrows to match.
+    Where an env step makes several transitions, or a share of one, they count as the env steps that
+    make them, and the band widens or narrows to match.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class RateLimiter:
         self.is_warm = False
         self.turn_updates = 1.0
         self._origin_env_steps = self._in_env_steps(warmup_rows)
-        # A late answer counts rows whose steps are not yet reported, as if they came from a save.
+        # A late answer counts transitions whose steps are not yet reported, as if from a save.
         self._earliest_origin = math.ceil(warmup_rows / max(1, rows_per_env_step)) * starts_empty
         self._origin_updates = self._late_env_steps = 0
         self._settled_env_steps = -1
@@ -54,18 +55,18 @@ class RateLimiter:
         missing, held = map(self._in_env_steps, (self._warmup_rows - size, unstored_rows))
         if size < self._warmup_rows:
             self._origin_env_steps = env_steps_then + missing
-            # Held rows may have earned their updates already, before replay was lost.
+            # Held transitions may have earned their updates already, before the buffer was lost.
             spent = math.ceil(self.updates / self._band[1]) if self._band else 0
             self._late_env_steps = min(held, max(0, env_steps_then - spent))
             self._origin_updates = self.updates
         elif not self.is_warm:
-            # Rows that were only held up earn their updates. Rows from a save earn none.
+            # Transitions that were only held up earn their updates. Those from a save earn none.
             filled_at = env_steps_then - held + missing
             origin = max(self._origin_env_steps - self._late_env_steps, filled_at)
             self._origin_env_steps = min(self._origin_env_steps, origin, env_steps_then)
         self._origin_env_steps = max(self._origin_env_steps, self._earliest_origin)
         self.is_warm = size >= self._warmup_rows
-        # Rows that actors still hold may yet make replay warm.
+        # Transitions that actors still hold may yet make the buffer warm.
         self._settled_env_steps = env_steps_then if self.is_warm or not unstored_rows else -1
 
     def observe_turn(self, updates: float) -> None:

@@ -107,7 +107,7 @@ class WindUp:
             run.commit()
 
     def _dismiss_writers(self) -> None:
-        """Actors give replay their last rows, and the learner its last priorities."""
+        """Actors send the shards their last transitions, and the learner its last priorities."""
         self._fleet.pool.dismiss_all()
         self._learner.dismiss()
 

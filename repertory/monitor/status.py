@@ -51,9 +51,9 @@ class OutsideStatus(NamedTuple):
     host: str
     pid: int
     env_steps: int
-    # By which the weights of its latest rows trail the learner. None while it acts at random.
+    # How far the weights of its latest transitions trail the learner. None while it acts at random.
     lag_updates: int | None
-    # The age of the oldest row that it still holds, and how many it holds.
+    # The age of the oldest transition that it still holds, and how many it holds.
     lag_s: float
     queued_rows: int
 

@@ -79,7 +79,7 @@ class ActorRole:
     probe = staticmethod(read_task)
 
     def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
-        """Every turn ends with a flush, so no row waits out a pause or grows old."""
+        """Every turn ends with a flush, so no transition waits out a pause or grows old."""
         if self._error:  # The order was on its way already.
             return RolloutReport(error=self._error)
         self._connections.follow(order.shards)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from repertory.actors.envs.episodes import Episode
 from repertory.protos.data import Arrays
 
-# How long a role that leaves waits for replay to take its last rows or priorities.
+# How long a role that leaves waits for the shards to take its last transitions or priorities.
 LEAVE_WAIT_S = 8.0
 # How often a call that outlasts any turn shows that it is getting on.
 HEARTBEAT_EVERY_S = 1.5
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class RolloutOrder:
-    """One turn of an actor. With no env steps, it only sends the rows that the actor holds."""
+    """One turn of an actor. With no env steps, it only sends the transitions that it holds."""
 
     max_env_steps: float
     run_env_steps: int
@@ -67,7 +67,7 @@ class RolloutReport:
     noise_scale: float = 0.0
     # How many updates lie behind the weights that it acted on. None while it acts at random.
     policy_updates: int | None = None
-    # Rows that no shard has confirmed yet, and rows that were given up.
+    # Transitions that no shard has confirmed yet, and those that were given up.
     unstored_rows: int = 0
     lost_rows: int = 0
     # The last error of each shard that does not answer this worker, by address.
@@ -78,7 +78,8 @@ class RolloutReport:
 
 
 class LastRows(NamedTuple):
-    """How many rows an actor made as it left, and how many of all its rows replay did not take."""
+    """How many transitions an actor made as it left, and how many of all that it made did not reach
+    the replay buffer."""
 
     made: int
     lost: int

@@ -38,8 +38,9 @@ class _NoCopyError(Exception):
 
 
 class SourceChooser:
-    """`rows_to_come` is how many more rows the run's own shards on this machine will take, and
-    `reserved_bytes` what the networks and other roles have yet to take on the device."""
+    """Chooses where the learner's batches come from. `rows_to_come` is how many more transitions
+    the run's own shards on this machine will take, and `reserved_bytes` what the networks and other
+    roles have yet to take on the device."""
 
     def __init__(
         self,
@@ -134,7 +135,7 @@ class SourceChooser:
     def _room_bytes(self, plan: CopyPlan) -> float:
         room = float(self._free_bytes)
         if self._device.type == "cpu":
-            # That estimate allows for two new images in a row.
+            # That estimate allows for two new images in each transition.
             row_bytes = stored_row_bytes(
                 self._schema.blank(1), plan.frame_sharing, bool(plan.alpha)
             )

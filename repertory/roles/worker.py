@@ -117,7 +117,7 @@ class Worker:
     def start(self, *args: Any) -> None:
         """Builds the role from its constructor's arguments."""
         self._target, self._has_started = self._target(*args), True
-        # Only now, so that the first rows are collected while the learner is still starting.
+        # Only now, so that the first transitions are collected while the learner is still starting.
         os.nice(_NICENESS if self._role == "actor" else 0)
 
     def close(self) -> None:

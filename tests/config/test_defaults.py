@@ -130,9 +130,9 @@ def test_replay_is_made_to_fit_in_memory_unless_its_capacity_is_given():
 
 @pytest.mark.parametrize("actions", [TORQUES, spaces.Discrete(4)], ids=["continuous", "discrete"])
 def test_the_sample_efficient_preset_spends_more_updates_on_each_step(actions):
-    dear = plan_for("sample-efficient", spec_of(VECTOR, actions), env="Any")
+    expensive = plan_for("sample-efficient", spec_of(VECTOR, actions), env="Any")
     usual = fitted(actions=actions)
-    assert dear.pacing.samples_per_insert[0] >= 4 * usual.pacing.samples_per_insert[0]
+    assert expensive.pacing.samples_per_insert[0] >= 4 * usual.pacing.samples_per_insert[0]
 
 
 @pytest.mark.parametrize(("first", "then"), [(Machine(), GPU), (GPU, Machine())])

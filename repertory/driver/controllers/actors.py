@@ -29,7 +29,7 @@ TURN_S, MAX_TURN_S = 0.25, 1.0
 # Each turn costs the driver, Ray and a shard a few milliseconds, so large fleets take longer ones.
 FLEET_TURNS_PER_S = 16
 MIN_GRANT = 256
-# An idle actor sends nothing, so one that holds rows gets an order for no steps after this long.
+# An idle actor sends nothing, so one that holds transitions gets an empty order after this long.
 FLUSH_AFTER_S, FLUSH_AFTER_S_WHILE_COLD = 5.0, 0.5
 # Where episodes are long or never end, this much time in turns with steps forgives failures.
 PROVEN_AFTER_S = 300.0
@@ -65,7 +65,7 @@ class ActorController:
         # Queues of the actors that have no order, and of those that have room for one more.
         self._idle: dict[ActorSlot, None] = {}
         self._with_room: dict[ActorSlot, None] = {}
-        # Idle actors that hold rows, and since when.
+        # Idle actors that hold transitions, and since when.
         self._holding: dict[ActorSlot, float] = {}
         self._published: Weights | None = None
         self._published_version = -1

@@ -1,4 +1,4 @@
-"""The outside actors' controller: it passes their rows on to replay, and tops their allowances up.
+"""The outside actors' controller: it stores their transitions, and tops their allowances up.
 
 They get no orders, since a robot cannot wait for one. Each has an allowance of env steps instead.
 """

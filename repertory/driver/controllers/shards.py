@@ -82,7 +82,7 @@ class ShardController:
         return self._polls.collect()
 
     def rows_to_come(self, node: str) -> int:
-        """How many more rows the shards that are on this node, or may yet be, will take."""
+        """How many more transitions the shards that are on this node, or may yet be, will take."""
         capacity = self._run.plan.replay.shard_capacity
         beside = (s.index for s in self._slots if not s.identity or s.identity.node == node)
         return sum(capacity - (s.size if (s := self._polls.stats[i]) else 0) for i in beside)
