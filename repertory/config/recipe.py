@@ -2,7 +2,6 @@
 
 A formula reads values, never whether they were given, so giving a default's own value changes
 nothing. None leaves the algorithm's default. No formula knows an environment's name.
-docs/algorithms.md gives the reasons.
 """
 
 import math
@@ -189,11 +188,13 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.target_entropy")
 def _(s: Inputs) -> Any:
+    """Above the usual one, so that the policy keeps exploring."""
     return -s.task.actions / 2 if issubclass(s.Settings, SACSettings) else None
 
 
 @tuned("algo.min_temperature")
 def _(s: Inputs) -> Any:
+    """Under a sparse reward the temperature would fall, and exploration with it."""
     if not (has_small_steps(s) and s.algo.learn_temperature and s.algo.scale_rewards):
         return None
     # A floor would keep the policy from a lower entropy that the user asks for.
@@ -207,6 +208,8 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.gamma")
 def _(s: Inputs) -> Any:
+    """A horizon longer than the episode only adds noise. With a much shorter one, running fast and
+    falling pays. Over a long one, a large body settles for moving slowly."""
     if "v_min" in s.Settings.model_fields and (s.algo.v_min, s.algo.v_max) != (None, None):
         return None  # The user's support is for the discount that they know.
     if has_small_steps(s) or (is_locomotion(s) and not is_small_body(s)):
@@ -219,6 +222,8 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.n_step")
 def _(s: Inputs) -> Any:
+    """Longer returns speed up balancing, and blur fast running. With one step, DDPG stalls where
+    falling ends the episode."""
     if s.replay.hindsight:
         return 1
     return 8 if has_small_steps(s) else {"sac": 2, "ddpg": 3, "dqn": 3}.get(s.family)
@@ -261,6 +266,7 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.atoms")
 def _(s: Inputs) -> Any:
+    """With LayerNorm, they learn more from each update than they cost, and values stay bounded."""
     if s.family not in ACTOR_CRITICS or s.algo.critic or s.algo.loss != "mse":
         return None
     return None if s.replay.hindsight or is_small_body(s) else 51
@@ -268,6 +274,7 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.double")
 def _(s: Inputs) -> Any:
+    """Without this, LayerNorm and 3-step returns, DQN solves CartPole and then falls back."""
     return True if s.family == "dqn" else None
 
 
@@ -276,11 +283,13 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.sparse_obs")
 def _(s: Inputs) -> Any:
+    """Standardised, a rare contact force is ten deviations, and drowns the other inputs."""
     return s.algo.normalize_obs or None
 
 
 @tuned("algo.center_images")
 def _(s: Inputs) -> Any:
+    """A bright background would drown a small detail."""
     is_ours = s.task.images and not (has_own_networks(s) or _reads_images_itself(s))
     return True if is_ours and s.algo.normalize_obs else None
 
@@ -293,11 +302,13 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.shared_encoder")
 def _(s: Inputs) -> Any:
+    """The critic's loss alone shapes the encoder, and it runs once in an update."""
     return True if s.task.policy_images and not has_own_networks(s) else None
 
 
 @tuned("algo.random_shift")
 def _(s: Inputs) -> Any:
+    """It stops a network from learning pictures by heart. On a board, place is meaning."""
     is_a_picture = s.task.images and (s.env.pixels or s.task.camera)
     return max(1, s.task.image_side // 20) if is_a_picture else None
 
@@ -307,11 +318,13 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.final_lr")
 def _(s: Inputs) -> Any:
+    """The last policy settles, and is then usually the best."""
     return s.algo.lr * FINAL_LR_SHARE
 
 
 @tuned("algo.policy_period")
 def _(s: Inputs) -> Any:
+    """As the small batch does, this gives more critic updates in a second."""
     return 2 if s.family in ACTOR_CRITICS else None
 
 
@@ -332,7 +345,7 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     if is_sample_efficient(s):
         return 256, 512
-    if s.replay.hindsight:
+    if s.replay.hindsight:  # Each env step makes five transitions.
         return 4, 64
     # Convolutions make a transition expensive to learn from, so fresh ones are the better buy.
     return (8, 256) if s.task.images else None
@@ -348,6 +361,8 @@ def _(s: Inputs) -> Any:
 
 @tuned("replay.recent_rows")
 def _(s: Inputs) -> Any:
+    """Cheap env steps soon fill the buffer with behaviour that the policy has left behind. The old
+    transitions keep the critic from forgetting what went wrong. No weight undoes the bias."""
     if not is_locomotion(s):
         return None
     # A transition stays among the newest for as many updates on either machine.
