@@ -1,4 +1,4 @@
-"""A choice and an amount: which club to take, and how hard to swing it.
+"""A discrete action and a continuous one: which club to take, and how hard to swing it.
 
 repertory train --env golf:Golf --time-limit 60
 python golf.py    # prints the best possible return

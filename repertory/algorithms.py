@@ -1,6 +1,6 @@
 """The parts from which to write an algorithm of your own, for `--algo module:Class`.
 
-docs/own-algorithm.md describes them, and examples/tqc.py uses them.
+docs/extending.md describes them, and examples/tqc.py uses them.
 """
 
 from repertory.learner.algorithm import Algorithm, Batch, Context, Due, Outcome

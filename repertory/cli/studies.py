@@ -174,7 +174,7 @@ def plot(
             help="The image to write. Unset: a window, or returns.png with no display.",
         ),
     ] = None,
-    x: Annotated[Axis, Option(help="What the returns are drawn against.")] = Axis.steps,
+    x: Annotated[Axis, Option(metavar="steps|time", help="The horizontal axis.")] = Axis.steps,
     window: Annotated[
         int | None, Option(metavar="N", min=1, help="Points in the moving average.")
     ] = None,
