@@ -27,7 +27,10 @@ class StatefulPolicy(Policy, Protocol):
 
 
 class PolicyState:
-    """For each step: `step = state.follow(envs.step(state.act(policy, envs.obs)))`."""
+    """The recurrent state of a policy as it acts.
+
+    For each step: `step = state.follow(envs.step(state.act(policy, envs.obs)))`.
+    """
 
     def __init__(self, streams: int) -> None:
         self._streams = streams

@@ -1,4 +1,4 @@
-"""The memory of replay on the shards and in the learner's copy, and the traffic that it saves.
+"""The replay buffer's memory on the shards and in the learner's copy, and the traffic it saves.
 
 The wire is the loopback interface, so run it under scripts/sealed, where nothing else uses that.
 """
@@ -104,7 +104,7 @@ def copy_memory(name: str, capacity: int) -> dict[str, Any]:
 
 
 def wire_bytes_per_update(resident: bool, env_steps: int) -> float:
-    """Of a whole run: inserts, batches or tails, the save of replay, and Ray's own traffic."""
+    """Of a whole run: inserts, batches or tails, the buffer's save, and Ray's own traffic."""
     before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
     arguments = [*HUMANOID_RUN.split(), "--env-steps", env_steps]
     arguments += ["--set", f"learner.resident={resident}"]

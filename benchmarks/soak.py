@@ -1,4 +1,4 @@
-"""A long run with replay full: how much each process and the object store grow in its last
+"""A long run with a full replay buffer: how much each process and the object store grow in its last
 three quarters. Each figure compares the medians of two one-minute windows."""
 
 import argparse

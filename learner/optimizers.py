@@ -70,7 +70,7 @@ class FusedAdam:
 
 
 class TorchOptimizer:
-    """Any class of `torch.optim`."""
+    """An optimiser of any class in `torch.optim`."""
 
     def __init__(self, flat: Tensor, lr: float, settings: AlgorithmSettings) -> None:
         kind = _TORCH_OPTIMIZERS[settings.optimizer]

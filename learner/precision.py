@@ -16,7 +16,8 @@ _WEIGHT_AT: dict[Callable[..., Tensor], int] = {F.linear: 1, torch.baddbmm: 2}
 
 
 class Bfloat16Products(TorchFunctionMode):
-    """While it is entered, those layers round their operands, and so do their backward passes.
+    """A context that runs wide layers and convolutions in bfloat16. While it is entered, those
+    layers round their operands, and so do their backward passes.
 
     Results come back as float32. Unlike autocast, it thus leaves losses, targets and optimisers
     as they are, and an algorithm needs no care.

@@ -17,7 +17,8 @@ LARGEST_ERROR_SHARE = 0.9
 
 
 class Sequences:
-    """`fields` are by role, as protos/rows.py describes a sequence's."""
+    """Turns sequences into transitions to learn from. `fields` are by role, as protos/rows.py
+    describes a sequence's."""
 
     def __init__(self, layout: SequenceLayout, memory: Memory, device: torch.device) -> None:
         self._layout, self._memory = layout, memory

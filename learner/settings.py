@@ -149,7 +149,7 @@ class AlgorithmSettings(ReturnSettings):
 
 
 class CriticSettings(AlgorithmSettings):
-    """For algorithms with a critic beside the policy."""
+    """Hyperparameters of algorithms with a critic beside the policy."""
 
     critic_hidden: Annotated[
         Widths | None, Fixed(ShapesNetworks.reason, "same", unset_means="hidden"), OfOurCritic
@@ -183,7 +183,7 @@ class CriticSettings(AlgorithmSettings):
 
 
 class DeterministicSettings(CriticSettings):
-    """For algorithms whose policy is a plain tanh."""
+    """Hyperparameters of algorithms whose policy is a plain tanh."""
 
     saturation_penalty: NonNegative = 1e-3
     """The weight of the squared pre-tanh output in the policy loss. A saturated tanh stops
@@ -191,7 +191,7 @@ class DeterministicSettings(CriticSettings):
 
 
 class CategoricalSettings(Section):
-    """For algorithms whose values may be distributions."""
+    """Hyperparameters of algorithms whose values may be distributions."""
 
     atoms: Annotated[Natural, Field(le=1001), ShapesNetworks] = 0
     """The number of atoms of a categorical value distribution, as in C51. 0 learns the mean
@@ -224,7 +224,7 @@ class TD3Settings(CategoricalSettings, DeterministicSettings):
 
 
 class EntropySettings(CriticSettings):
-    """For algorithms whose policy has an entropy bonus."""
+    """Hyperparameters of algorithms whose policy has an entropy bonus."""
 
     temperature: Annotated[Positive, StartsTemperature] = 0.05
     """The entropy coefficient α, against scaled rewards. With `learn_temperature`, this is its

@@ -12,7 +12,7 @@ from repertory.protos.spec import EnvSpec
 
 
 class StoredCritic:
-    """NumPy in and out, on the CPU. `state` is a learner's."""
+    """A checkpoint's critic. NumPy in and out, on the CPU. `state` is a learner's."""
 
     def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, state: Arrays) -> None:
         import_networks(settings)

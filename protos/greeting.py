@@ -87,7 +87,7 @@ def _certificate_at(address: str, timeout_s: float) -> bytes | None:
     except OSError as error:
         raise SilenceError(error.strerror) from None
     except (ValueError, OverflowError) as error:
-        raise InputError(f"{address} is no HOST:PORT: {error}") from None
+        raise InputError(f"{address} is not a HOST:PORT: {error}") from None
 
 
 def _check_clear_text(

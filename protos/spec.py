@@ -101,8 +101,9 @@ class Layout(NamedTuple):
 
 
 class EnvSpec(Frozen):
-    """Inside Repertory an observation is a dict of parts: those of the `seen` layout, those of the
-    `critic_only` one, and with an action mask, `mask` [S]."""
+    """An environment's observation and action spaces. Inside Repertory an observation is a dict of
+    parts: those of the `seen` layout, those of the `critic_only` one, and with an action mask,
+    `mask` [S]."""
 
     leaves: tuple[Leaf, ...]
     actions: Actions

@@ -21,7 +21,7 @@ MAX_AUTO_THREADS = 8
 
 class Machine(NamedTuple):
     has_gpu: bool = False
-    # Unknown on a cluster, where replay is not on the driver's node.
+    # Unknown on a cluster, where the replay buffer is not on the driver's node.
     free_bytes: int | None = None
 
 

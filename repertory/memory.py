@@ -37,7 +37,7 @@ def require_room(needs: list[Need], free_bytes: int, owner: str, place: str) -> 
 
 
 def require_room_for_run(plan: Workload, needs: list[Need], rows_to_come: int) -> None:
-    """For a run whose roles share this machine, with replay that has yet to fill."""
+    """For a run whose roles share this machine, with a replay buffer that has yet to fill."""
     free_bytes = available_bytes()
     row_bytes = plan.stored_row_bytes
     require_memory(rows_to_come, row_bytes, free_bytes)

@@ -1,1 +1,1 @@
-"""Replay: storage, samplers, the shard, its gRPC server, and clients for many shards."""
+"""The replay buffer: storage, samplers, the shard, its gRPC server, and clients for many shards."""

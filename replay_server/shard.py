@@ -1,4 +1,4 @@
-"""One replay shard: a ring of transitions and a way to draw from it."""
+"""One shard of the replay buffer: a ring of transitions and a way to sample from it."""
 
 import secrets
 import threading

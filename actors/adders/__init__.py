@@ -1,4 +1,4 @@
-"""Adders, which make the transitions that replay stores from the steps of environments."""
+"""Adders, which turn the steps of environments into transitions for the replay buffer."""
 
 from typing import Protocol
 

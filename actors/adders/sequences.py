@@ -87,5 +87,5 @@ class SequenceAdder:
 
 
 def _along_time(parts: list[np.ndarray]) -> np.ndarray:
-    """Images are joined by their channels, so that replay still holds each frame once."""
+    """Images are joined by their channels, so that the buffer still holds each frame once."""
     return np.concatenate(parts) if parts[0].ndim == 3 else np.array(parts)

@@ -32,7 +32,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AssertionError)
 
 
 class Dataset:
-    """`name` is a data set's folder, or else its id in Minari's local store."""
+    """A Minari data set. `name` is its folder, or else its id in Minari's local store."""
 
     def __init__(self, name: str, settings: EnvSettings, spec: EnvSpec) -> None:
         self._source = _open(name)
@@ -150,7 +150,7 @@ def _open(name: str) -> Any:
     folder = folder if folder.is_dir() else get_dataset_path(name)
     if not folder.is_dir():
         raise InputError(
-            f"it is no folder, nor in Minari's store at {get_dataset_path()}. `minari download` "
+            f"it is not a folder, nor in Minari's store at {get_dataset_path()}. `minari download` "
             "fetches a public data set"
         )
     try:

@@ -67,7 +67,7 @@ def require_free_id(dataset_id: str) -> Path:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         raise InputError(
-            f"{dataset_id!r} is no Minari id. Write NAME-v0, or NAMESPACE/NAME-v0"
+            f"{dataset_id!r} is not a Minari id. Write NAME-v0, or NAMESPACE/NAME-v0"
         ) from None
     if (folder := get_dataset_path(dataset_id)).exists():
         raise InputError(f"the data set {dataset_id} exists, in {folder}. Give a new version")

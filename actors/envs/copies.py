@@ -21,7 +21,7 @@ from repertory.protos.wording import differences, require_same_spaces
 
 
 class Purpose(NamedTuple):
-    """Who the copies are for. Factories are told."""
+    """Who the copies of an environment are for. Their factory is told."""
 
     worker_index: int = 0
     evaluation: bool = False

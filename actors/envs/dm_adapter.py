@@ -17,7 +17,8 @@ def is_dm_env(env: Any) -> bool:
 
 
 class DmEnvAdapter(gym.Env):
-    """dm_env has no way to seed an environment, so its factory must."""
+    """A dm_env environment as a Gymnasium one. dm_env has no way to seed an environment, so its
+    factory must."""
 
     def __init__(self, env: Any) -> None:
         self._env, self._has_drawn = env, False

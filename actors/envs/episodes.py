@@ -12,7 +12,8 @@ SUCCESS_KEYS = ("is_success", "success")
 
 
 class Episode(NamedTuple):
-    """With many agents, the return and what is reported are means over them."""
+    """A finished episode's results. With many agents, the return and what is reported are means
+    over them."""
 
     env: int
     total_reward: float

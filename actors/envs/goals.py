@@ -84,7 +84,7 @@ def assess_goals(env: Any, spec: EnvSpec) -> Goals:
     if not _has_goals(env):
         if owner is None or not _has_goals(owner):
             return Goals(
-                False, f"the observation is no Dict with {ACHIEVED_GOAL} and {DESIRED_GOAL}"
+                False, f"the observation is not a Dict with {ACHIEVED_GOAL} and {DESIRED_GOAL}"
             )
         hider = [layer for layer in _outside(env, owner) if not _has_goals(layer)][-1]
         return Goals(True, f"{type(hider).__name__} hides the goals")

@@ -22,7 +22,8 @@ Observed = list[np.ndarray]
 
 
 class Observer:
-    """With `is_looking`, the first observation settles `spec.mask`."""
+    """Encodes what environments return as observations. With `is_looking`, the first observation
+    settles `spec.mask`."""
 
     def __init__(
         self, spec: EnvSpec, space: spaces.Space, settings: EnvSettings, is_looking: bool

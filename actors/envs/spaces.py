@@ -95,7 +95,9 @@ def _reading(space: Any, path: Path, settings: EnvSettings) -> str | None:
     if not isinstance(settings.read_as, dict):
         return settings.read_as if can_choose else None
     if (reading := settings.read_as.get(dotted(*path))) and not can_choose:
-        raise InputError(f"env.read_as: {subscripts('obs', path)} is no array of two or more axes")
+        raise InputError(
+            f"env.read_as: {subscripts('obs', path)} is not an array of two or more axes"
+        )
     return reading
 
 
@@ -116,8 +118,8 @@ def _array_leaf(
         is_image = reading != "vector"
         if is_image and (side < KERNEL_SIDE or len(shape) > 4):
             raise InputError(
-                f"env.read_as: as {reading}, an array of shape {shape} is no image, which has two "
-                f"to four axes and sides of at least {KERNEL_SIDE}"
+                f"env.read_as: as {reading}, an array of shape {shape} is not an image, which has "
+                f"two to four axes and sides of at least {KERNEL_SIDE}"
             )
     elif len(shape) == 2:
         is_grey = isinstance(space, spaces.Box) and (low, high) in ((0, 1), (0, 255))

@@ -21,7 +21,8 @@ _FINAL_KEYS = ("final_obs", "final_observation")
 
 
 class _KeepFinalObservation(gym.Wrapper):
-    """`SyncVectorEnv` keeps a final observation without a copy, and a reset may overwrite it."""
+    """Copies the final observation, which `SyncVectorEnv` does not, so that a reset cannot
+    overwrite it."""
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -31,7 +32,8 @@ class _KeepFinalObservation(gym.Wrapper):
 
 
 class VectorSimulator:
-    """`assumed_mode` is for an environment that declares none. Without it, that is refused."""
+    """Steps a Gymnasium `VectorEnv`. `assumed_mode` is for an environment that declares none.
+    Without it, that is refused."""
 
     streams_each = 1
 

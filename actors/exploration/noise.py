@@ -16,7 +16,7 @@ class GaussianNoise:
 
 
 class HeldNoise:
-    """Gaussian draws, each kept for k ≤ `max_steps` steps with a chance in proportion to 1/k²."""
+    """Gaussian noise, each sample held for k ≤ `max_steps` steps with probability ∝ 1/k²."""
 
     def __init__(self, shape: tuple[int, int], rng: np.random.Generator, max_steps: int) -> None:
         self._rng = rng

@@ -11,7 +11,8 @@ from repertory.learner.values import make_values
 
 
 class ActorCritic(Algorithm):
-    """`critic(obs, action)` gives [E, B, K] from its E members, which `values` reads."""
+    """The base of the actor-critic algorithms. `critic(obs, action)` gives [E, B, K] from its E
+    members, which `values` reads."""
 
     def __init__(
         self, settings: SACSettings | TD3Settings | DDPGSettings, context: Context, members: int

@@ -28,7 +28,8 @@ from repertory.protos.spec import MASK, EnvSpec
 
 
 class QNetwork(PolicyNetwork):
-    """Calling it gives [B, options, K]: K logits, or one value. A user's module is its torso."""
+    """DQN's Q-network. Calling it gives [B, options, K]: K logits, or one value. A user's module is
+    its torso."""
 
     def __init__(self, spec: EnvSpec, settings: DQNSettings) -> None:
         super().__init__()

@@ -19,7 +19,8 @@ LOG_TEMPERATURE_RANGE = (-16.0, 2.0)
 
 
 class GaussianPolicy(PolicyNetwork):
-    """Calling it gives the mean and log deviation before tanh, each [B, A]."""
+    """SAC's squashed Gaussian policy. Calling it gives the mean and log deviation before tanh, each
+    [B, A]."""
 
     def __init__(self, spec: EnvSpec, settings: SACSettings) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Where the learner's batches come from: a copy of replay on its device, or the shards."""
+"""Where batches come from: a copy of the replay buffer on the learner's device, or the shards."""

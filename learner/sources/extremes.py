@@ -1,4 +1,4 @@
-"""The largest rewards and observations that replay has shown, which a sample would often miss."""
+"""The largest rewards and observations in the replay buffer, which a sample would often miss."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Resident replay: batches drawn on the learner's device, from its own copy of the shards."""
+"""The resident replay buffer: batches sampled on the learner's device, from its own copy."""
 
 from typing import Protocol
 

@@ -57,7 +57,7 @@ class PrioritizedSampler:
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """Slots [count]."""
-        # A fresh number at each level, so that float32 is enough for a replay of any size.
+        # A fresh number at each level, so that float32 is enough for a buffer of any size.
         uniforms = self.masses.new_empty(len(self._levels), count, 1).uniform_(generator=generator)
         self._path = [self._children.new_zeros(count)]
         for level, uniform in zip(self._levels[::-1], uniforms, strict=True):

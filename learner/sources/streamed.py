@@ -1,4 +1,4 @@
-"""Batches that the shards draw and send, for replay that does not fit the learner's device."""
+"""Batches that the shards sample and send, for a buffer that does not fit the learner's device."""
 
 from collections import deque
 from typing import Protocol

@@ -38,8 +38,8 @@ def run_distributed(run: Run, backend: Backend) -> None:
 
 
 class _Start:
-    """Until there is a plan. Environments are built on workers only, so an actor is asked for
-    the spaces, or an outside one declares them."""
+    """The stage of a run until there is a plan. Environments are built on workers only, so an actor
+    is asked for the spaces, or an outside one declares them."""
 
     def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch, is_local: bool) -> None:
         self._run = run
@@ -91,7 +91,7 @@ class _Start:
 
 
 class _Training:
-    """From the plan to the last save."""
+    """The stage of a run from the plan to the last save."""
 
     def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch) -> None:
         self._run = run
@@ -167,7 +167,7 @@ class _Training:
         yield from self._evaluator.waits()
 
     def _require_an_update(self) -> None:
-        """A time limit must not pass off a run that never got through to replay as finished."""
+        """A time limit must not pass off a run that never reached the shards as finished."""
         ending = self._run.state.ending
         if ending and ending.on_budget and not self._run.limiter.updates:
             for wait in self._actors.blockages.oldest() + self._learner.blockages.oldest():

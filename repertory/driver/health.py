@@ -24,7 +24,7 @@ STANDARD_ERRORS = 4
 
 
 class HealthWatch:
-    """Each kind of trouble is named once in an invocation."""
+    """Warns when learning goes wrong. Each kind of trouble is named once in an invocation."""
 
     def __init__(self, algo: AlgorithmSettings, earlier_best: float | None = None) -> None:
         self._algo = algo

@@ -93,7 +93,7 @@ class RateLimiter:
         return self._updates_due(self._band[0]) if self._band and self.is_warm else 0
 
     def is_settled(self) -> bool:
-        """Whether replay has been seen since the last env step, and no update is owed."""
+        """Whether the buffer has been seen since the last env step, and no update is owed."""
         return self._settled_env_steps == self.env_steps and self.updates_owed() < 1
 
     def _in_env_steps(self, rows: int) -> int:

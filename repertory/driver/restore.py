@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StoredState:
-    """Stored state. For a new run from scratch, all of it is empty."""
+    """The state that a run starts from. For a new run from scratch, all of it is empty."""
 
     totals: Totals = field(default_factory=Totals)
     spec: EnvSpec | None = None

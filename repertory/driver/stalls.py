@@ -32,7 +32,7 @@ class Wait(NamedTuple):
 
 
 class Blockages:
-    """The workers of one role that get nowhere because they cannot reach replay."""
+    """The workers of one role that get nowhere because they cannot reach the shards."""
 
     def __init__(self, limit: Deadline) -> None:
         self.limit = limit

@@ -14,7 +14,7 @@ _CLOCK_GRACE = 0.1
 
 
 class StopRule:
-    """Only reads, so any thread may ask it."""
+    """Decides when a run ends. It only reads, so any thread may ask it."""
 
     def __init__(
         self,

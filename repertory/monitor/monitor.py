@@ -18,7 +18,8 @@ class Sink(Protocol):
 
 
 class Monitor:
-    """`latest` is replaced and never changed, so any thread may read it."""
+    """Passes the run's status to its sinks. `latest` is replaced and never changed, so any thread
+    may read it."""
 
     def __init__(self, algorithm: str, sinks: Sequence[Sink]) -> None:
         self.statistics = Statistics(algorithm)

@@ -77,7 +77,7 @@ class SaveStatus(NamedTuple):
     replay_age_s: float | None = None
     mirror_age_s: float | None = None
     mirror_failures: int | None = None
-    # The transitions for which the last save of replay found no room on the disk.
+    # The transitions for which the last save of the replay buffer found no room on the disk.
     unsaved_rows: int = 0
 
 
@@ -140,7 +140,7 @@ class Measures:
 
 @dataclass(frozen=True)
 class Status:
-    """`status` is `starting`, `running`, `finished`, `stopped` or `failed`."""
+    """A snapshot of a run. `status` is `starting`, `running`, `finished`, `stopped` or `failed`."""
 
     status: str = "starting"
     reason: str | None = None

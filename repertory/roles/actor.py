@@ -29,7 +29,7 @@ SEND_WAIT_S = 0.1
 
 
 class QueuedWriter(Writer, Protocol):
-    """As `ReplayWriter` has these."""
+    """What an actor needs of its writer, as `ReplayWriter` has it."""
 
     lost_rows: int
 
@@ -42,8 +42,8 @@ class QueuedWriter(Writer, Protocol):
 
 
 class ActorRole:
-    """`links` are for shards in this process. Others come with each order. An outside actor
-    reaches no shard, and brings a `writer`."""
+    """An actor, which collects transitions in turns. `links` are for shards in this process. Others
+    come with each order. An outside actor reaches no shard, and brings a `writer`."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class ActorRole:
         return report
 
     def leave(self) -> LastRows:
-        """Gives replay every step that it has made."""
+        """Writes every step that it has made to the replay buffer."""
         with closing(self):
             self._actor.flush(drain=True)
             _wait_until(self._writer.all_stored, LEAVE_WAIT_S)

@@ -6,13 +6,14 @@ from repertory.protos.transport import Access
 from repertory.replay_server.client.links import Link, RemoteLink
 from repertory.roles.messages import Addresses
 
-# How long a role sleeps when replay is not ready for it.
+# How long a role sleeps when the replay buffer is not ready for it.
 POLL_S = 0.001
 _MAX_LATENCIES = 256
 
 
 class Connections:
-    """`links` is changed in place, so that a writer or reader can hold on to it."""
+    """A role's connections to the shards. `links` is changed in place, so that a writer or reader
+    can hold on to it."""
 
     def __init__(self, access: Access, links: dict[int, Link] | None = None) -> None:
         self.links = {} if links is None else links

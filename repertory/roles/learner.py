@@ -39,7 +39,8 @@ CALL_S = 0.02
 
 
 class LearnerRole:
-    """It continues from `snapshot`, or else starts from `initial_networks`, if given."""
+    """The learner, which makes updates in turns. It continues from `snapshot`, or else starts from
+    `initial_networks`, if given."""
 
     def __init__(
         self,
@@ -120,7 +121,7 @@ class LearnerRole:
             time.sleep(POLL_S)
 
     def _learn(self, max_updates: float, started: float, duration_s: float) -> tuple[int, float]:
-        """Returns the updates made, and the seconds spent waiting for replay."""
+        """Returns the updates made, and the seconds spent waiting for the replay buffer."""
         learner, updates, waited_s = self._learner, 0, 0.0
         while updates < max_updates and (now := time.monotonic()) - started < duration_s:
             try:
@@ -151,7 +152,7 @@ class LearnerRole:
         return self._with_a_fitting_source(lambda: self._learner.source.return_priorities())
 
     def _with_a_fitting_source(self, call: Callable[[], T]) -> T | None:
-        """If replay turns out not to fit the learner's copy, chooses anew, and returns None."""
+        """If the replay buffer outgrows the learner's copy, chooses anew, and returns None."""
         try:
             return call()
         except OutgrownError as error:
@@ -172,7 +173,7 @@ class LearnerRole:
 
 
 def _reserve_memory(plan: LearnerPlan, device: torch.device, rows_to_come: int) -> int:
-    """Refuses what does not fit. Returns the bytes that the device must keep free of replay."""
+    """Refuses what does not fit. Returns the device's bytes that the buffer must leave free."""
     spec, on_gpu = plan.spec, device.type == "cuda"
     sizes = footprint(spec, plan.algo, count_user_weights(spec, plan.algo))
     needs = memory.learner_needs(plan, sizes)

@@ -45,7 +45,7 @@ class LearnerPlan(Workload, RolePlan):
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutPlan(Workload, RolePlan):
-    """For actors and the evaluator."""
+    """The part of the plan that actors and the evaluator get."""
 
     env: EnvSettings
     run_id: str = ""

@@ -1,4 +1,4 @@
-"""Chooses the learner's batch source: a copy of replay where one fits, or else the shards."""
+"""Chooses where batches come from: a copy of the replay buffer if one fits, or else the shards."""
 
 import socket
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ AUTO_SHARE = 0.75
 
 
 class _NoCopyError(Exception):
-    """Says why the learner can keep no copy of replay."""
+    """Says why the learner can keep no copy of the replay buffer."""
 
 
 class SourceChooser:

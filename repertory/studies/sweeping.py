@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 LOG = "train.log"
 STOP_WAIT_S = 900.0
-# What a small run's processes take, before its replay.
+# What a small run's processes take, before its replay buffer.
 _LEAST_RUN_BYTES = 10**9
 _POLL_S = 0.1
 

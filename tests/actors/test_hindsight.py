@@ -206,7 +206,7 @@ def test_a_reward_that_wants_more_than_the_goal_keeps_it_on(caplog):
 def test_a_task_without_goals_hears_nothing_of_it():
     plan = fitted({"id": "Pendulum-v1"})
     assert (plan.replay.hindsight, plan.warnings) == (0, ())
-    with pytest.raises(InputError, match="no Dict with achieved_goal and desired_goal"):
+    with pytest.raises(InputError, match="not a Dict with achieved_goal and desired_goal"):
         fitted({"id": "Pendulum-v1"}, replay={"hindsight": 4})
 
 

@@ -115,7 +115,7 @@ def test_bad_data_are_refused_by_name(tmp_path, env, changes, cause):
 
 
 def test_what_is_no_data_set_is_refused_by_name(tmp_path, store):
-    with pytest.raises(InputError, match="lost-v0: it is no folder, nor in Minari's store"):
+    with pytest.raises(InputError, match="lost-v0: it is not a folder, nor in Minari's store"):
         rows_of("lost-v0", LOCK, tmp_path)
     with pytest.raises(InputError, match="Minari cannot read it"):
         rows_of(tmp_path, LOCK, tmp_path)
@@ -195,7 +195,7 @@ def test_what_record_writes_is_a_minari_data_set_to_train_on(tmp_path, env, algo
     assert train_inline(tmp_path / "second", replay={"demos": "own/play-v1"}, **sections).updates
     with pytest.raises(InputError, match="own/play-v1 exists"):
         repertory.record_dataset(policy, "own/play-v1")
-    with pytest.raises(InputError, match="is no Minari id"):
+    with pytest.raises(InputError, match="is not a Minari id"):
         repertory.record_dataset(policy, "../play")
 
 

@@ -107,7 +107,7 @@ def test_an_inline_run_that_its_simulator_holds_back_names_the_actors(tmp_path):
     ("warmup_rows", "cause"),
     [
         (4, "the 12 transitions after the warm-up, at a pacing"),
-        (64, "replay buffer held 16 transitions"),
+        (64, "the replay buffer held 16 transitions"),
     ],
 )
 def test_a_run_without_an_update_says_why(tmp_path, caplog, warmup_rows, cause):

@@ -14,7 +14,8 @@ EXIT_WAIT_S = 2
 
 
 class RayWorker(Worker):
-    """`name` is unique in the cluster, and names its heartbeats."""
+    """The Ray actor that hosts a worker. `name` is unique in the cluster, and names its
+    heartbeats."""
 
     def __init__(
         self, role: str, import_paths: list[str], name: str, packed: Mapping[str, bytes]

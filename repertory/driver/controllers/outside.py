@@ -60,7 +60,7 @@ class OutsideController:
 
     @property
     def has_left(self) -> bool:
-        """Whether every actor has gone, and replay has all that they delivered."""
+        """Whether every actor has gone, and the replay buffer has all that they delivered."""
         return not (self.actors or self._roster.has_deliveries or self.unstored_rows)
 
     @property

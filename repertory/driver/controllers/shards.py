@@ -159,7 +159,7 @@ class ShardController:
             return
         self.links[slot.index] = self._restores.pop(slot).link
         self._polls.meet(slot.index)
-        # At the start, none serves until all can: a half-restored replay would look cold.
+        # At the start, none serves until all can: a half-restored buffer would look cold.
         self._has_opened = self._has_opened or len(self.links) == len(self._slots)
         self._announce()
 

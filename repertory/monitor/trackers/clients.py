@@ -23,7 +23,8 @@ class Tracked(NamedTuple):
 
 
 class Client(Protocol):
-    """Building one finds the tracker's own record of this run, or begins it."""
+    """An experiment tracker's client. Building one finds the tracker's own record of this run, or
+    begins it."""
 
     def send(self, records: Sequence[Record]) -> None: ...
 

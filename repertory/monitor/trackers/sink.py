@@ -38,7 +38,8 @@ def sent_bytes(directory: RunDirectory, name: str) -> int:
 
 
 class TrackerSink:
-    """It comes after the journal's sink, whose file it relies on."""
+    """Sends the journal to experiment trackers. It comes after the journal's sink, whose file it
+    relies on."""
 
     def __init__(self, name: str, directory: RunDirectory) -> None:
         require(name)
