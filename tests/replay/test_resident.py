@@ -206,7 +206,7 @@ def test_extreme_priorities_never_lead_to_an_empty_slot():
         slots = tree.draw(256, generator)
         assert slots.min() >= 1234 and slots.max() < 1300
         tree.report(10 ** torch.empty(256).uniform_(-40, 40, generator=generator))
-    assert float(tree.state[-2].sum()) == pytest.approx(float(tree.masses.double().sum()))
+    assert float(tree._levels[-1].sum()) == pytest.approx(float(tree.masses.double().sum()))
 
 
 def test_a_row_drawn_twice_gets_the_mean_of_its_masses():
