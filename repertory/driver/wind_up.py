@@ -124,6 +124,7 @@ class WindUp:
         try:
             self._dismiss_writers()
             self._wait(self._have_writers_left, self._leave_s, "the actors' last transitions")
+            self._run.roster.takes_rows = False
             self._shards.ask_once_more()
             self._wait(self._shards.has_answered, math.inf, "the shards")
         finally:

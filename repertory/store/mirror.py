@@ -5,7 +5,6 @@ been on both sides, so a later state of the run may replace it. Any other versio
 of its kind, and is set aside first: in the directory by a fetch, and in the mirror by an upload.
 """
 
-import io
 import json
 import logging
 import os
@@ -14,7 +13,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from pydantic import BaseModel, Field
 
@@ -24,7 +22,6 @@ from repertory.store.contents import (
     CHECKPOINT,
     CHUNK,
     CONFIG,
-    EARLIER_POLICY,
     EVENTS,
     FOLDERS,
     IDENTITY,
@@ -33,7 +30,6 @@ from repertory.store.contents import (
     MIRRORED,
     OURS,
     REPLAY,
-    REPLAY_MANIFEST,
     REPLAY_MANIFEST_COPY,
     SUMMARY,
     SYNCED,
@@ -55,19 +51,18 @@ from repertory.store.mirror_storage import (
     Entry,
     Manifest,
     Storage,
-    fingerprint,
-    part_key,
+    download,
+    is_sound,
+    is_version,
+    starts_with,
 )
+from repertory.store.mirror_upload import Sender, not_replaced
 
 logger = logging.getLogger(__name__)
 
-# A log's last part is sent again with the new bytes unless it is twice their size, which keeps
-# the parts few. One below the minimum always is, and one above the maximum never.
-MIN_PART_BYTES, MAX_PART_BYTES = 2**16, 2**24
 _STAGING, _PLAN = "repertory-fetch", "plan.json"
 # Clearing these out of one side does not clear them out of the other.
 _KEEPSAKES = f"{VIDEO}|{EVENTS}"
-_ATTEMPTS = 5
 
 
 class MirrorError(RuntimeError):
@@ -122,7 +117,7 @@ class Mirror:
             run_id = self._directory.contents().identity()
             if not is_wanted or self._is_another_run(storage, run_id):
                 return None
-            text = _download(storage, CONFIG)
+            text = download(storage, CONFIG)
             return text and text[:max_bytes]
 
     def check(self, identity: Identity, resume: bool) -> None:
@@ -189,7 +184,7 @@ class Mirror:
         for name, entry in storage.manifest.files.items():
             if not self._is_synced(storage, name):
                 with suppress(FileNotFoundError), (self._directory.path / name).open("rb") as file:
-                    if _starts_with(file, storage, name):
+                    if starts_with(file, storage, name):
                         self._synced.files[name] = entry
 
     def _is_synced(self, storage: Storage, name: str) -> bool:
@@ -248,7 +243,7 @@ class Mirror:
         """A file of the directory, unless it is missing or damaged."""
         with suppress(FileNotFoundError):
             data = (self._directory.path / name).read_bytes()
-            return data if _is_sound(name, data) else None
+            return data if is_sound(name, data) else None
         return None
 
     # Fetching.
@@ -263,10 +258,10 @@ class Mirror:
             files = self._needed(storage, here)
         for name in sorted(files.keys() - {IDENTITY}):
             if (ours := self._read(name)) is not None and (
-                not self._is_behind or _is_version(ours, files[name], storage.fingerprint(name))
+                not self._is_behind or is_version(ours, files[name], storage.fingerprint(name))
             ):
                 continue
-            if (data := _download(storage, name)) is None:
+            if (data := download(storage, name)) is None:
                 logger.warning("%s is missing or damaged in the mirror %s", name, self.uri)
                 lost.append(name)
                 continue
@@ -282,7 +277,7 @@ class Mirror:
             outdated |= set(here.matching(MIRRORED)) - staying | set(matching(REPLAY, lost))
         for name in sorted(outdated):
             known, data = self._synced.files.get(name), self._read(name)
-            is_shared = known and data is not None and _is_version(data, known, known.fingerprint)
+            is_shared = known and data is not None and is_version(data, known, known.fingerprint)
             if name in (SUMMARY, REPLAY_MANIFEST_COPY) or (is_shared and not lost):
                 removed += [] if name in added else [name]
             # An earlier checkpoint stays to fall back on.
@@ -338,12 +333,12 @@ class Mirror:
             storage.commit(before)
 
         identity = json.dumps({"format": 1, "id": me.id}).encode() + b"\n"
-        sender = _Sender(self._directory, storage)
+        sender = Sender(self._directory, storage)
         sender.send_all({CONFIG: config, IDENTITY: identity})
         files = sender.files
         absent = {name for name in before.files.keys() - files.keys() if storage.is_whole(name)}
         shared = {name for name in before.files if self._is_synced(storage, name)}
-        staying = _staying(absent & shared, before, files, checkpoints_kept)
+        staying = not_replaced(absent & shared, before, files, checkpoints_kept)
         for name in *staying, *matching(_KEEPSAKES, absent):
             files[name] = before.files[name]
         if storage.has_changed():
@@ -377,109 +372,6 @@ class Mirror:
             raise InputError(message) from None
 
 
-class _Sender:
-    """Sends the objects that a mirror lacks. They count only once a manifest lists `files`."""
-
-    def __init__(self, directory: RunDirectory, storage: Storage) -> None:
-        self._directory, self._storage = directory, storage
-        self._before = storage.manifest.files
-        self._texts: dict[str, bytes] = {}
-        self.files: dict[str, Entry] = {}
-        # The files that start with all that the mirror had of them.
-        self.continued: set[str] = set()
-
-    def send_all(self, texts: dict[str, bytes]) -> None:
-        # Replay takes longest, so the rest is fresher if it comes after.
-        self._texts = texts | self._send_replay()
-        found = self._directory.contents()
-        # The policy goes before the checkpoints, so that it is no newer than they are.
-        rest = set(found.matching(MIRRORED)) - set(found.matching(f"{CHECKPOINT}|{REPLAY}"))
-        for name in sorted(rest | self._texts.keys()):
-            self._send(name)
-        for name in reversed(self._directory.contents().checkpoints()):
-            self._send(name)
-
-    def write_plain_copies(self, copied: dict[str, Entry]) -> None:
-        storage = self._storage
-        for name, entry in self.files.items():
-            size_bytes = storage.sizes.get(name, 0)
-            is_current = copied.get(name) == entry and size_bytes == entry.size_bytes
-            if is_current or entry.pieces[0][0] == name:
-                continue
-            is_a_start = re.fullmatch(LOG, name) and name in self.continued and size_bytes
-            if is_a_start and storage.is_folder and size_bytes <= entry.size_bytes:
-                with suppress(FileNotFoundError), self._open(name) as file:
-                    storage.append(name, _between(file, size_bytes, entry.size_bytes))
-            # An object store cannot append, so there a long log is copied when it has doubled.
-            elif not (is_a_start and MIN_PART_BYTES < entry.size_bytes < 2 * size_bytes):
-                storage.copy(entry.pieces, name)
-            copied[name] = entry
-
-    def _send_replay(self) -> dict[str, bytes]:
-        """A save that ends meanwhile prunes files. What it shares with this one is sent by then."""
-        from repertory.store.replay_files import read_manifest
-
-        folder = self._directory.checkpoints
-        for _ in range(_ATTEMPTS):
-            self.files, manifest = {}, read_manifest(folder)
-            names = {f"checkpoints/{name}" for name in manifest.files()}
-            for name in sorted(names):
-                if self._storage.is_whole(name):
-                    self.files[name] = self._before[name]
-                else:
-                    self._send(name)
-            if names == self.files.keys() or read_manifest(folder).number == manifest.number:
-                return {REPLAY_MANIFEST: manifest.text()} if manifest.number else {}
-        raise TimeoutError("replay is saved faster than it can be uploaded")
-
-    def _send(self, name: str) -> None:
-        """Leaves out a file that is gone or damaged."""
-        storage, earlier = self._storage, self._before.get(name)
-        is_chunk = re.fullmatch(CHUNK, name)
-        if not is_chunk and name in storage.sizes and not earlier:
-            raise FileExistsError(f"{name} is there already, and this run did not write it")
-        try:
-            file = self._open(name)
-        except FileNotFoundError:
-            return
-        with file:
-            size_bytes, pieces = file.seek(0, os.SEEK_END), []
-            if earlier and _starts_with(file, storage, name):
-                self.continued.add(name)
-                # A plain copy will be overwritten, so it can be no piece.
-                if storage.is_whole(name) and earlier.pieces[0][0] != name:
-                    if size_bytes == earlier.size_bytes:
-                        self.files[name] = earlier
-                        return
-                    if re.fullmatch(LOG, name):
-                        pieces = self._kept_pieces(name, file, size_bytes)
-            data = _between(file, sum(size for _, size in pieces), size_bytes)
-            if not _is_sound(name, data):
-                return
-            key = name if is_chunk else part_key(data)
-            # An upload that was cut short may have sent it.
-            if storage.sizes.get(key) != len(data):
-                storage.write(key, data)
-            pieces.append((key, len(data)))
-            self.files[name] = Entry(pieces=pieces, fingerprint=fingerprint(file, size_bytes))
-
-    def _kept_pieces(self, name: str, file: BinaryIO, size_bytes: int) -> list[tuple[str, int]]:
-        pieces, end = list(self._before[name].pieces), self._before[name].size_bytes
-        while pieces:
-            key, size = pieces[-1]
-            is_small = size < min(MAX_PART_BYTES, max(MIN_PART_BYTES, 2 * (size_bytes - end)))
-            # Where the directory's bytes have been damaged since, the mirror's stay.
-            if not is_small or part_key(_between(file, end - size, end)) != key:
-                break
-            end -= pieces.pop()[1]
-        return pieces
-
-    def _open(self, name: str) -> BinaryIO:
-        if name in self._texts:
-            return io.BytesIO(self._texts[name])
-        return (self._directory.path / name).open("rb")
-
-
 def finish_fetch(directory: RunDirectory) -> None:
     """Moves fetched files into place if their plan was written, and discards them if not."""
     if not (staging := directory.path / _STAGING).exists():
@@ -497,50 +389,6 @@ def finish_fetch(directory: RunDirectory) -> None:
             (directory.path / name).unlink(missing_ok=True)
         (staging / _PLAN).unlink()
     shutil.rmtree(staging)
-
-
-def _staying(absent: set[str], before: Manifest, sent: dict[str, Entry], keep: int) -> list[str]:
-    """Of the files that the directory no longer has, those that nothing has replaced."""
-    # `best` gets another name when the environment changes.
-    is_renamed = set(matching(r"best-.*", sent)) - before.files.keys()
-    staying = matching("[^/]+", absent - {BEST} if is_renamed else absent)
-    staying += [] if REPLAY_MANIFEST in sent else matching(REPLAY, absent)
-    for series, most in (CHECKPOINT, keep), (EARLIER_POLICY, len(before.files)):
-        room = min(most, len(matching(series, before.files))) - len(matching(series, sent))
-        staying += matching(series, absent)[::-1][: max(0, room)]
-    return staying
-
-
-def _download(storage: Storage, name: str) -> bytes | None:
-    """From its pieces, or else from its plain copy. Of a log, whatever there is."""
-    if (entry := storage.manifest.files.get(name)) is None:
-        return None
-    for pieces in entry.pieces, [(name, entry.size_bytes)]:
-        data = storage.read(pieces)
-        if _is_version(data, entry, entry.fingerprint) and _is_sound(name, data):
-            return data
-    return storage.read(entry.pieces) if re.fullmatch(LOG, name) else None
-
-
-def _is_version(data: bytes, entry: Entry, expected: str | None) -> bool:
-    found = fingerprint(io.BytesIO(data), len(data))
-    return len(data) == entry.size_bytes and expected in (None, found)
-
-
-def _starts_with(file: BinaryIO, storage: Storage, name: str) -> bool:
-    """Whether `file` starts with what the mirror has under this name."""
-    return storage.fingerprint(name) == fingerprint(file, storage.manifest.files[name].size_bytes)
-
-
-def _is_sound(name: str, data: bytes) -> bool:
-    from repertory.store.archive import is_intact  # It needs NumPy, which a start does not.
-
-    return not name.endswith(".safetensors") or is_intact(data)
-
-
-def _between(file: BinaryIO, start: int, stop: int) -> bytes:
-    file.seek(start)
-    return file.read(stop - start)
 
 
 def _first_clash(storage: Storage) -> str | None:

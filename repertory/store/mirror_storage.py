@@ -10,6 +10,7 @@ Only calls that take one path are used, because fsspec's others read names as pa
 import hashlib
 import io
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, StringConstraints
 
 from repertory.protos.support.errors import InputError
 from repertory.store import migrate
-from repertory.store.contents import CHECKPOINT, MALFORMED, MIRRORED, Contents
+from repertory.store.contents import CHECKPOINT, LOG, MALFORMED, MIRRORED, Contents
 from repertory.store.directory import dump_manifest, load_manifest, write_atomically
 
 MANIFEST, PARTS = "repertory-mirror.json", "repertory-parts"
@@ -194,3 +195,30 @@ class Storage:
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
+
+
+def download(storage: Storage, name: str) -> bytes | None:
+    """From its pieces, or else from its plain copy. Of a log, whatever there is."""
+    if (entry := storage.manifest.files.get(name)) is None:
+        return None
+    for pieces in entry.pieces, [(name, entry.size_bytes)]:
+        data = storage.read(pieces)
+        if is_version(data, entry, entry.fingerprint) and is_sound(name, data):
+            return data
+    return storage.read(entry.pieces) if re.fullmatch(LOG, name) else None
+
+
+def is_version(data: bytes, entry: Entry, expected: str | None) -> bool:
+    found = fingerprint(io.BytesIO(data), len(data))
+    return len(data) == entry.size_bytes and expected in (None, found)
+
+
+def starts_with(file: BinaryIO, storage: Storage, name: str) -> bool:
+    """Whether `file` starts with what the mirror has under this name."""
+    return storage.fingerprint(name) == fingerprint(file, storage.manifest.files[name].size_bytes)
+
+
+def is_sound(name: str, data: bytes) -> bool:
+    from repertory.store.archive import is_intact  # It needs NumPy, which a start does not.
+
+    return not name.endswith(".safetensors") or is_intact(data)

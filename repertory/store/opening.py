@@ -103,9 +103,10 @@ def _identify(directory: RunDirectory, holds_a_run: bool) -> Identity:
 
 def _record(directory: RunDirectory, identity: Identity) -> None:
     is_known = "id" in directory.contents().read_json(IDENTITY)
-    if not is_known:
-        directory.set_aside([directory.identity], "damaged")
-    directory.record(**identity.model_dump())
+    facts = identity.model_dump()
+    if not is_known and directory.identity.is_file():
+        facts["replaces_damaged"] = directory.identity.read_text("latin-1")
+    directory.record(**facts)
     if not is_known and directory.certificate.exists():
         directory.claim_certificate(directory.certificate.read_bytes())
 

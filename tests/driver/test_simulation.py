@@ -12,7 +12,6 @@ from repertory.driver import checkpointer, supervisor
 from repertory.driver.controllers import actors, outside
 from repertory.roles import actor, evaluator, learner, shard
 from repertory.store import mirror, opening
-from repertory.store import mirror as mirror_upload
 from repertory.store.directory import RunDirectory
 from tests.simulation import roles
 from tests.simulation.backend import FakeBackend
@@ -106,7 +105,7 @@ def what_would_be_set_aside_is_deleted(patch):
 
 
 def the_mirror_loses_what_the_directory_has_lost(patch):
-    patch(mirror_upload, "_staying", lambda *_: [])
+    patch(mirror, "not_replaced", lambda *_: [])
 
 
 def a_copy_is_a_continuation(patch):

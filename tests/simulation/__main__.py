@@ -1,6 +1,7 @@
 """Plays many seeded fault schedules, or one of them again."""
 
 import argparse
+import gc
 import logging
 import re
 import sys
@@ -21,16 +22,20 @@ def main():
         play_seed(args.seed, verbose=True)
         return
     logging.disable()
+    gc.freeze()  # Or each full collection goes through all that was imported.
+    gc.set_threshold(50_000)
     endings, broken = Counter(), 0
     for seed in range(args.first, args.first + args.seeds):
         try:
             for world in play_seed(seed):
                 if world.refusal:
-                    words = "refused: " + re.sub(r"\S*/\S*", "PATH", str(world.refusal))
+                    words = f"refused: {world.refusal}"
                 else:
                     status = world.statuses[-1] if not world.is_driver_dead else None
                     words = status and f"{status.status}: {status.reason}"
-                endings[re.sub(r"[\d,.]*\d", "N", words or "the driver was killed")[:64]] += 1
+                endings[
+                    re.sub(r"\S*/tmp\S*|[\d,.]*\d", "_", words or "the driver was killed")[:72]
+                ] += 1
         except AssertionError as error:
             broken += 1
             print(error, flush=True)

@@ -96,6 +96,8 @@ class Roster:
         self.wake: Callable[[], None] = lambda: None
         # The roles that have been told to leave.
         self.dismissed: set[str] = set()
+        # False from the last save of replay on: what came later would be confirmed, and lost.
+        self.takes_rows = True
         self.refusals = 0
         self._clock = clock
         self._lock = threading.Lock()
@@ -196,7 +198,9 @@ class Roster:
             member.score = request.score.tag, wire.read_score(request.score, self.plan)
         with self._lock:
             self._allow_last_steps(member, request.last_env_steps)
-            for sequence, delivery in deliveries if member.role == "actor" else ():
+            for sequence, delivery in (
+                deliveries if member.role == "actor" and self.takes_rows else ()
+            ):
                 if self._inbox_bytes >= MAX_INBOX_BYTES or len(self._inbox) >= MAX_INBOX_BATCHES:
                     break
                 if sequence > member.sequence:
