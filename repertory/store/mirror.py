@@ -179,7 +179,10 @@ class Mirror:
         with suppress(FileNotFoundError, *MALFORMED):
             path = self._directory.path / SYNCED
             synced = Manifest(**load_manifest(path.read_bytes(), path, lambda _: {}))
-            self._synced = synced if synced.origin == storage.manifest.origin else Manifest()
+            # A directory that starts over replaces nothing that it once had.
+            goes_on = self._directory.contents().has_results()
+            if goes_on and synced.origin == storage.manifest.origin:
+                self._synced = synced
         self._copied = dict(self._synced.files)
         for name, entry in storage.manifest.files.items():
             if not self._is_synced(storage, name):
@@ -346,6 +349,8 @@ class Mirror:
 
         replaced = before.files.keys() - sender.continued - {SUMMARY, IDENTITY}
         replaced -= {name for name in files if files[name] is before.files.get(name)}
+        if replaced - shared:
+            before.origin = Manifest().origin  # What others have had of it is theirs alone now.
         if only_here := sorted(replaced - shared | set(matching(LOG, replaced))):
             for name in only_here:
                 storage.copy(before.files[name].pieces, f"{aside}/{name}")

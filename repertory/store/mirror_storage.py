@@ -46,7 +46,7 @@ class Entry(BaseModel):
 
 class Manifest(BaseModel):
     run_id: str | None = None
-    # The first is drawn once for a mirror, and the second at each upload.
+    # The first is new when a state does not follow from the one before, the second at each upload.
     origin: str = Field(default_factory=lambda: os.urandom(8).hex())
     revision: str | None = None
     # As in `Identity`: the directory that uploaded last, and the moves of all that ever did.

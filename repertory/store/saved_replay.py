@@ -219,6 +219,7 @@ class SavedReplay:
             damaged = (path for path in manifest_paths(self._folder) if path not in found)
             chunks = (path for path in self._unlisted() if path.suffix == ".safetensors")
             self._directory.set_aside([*chunks, *damaged], "replay's manifest could not be read")
+        if len(found) < 2 or any(each.number > self._manifest.number for each in found.values()):
             self._write(self._manifest)
         self._has_claimed = True
 

@@ -102,3 +102,11 @@ def test_failed_uploads_are_warned_of_and_counted(play, caplog, monkeypatch):
     world = play(checkpoint={"mirror": "simulated"})
     assert 0 < world.last.saves.mirror_failures <= caplog.text.count("behind: no such bucket")
     assert world.last.status == "finished"
+
+
+def test_an_outside_actor_that_returns_after_the_last_save_is_confirmed_nothing(play):
+    faults = (1, "join_outside", 0), (4, "stall_outside", 9)
+    world = play(*faults, run={"time_limit_s": 10}, evaluation_s=20, replay={"capacity": 10**5})
+    (dialer,) = world.dialers
+    saved = {number for rows in world.checks.saved_rows() for number in rows}
+    assert world.clock.time > 13 and dialer.confirmed[-1] in saved

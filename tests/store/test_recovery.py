@@ -146,3 +146,13 @@ def test_of_two_nodes_that_went_on_apart_the_one_behind_is_set_aside(tmp_path, m
     assert train(a, mirror) == winner == fetched(tmp_path / "c", mirror)
     del loser["summary.json"]
     assert set(loser.values()) - set(winner.values()) == set_aside(place)
+
+
+def test_a_node_keeps_what_the_mirror_lost_before_another_line_took_it_over(tmp_path, mirror):
+    train(a := tmp_path / "a", mirror, 10)
+    train(a, mirror, 30, uploads=False)
+    checkpoint = train(b := tmp_path / "b", mirror, 20)["checkpoints/00000002.safetensors"]
+    for path in stored_files(mirror):
+        if path.read_bytes() == checkpoint:
+            path.unlink()
+    assert train(a, mirror) == train(b, mirror) and checkpoint in set_aside(b)

@@ -198,9 +198,8 @@ class Roster:
             member.score = request.score.tag, wire.read_score(request.score, self.plan)
         with self._lock:
             self._allow_last_steps(member, request.last_env_steps)
-            for sequence, delivery in (
-                deliveries if member.role == "actor" and self.takes_rows else ()
-            ):
+            is_taken = member.role == "actor" and self.takes_rows
+            for sequence, delivery in deliveries if is_taken else ():
                 if self._inbox_bytes >= MAX_INBOX_BYTES or len(self._inbox) >= MAX_INBOX_BATCHES:
                     break
                 if sequence > member.sequence:
