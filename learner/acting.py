@@ -107,6 +107,7 @@ class RolloutPolicy(ActingPolicy):
         self.recorded = Recorded(self._on_inputs, self._generator, is_wanted, "Policies")
         self._noise_scale: float | None = None
         self._inputs: Arrays = {}
+        self._outputs: tuple[Tensor, ...] = ()
 
     def load(self, arrays: Arrays) -> None:
         super().load(arrays)
@@ -124,7 +125,9 @@ class RolloutPolicy(ActingPolicy):
             self._inputs = {name: obs[name].copy() for name in self._parts if name in obs}
             self._input_tensors, self._noise_scale = self._tensors_of(self._inputs), noise_scale
             outputs = self.recorded.start(noise_scale)
-        return [output.numpy().copy() for output in outputs]
+        if outputs is not self._outputs:  # A replay gives the same tensors each time.
+            self._outputs, self._arrays = outputs, [output.numpy() for output in outputs]
+        return [array.copy() for array in self._arrays]
 
     def _on_inputs(self, noise_scale: float) -> tuple[Tensor, ...]:
         return self._forward(self._input_tensors, noise_scale)

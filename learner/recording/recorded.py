@@ -64,7 +64,7 @@ class _Recording:
     def __call__(self) -> Any:
         self.uses += 1
         result, kept = self.replay()
-        for slot, tensor in zip(self.slots, kept, strict=True):
+        for slot, tensor in zip(self.slots, kept, strict=True) if kept else ():
             slot.holder[slot.key] = tensor
         return result
 

@@ -409,12 +409,16 @@ class Rounding(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
+        self.cancels = bool(seed % 2)
 
     @classmethod
     def _should_skip_dynamo(cls):
         return False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.native_layer_norm.default:  # It rounds its mean, on the way.
+            noise = torch.randn(args[0].shape, generator=self.generator) * 1e-7
+            args = args[0] + args[0] * noise, *args[1:]
         result = op(*args, **(kwargs or {}))
         operation = Operation(op, args, kwargs or {}, [result])
         if any(name in str(op) for name in FINITE_ONLY) and is_unbounded(operation.inputs):
@@ -425,7 +429,9 @@ class Rounding(TorchDispatchMode):
             if x.is_floating_point() and x.numel() and 0 not in x.stride():
                 size = x.detach().nan_to_num(0, 0, 0).abs()
                 noise = torch.randn(x.shape, generator=self.generator) * 3e-7
-                x.data.add_(noise * (size + size.median()))
+                # Inputs are of size 1, so what is as small as their error may be an exact 0.
+                is_zero = (size < 3 * noise.abs()) & x.isfinite() & self.cancels
+                x.data.add_(noise * (size + size.median())).masked_fill_(is_zero, 0)
         return result
 
 
