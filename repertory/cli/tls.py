@@ -59,10 +59,13 @@ def ray_tls(
         "RAY_TLS_SERVER_CERT": ("certificate.pem", node.certificate),
         "RAY_TLS_SERVER_KEY": ("key.pem", node.private_key),
     }
-    (folder := Path.home() / ".ray" / "tls").mkdir(parents=True, exist_ok=True)
-    script = "export RAY_USE_TLS=1\n"
+    # Nodes may share a home directory, so each has its own folder, and the script finds it.
+    root, host = Path.home() / ".ray" / "tls", socket.gethostname()
+    (root / host).mkdir(parents=True, exist_ok=True)
+    folder = f'{shlex.quote(str(root))}/"$(uname -n)"'
+    lines = [f"if [ -d {folder} ]; then", "  export RAY_USE_TLS=1"]
     for variable, (name, pem) in files.items():
-        write_atomically(folder / name, pem, mode=0o600)
-        script += f"export {variable}={shlex.quote(str(folder / name))}\n"
-    write_atomically(folder / "env", script.encode())
-    print(f"Wrote {folder / 'env'}")
+        write_atomically(root / host / name, pem, mode=0o600)
+        lines.append(f"  export {variable}={folder}/{name}")
+    write_atomically(root / "env", "\n".join([*lines, "fi\n"]).encode(), suffix=f".{host}")
+    print(f"Wrote {root / 'env'}")

@@ -16,7 +16,7 @@ from repertory.protos import control_pb2 as pb
 from repertory.protos import control_pb2_grpc
 from repertory.protos.greeting import Greeted, SilenceError, greet
 from repertory.protos.support.errors import InputError, RunFailedError
-from repertory.protos.transport import SILENCES, Access, explain_failure
+from repertory.protos.transport import SILENCES, Access, explain_failure, split_address
 from repertory.store.directory import RunDirectory
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ class RunClient:
         self._run, self._certificate, self._no_tls = run, certificate, no_tls
         path = Path(run).expanduser()
         is_address = re.fullmatch(r"[^/]+:\d+", run) and not path.exists()
+        if is_address and split_address(run)[1] > 65_535:
+            raise InputError(f"{run}: a port is at most 65535")
         self._directory = None if is_address else RunDirectory(path)
 
     def status(self) -> Summary:

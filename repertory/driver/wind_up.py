@@ -16,6 +16,7 @@ from repertory.roles.messages import LEAVE_WAIT_S
 # `ray job stop` allows 3 s between SIGTERM and SIGKILL, and the checkpoint must be written too.
 LAST_REPORTS_WAIT_S = 1.5
 UNHURRIED_SNAPSHOT_WAIT_S = 10.0
+OUTSIDE_WAIT_S = 300.0
 # A last evaluation that ends this soon shares one checkpoint with the end of training.
 SHARED_CHECKPOINT_WAIT_S = 2.0
 
@@ -114,6 +115,10 @@ class WindUp:
     def _have_writers_left(self) -> bool:
         return self._has_left("actor") and self._has_left("learner") and self._outside.has_left
 
+    def _has_heard_outside(self) -> bool:
+        is_hurried = self._run.stop_rule.is_signalled or self._run.stop_rule.requests > 1
+        return is_hurried or not self._outside.is_delivering
+
     def _has_left(self, role: str) -> bool:
         return not self._fleet.supervisor.having(role, State.LEAVING)
 
@@ -124,6 +129,7 @@ class WindUp:
         try:
             self._dismiss_writers()
             self._wait(self._have_writers_left, self._leave_s, "the actors' last transitions")
+            self._wait(self._has_heard_outside, OUTSIDE_WAIT_S, "the outside actors' queues")
             self._run.roster.takes_rows = False
             self._shards.ask_once_more()
             self._wait(self._shards.has_answered, math.inf, "the shards")

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import traceback
 
 import gymnasium as gym
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from repertory.actors.envs.copies import Purpose
-from repertory.actors.envs.environments import Environments
+from repertory.actors.envs.environments import Environments, read_task
 from repertory.actors.envs.episodes import TaskReport
 from repertory.actors.settings import EnvSettings
 from repertory.config.layers import parse_assignments
@@ -227,6 +228,16 @@ def test_a_type_error_inside_a_registered_env_is_not_blamed_on_its_kwargs(monkey
     monkeypatch.setitem(gym.registry, spec.id, spec)
     with pytest.raises(TypeError, match="exactly one argument"):
         build(spec.id)
+
+
+@pytest.mark.parametrize("mistake", [{"typo": 1}, {"size": None}])
+def test_a_constructors_error_does_not_repeat_the_kwargs(monkeypatch, mistake):
+    spec = gym.envs.registration.EnvSpec("Keyed-v0", lambda key, size=1: size + 1)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    settings = EnvSettings(id=spec.id, kwargs={"key": "sesame"} | mistake)
+    with pytest.raises((InputError, TypeError), match=r"typo|NoneType") as raised:
+        read_task(settings)
+    assert "sesame" not in "".join(traceback.format_exception(raised.value))
 
 
 def test_a_hint_is_given_only_if_it_is_near():

@@ -21,6 +21,7 @@ from repertory.backends.remote.gateway import Gateway
 from repertory.control.client import NoAnswerError, RunClient
 from repertory.control.server import Commands, ControlServer
 from repertory.learner.sizes import row_schema
+from repertory.outside import serve
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.gateway_pb2_grpc import GatewayStub
 from repertory.protos.proofs import new_token
@@ -29,6 +30,7 @@ from repertory.protos.transport import MAX_REQUEST_BYTES, Access, open_channel
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import Parts
 from tests.plans import plan_for, setup_for
+from tests.system.test_closing import licences
 
 ACCESS = Access(new_token())
 
@@ -301,3 +303,14 @@ def test_in_a_silence_an_actor_goes_no_further_than_the_budget(run, monkeypatch)
     run.close()
     eventually(lambda: link.next_order(0.05).max_env_steps > 10)
     assert link.next_order(0.05).max_env_steps == 30
+
+
+@pytest.mark.parametrize("fault", ["build 13", "reset 13", "step 13"])
+def test_an_outside_actor_whose_environment_raises_closes_every_copy(tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("REPERTORY_TOKEN", ACCESS.token)
+    monkeypatch.setattr(roster.Member, "allowance", 100)
+    kwargs = {"folder": str(tmp_path), "faults": [fault, "close 12"]}
+    env = {"id": "tests.system.test_closing:Licensed", "kwargs": kwargs}
+    with closing(Run(env, learner={"graphs": False})) as run, pytest.raises(Exception, match=fault):
+        serve(Dialer(RunClient(run.address), 10), {}, None, evaluates=False)
+    assert (tmp_path / "close 12").exists() and not licences(tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import tempfile
 
 import pytest
 
@@ -54,7 +55,9 @@ def test_both_hold_the_journals_figures_once_across_an_outage_and_a_resume(
     run_dir, store = tmp_path / "run", f"sqlite:///{tmp_path}/mlflow.db"
     with socket.create_server(("127.0.0.1", 0)) as mute:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{mute.getsockname()[1]}")
-        assert train_inline(run_dir, metrics={"trackers": "wandb,mlflow"}).status == "finished"
+        env = {"kwargs": {"length": 5, "ledger": tempfile.mkdtemp("secret", dir=tmp_path)}}
+        result = train_inline(run_dir, env=env, metrics={"trackers": "wandb,mlflow"})
+        assert result.status == "finished"
     assert "The tracker mlflow may lack the last figures" in caplog.text
     assert "wandb" not in caplog.text
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
@@ -66,6 +69,7 @@ def test_both_hold_the_journals_figures_once_across_an_outage_and_a_resume(
     client = MlflowClient(store)
     (run,) = client.search_runs([client.get_experiment_by_name("repertory").experiment_id])
     assert (run.info.status, run.data.params["algo.batch_size"]) == ("FINISHED", "32")
+    assert "'length': 5" in run.data.params["env.kwargs"] and "secret" not in str(run.data.params)
     history = [
         m for key in run.data.metrics for m in client.get_metric_history(run.info.run_id, key)
     ]

@@ -49,7 +49,7 @@ class OutsideController:
         self._shards = shards
         self._writer = ReplayWriter(shards.links, origin=run.parts.rollout.row_origin)
         self._paces: dict[Member, _Pace] = {}
-        self._stepped_at = fleet.supervisor.now
+        self._stepped_at, self._delivered_at = fleet.supervisor.now, -math.inf
         # Those that are present, with the one that has waited longest first.
         self.actors: dict[Member, None] = {}
         run.roster.wake = fleet.backend.wake
@@ -62,6 +62,11 @@ class OutsideController:
     def has_left(self) -> bool:
         """Whether every actor has gone, and the replay buffer has all that they delivered."""
         return not (self.actors or self._roster.has_deliveries or self.unstored_rows)
+
+    @property
+    def is_delivering(self) -> bool:
+        """Whether transitions are still coming in, as a long queue does over a slow network."""
+        return not self.has_left and self._supervisor.now - self._delivered_at < AWAY_AFTER_S
 
     @property
     def in_flight(self) -> int:
@@ -85,6 +90,7 @@ class OutsideController:
             deliveries = roster.take(BYTES_PER_INSERT)
             if parts := [delivery.rows for _, delivery in deliveries if delivery.rows]:
                 self._writer.write(concatenate(parts))
+                self._delivered_at = now
             for member, delivery in deliveries:
                 self._hear(member, delivery.report)
         roster.spare_env_steps = max(0, run.state.env_steps_left - self.granted)
