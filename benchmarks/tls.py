@@ -21,7 +21,7 @@ from benchmarks.runs import eventually
 from repertory.protos.proofs import new_token
 from tests.system.network import ADDRESSES, ENVIRONMENT, Host, Network
 
-ROUNDS, MEASURE_S = 3, 6
+ROUNDS, MEASURE_S = 2, 8
 TRAIN = (
     "--env HalfCheetah-v5 --algo sac --actors 1 --time-limit 600 --set eval.every_env_steps=1e9 "
     "--set replay.labels=host=head --set learner.labels=host=worker --set learner.device=cpu "
