@@ -165,6 +165,7 @@ class _Training:
         yield from fleet.arrivals("actor")
         yield from fleet.placement.waits("evaluator")
         yield from self._evaluator.waits()
+        yield from self._outside.unused_allowances()
 
     def _require_an_update(self) -> None:
         """A time limit must not pass off a run that never reached the shards as finished."""

@@ -30,6 +30,7 @@ from repertory.store.contents import (
     MIRRORED,
     OURS,
     REPLAY,
+    REPLAY_MANIFEST,
     REPLAY_MANIFEST_COPY,
     SUMMARY,
     SYNCED,
@@ -277,6 +278,8 @@ class Mirror:
         if self._is_behind:
             theirs = set(here.matching(CHECKPOINT)) - set(here.checkpoints())
             staying = {IDENTITY, CONFIG, *theirs, *here.matching(_KEEPSAKES), *files}
+            # The mirror may have lost a chunk that its save of replay lists.
+            staying |= _replay_files(staging if REPLAY_MANIFEST in added else directory.path)
             outdated |= set(here.matching(MIRRORED)) - staying | set(matching(REPLAY, lost))
         for name in sorted(outdated):
             known, data = self._synced.files.get(name), self._read(name)
@@ -303,17 +306,12 @@ class Mirror:
 
     def _needed(self, storage: Storage, here: Contents) -> dict[str, Entry]:
         """The mirror's files that a directory which is as far along should have too."""
-        from repertory.store.replay_files import read_manifest
-
-        files, replay = storage.manifest.files, read_manifest(self._directory.checkpoints)
+        files = storage.manifest.files
         names = {name for name in files if "/" not in name and not re.fullmatch(EVENTS, name)}
         # A change of the environment may have given `best` another name since the last upload.
         if set(here.matching(r"best-.*")) - names:
             names.discard(BEST)
-        if replay.number:
-            names |= {f"checkpoints/{name}" for name in replay.files()}
-        else:
-            names |= set(matching(REPLAY, files))
+        names |= _replay_files(self._directory.path) or set(matching(REPLAY, files))
         is_same_run = storage.manifest.run_id == self._identity.id
         return {name: files[name] for name in names & files.keys() if is_same_run}
 
@@ -394,6 +392,12 @@ def finish_fetch(directory: RunDirectory) -> None:
             (directory.path / name).unlink(missing_ok=True)
         (staging / _PLAN).unlink()
     shutil.rmtree(staging)
+
+
+def _replay_files(run: Path) -> set[str]:
+    from repertory.store.replay_files import read_manifest  # It needs NumPy.
+
+    return {f"checkpoints/{name}" for name in read_manifest(run / "checkpoints").files()}
 
 
 def _first_clash(storage: Storage) -> str | None:

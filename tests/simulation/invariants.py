@@ -247,7 +247,9 @@ class Invariants:
     def _check_outside_rows(self):
         """What the run has confirmed reaches replay, unless replay or the run was in trouble."""
         world = self._world
-        if world.dialers and self._has_kept_its_rows() and not (world.error or self._signalled_at):
+        is_calm = self._has_kept_its_rows() and not (world.error or self._signalled_at)
+        # A run that ends before training has begun saves nothing at all.
+        if world.dialers and is_calm and world.run.has_begun:
             confirmed = {number for dialer in world.dialers for number in dialer.confirmed}
             lost = confirmed - self._outside_rows
             require(not lost, "no outside transition is lost", len(lost))

@@ -9,7 +9,21 @@ from repertory import InputError
 from repertory.store.archive import write_archive
 from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.recovery import clear_the_way
-from tests.store.support import advance, fetched, flip, opened, snapshot, state, train, upload
+from repertory.store.saved_replay import SavedReplay
+from tests.replay.support import numbered
+from tests.store.support import (
+    advance,
+    fetched,
+    flip,
+    insert,
+    never,
+    new_link,
+    opened,
+    snapshot,
+    state,
+    train,
+    upload,
+)
 
 HARMS = pytest.mark.parametrize("harm", [Path.unlink, flip, lambda path: path.write_bytes(b"")])
 
@@ -156,3 +170,17 @@ def test_a_node_keeps_what_the_mirror_lost_before_another_line_took_it_over(tmp_
         if path.read_bytes() == checkpoint:
             path.unlink()
     assert train(a, mirror) == train(b, mirror) and checkpoint in set_aside(b)
+
+
+def test_a_fetch_spares_a_chunk_that_only_this_node_still_has(tmp_path, mirror):
+    train(a := tmp_path / "a", mirror, 10)
+    (chunk,) = a.glob("checkpoints/replay/rows-*")
+    (mirror / chunk.relative_to(a)).unlink()
+    with opened(tmp_path / "b", mirror) as (directory, live):
+        saved, link = SavedReplay(directory.checkpoints, 1), new_link()
+        assert saved.restore(0, link, never).rows == 0
+        insert(link, numbered(100, 3))
+        saved.save({0: link}, never)
+        upload(directory, live)
+    train(a, mirror)
+    assert SavedReplay(a / "checkpoints", 1).restore(0, new_link(), never).rows == 5 + 3

@@ -131,6 +131,11 @@ class OutsideController:
             what = "an outside actor's step" if self.actors else "an outside actor to join"
             yield absence(self._run, what, self._stepped_at, self._supervisor.now)
 
+    def unused_allowances(self) -> Iterator[Wait]:
+        """Beside other actors too: a silent one may hold all that pacing or the budget leave."""
+        if self.granted:
+            yield Wait("an outside actor's step", self._supervisor.now)
+
     def status(self) -> tuple[OutsideStatus, ...]:
         def lag_updates(member: Member) -> int | None:
             pace = self._paces.get(member)
