@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import sys
 
 import pytest
@@ -131,7 +132,7 @@ def only_one_of_several_deliveries_is_stored(patch):
 @pytest.mark.parametrize(
     ("put_back", "invariant", "fault"),
     [
-        (missing_checkpoints_mean_a_new_run, "what was sound is still there", "harm_file"),
+        (missing_checkpoints_mean_a_new_run, "what was sound", "its folder', 'after.*mirror=False"),
         (what_would_be_set_aside_is_deleted, "what was sound is still there", "harm_file"),
         (the_mirror_loses_what_the_directory_has_lost, "what was sound is still", "harm_file"),
         (a_copy_is_a_continuation, "(a fork is not taken|what was sound)", "copy_run"),
@@ -143,7 +144,7 @@ def test_a_loss_of_data_is_caught_with_its_seed(monkeypatch, put_back, invariant
     put_back(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=rf"{invariant}.* --seed \d+"):
         for seed in range(1000):
-            if any(each.kind == fault for scenario in draw(seed) for each in scenario.faults):
+            if re.search(fault, repr(draw(seed))):
                 play_seed(seed)
 
 

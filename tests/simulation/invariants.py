@@ -276,7 +276,9 @@ class Invariants:
         elif "no node took" in reason:
             is_due = bool({"lose_node", "signal_all"} & struck) or self._lacks_a_node()
         elif re.search("could not store|made no update", reason):
-            is_due = "cut_off" in struck and "shard " in reason
+            # A time limit may come before a shard that died has been replaced.
+            is_too_soon = reason.startswith("the run made no update") and self._harmed()["shard"]
+            is_due = ("cut_off" in struck or is_too_soon) and "shard " in reason
         elif isinstance(world.error, FileNotFoundError):
             is_due = self._is_harmed  # A folder went while a file was being written into it.
         else:

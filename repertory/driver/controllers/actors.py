@@ -98,7 +98,7 @@ class ActorController:
             yield from self._outside.waits()
         elif not self._pool.wanted:
             yield Wait("actors", self._heard_at, "the run is scaled to 0")
-        elif self._orders and self._supervisor.now - self._heard_at > 2 * MAX_TURN_S:
+        if self._orders and self._supervisor.now - self._heard_at > 2 * MAX_TURN_S:
             yield Wait("an environment's step", self._heard_at)
 
     @property
@@ -129,7 +129,7 @@ class ActorController:
         waiting = min(len(self._idle), places)
         outside.top_up(paced - self.granted, left - self.granted, self._turns, waiting)
         paced, left = paced - (elsewhere := outside.granted), left - elsewhere
-        while slot := self._next_in_line(places):
+        while places > 0 and (slot := self._next_in_line(places)):
             actor = self._actors[slot]
             # No more than it can use, or a slow actor would sit on the others' allowance.
             usable = 2 * self._turn_s * actor.steps_per_s
