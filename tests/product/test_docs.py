@@ -44,7 +44,9 @@ class Block(NamedTuple):
 
 
 def blocks(page):
-    return [Block(not marker, *rest) for marker, *rest in BLOCK.findall(page.read_text())]
+    """Benchmarks take hours, so theirs need no marker."""
+    found, is_slow = BLOCK.findall(page.read_text()), page.name == "performance.md"
+    return [Block(not (marker or is_slow), *rest) for marker, *rest in found]
 
 
 def commands(block):
@@ -57,9 +59,9 @@ def each_page(pages):
 
 
 def is_runnable(page):
-    """Those of the README go through Ray, and those of the performance page take hours."""
+    """The README has a test of its own, through Ray."""
     has_code = any(block.is_run and block.language != "text" for block in blocks(page))
-    return has_code and page.name not in ("README.md", "performance.md")
+    return has_code and page != README
 
 
 @pytest.fixture
@@ -127,7 +129,7 @@ def shapes(output):
 @each_page(PAGES)
 def test_blocks_that_cannot_run_here_are_sound(page):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for block in (each for each in blocks(page) if not each.is_run):
+    for block in (each for each in blocks(page) if not each.is_run and each.language != "text"):
         if block.language == "python":
             compile(block.text, page.name, "exec")
             continue
