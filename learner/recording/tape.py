@@ -106,6 +106,10 @@ class Tape(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.aten.lift_fresh.default:
             self._note_literal(args[0])
+        if op is torch.ops.aten._efficientzerotensor.default:
+            # It has no memory, which some of torch's kernels forget below a dispatch mode.
+            self.obstacle = self.obstacle or "a gradient is a symbolic zero, as that of sgn() is"
+            return torch.ops.aten.zeros.default(*args, **kwargs)
         if op.is_view or self.obstacle:
             return op(*args, **kwargs)
         given = tensors((args, kwargs))

@@ -403,8 +403,8 @@ def fill(inputs, seed):
 
 
 class Rounding(TorchDispatchMode):
-    """Moves each result by a few units in the last place, as another order of sums might, and
-    scrambles those that torch leaves undefined."""
+    """Moves each result by a few units in the last place, as another order of sums might. It
+    scrambles those that torch leaves undefined, and the signs of zero and of NaN."""
 
     def __init__(self, seed):
         super().__init__()
@@ -432,6 +432,7 @@ class Rounding(TorchDispatchMode):
                 # Inputs are of size 1, so what is as small as their error may be an exact 0.
                 is_zero = (size < 3 * noise.abs()) & x.isfinite() & self.cancels
                 x.data.add_(noise * (size + size.median())).masked_fill_(is_zero, 0)
+                x.data.copy_(torch.where((x == 0) | x.isnan(), x.copysign(noise), x))
         return result
 
 

@@ -282,6 +282,17 @@ def test_a_gather_of_one_element_takes_an_index_from_its_own_kernel(target):
     check(lambda x: table.index_select(0, (x * 10).long()), [torch.tensor([0.75])], target)
 
 
+@every_target
+@pytest.mark.parametrize("length", [5, 17, 18, 33])
+def test_idle_lanes_of_a_division_stay_out_of_its_sum(target, length):
+    check(lambda x, y: (ratio := x / y, ratio.sum()), draw((length,), (length,)), target)
+
+
+def test_a_step_in_place_computes_in_the_wider_integers():
+    inputs = [torch.tensor([3, 200], dtype=torch.uint8), torch.tensor([-2, 300])]
+    check(lambda x, y: x.clamp_(min=y), inputs, compiled=False)
+
+
 def test_a_view_that_is_negated_lazily_keeps_its_sign():
     check(lambda x: torch.fft.rfft(x).conj().imag * 2, draw((3, 8)), compiled=False)
 

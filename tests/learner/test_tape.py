@@ -145,6 +145,13 @@ def test_a_tape_notices_each_way_to_wait_for_a_value(read):
         record(lambda: read(torch.ones(1)), None)
 
 
+def test_a_gradient_that_is_a_symbolic_zero_is_traced_as_a_real_one():
+    x = torch.ones(3, requires_grad=True)
+    with Tape() as tape:
+        (grad,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert tape.obstacle and not grad._is_zerotensor() and not grad.any()
+
+
 def test_a_check_that_torch_makes_is_replayed():
     matrix = torch.eye(2)
     replay = record(lambda: torch.linalg.cholesky(matrix), host_targets()[0])

@@ -65,6 +65,11 @@ class Lanes:
             is_minus_one = function.apply("eq", args[1], splat(-1, node.dtype, self.width))
             unsafe = function.apply("or", is_zero, is_minus_one)
             args[1] = function.apply("select", unsafe, one, args[1])
+        if node.op == "div" and self._count < self.width:
+            # LLVM takes 0 / 0 in the idle lanes for 0, and drops the mask that keeps it from a sum.
+            args[1] = function.apply(
+                "select", self.active, args[1], splat(1, node.dtype, self.width)
+            )
         return function.apply(node.op, *args)
 
     def load(self, view: View) -> Vector:

@@ -47,7 +47,9 @@ def rule(*names: str, promotes: bool = False) -> Callable[[F], F]:
         @procedure(*names)
         def assign(outputs: list[Expr | None], *args: Any, **kwargs: Any) -> Assignments:
             if promotes and (first := outputs[0]) is not None:
-                args = tuple(arg.to(first.dtype) if isinstance(arg, Expr) else arg for arg in args)
+                args = tuple(
+                    _promoted(arg, first) if isinstance(arg, Expr) else arg for arg in args
+                )
             values = function(*args, **kwargs)
             values = values if isinstance(values, tuple) else (values,)
             for output, value in zip(outputs, values, strict=True):
@@ -57,6 +59,12 @@ def rule(*names: str, promotes: bool = False) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def _promoted(operand: Expr, output: Expr) -> Expr:
+    if not output.dtype.is_floating_point and operand.dtype.itemsize > output.dtype.itemsize:
+        raise UnsupportedError("torch computes in the wider integers, and only then wraps")
+    return operand.to(output.dtype)
 
 
 # A `rule` whose tensors are first converted to the output's dtype.
