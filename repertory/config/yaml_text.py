@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from yaml.reader import ReaderError
+from yaml.scanner import ScannerError
 
 from repertory.protos.support.errors import InputError
 
@@ -144,7 +145,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str | bytes) -> str:
     lines = (text if isinstance(text, str) else text.decode(errors="replace")).split("\n")
     at = "".join(lines[mark.line : mark.line + 1])[mark.column :][:1]
     cause = "a tab is used for indentation. Use spaces" if at == "\t" else _name_pasted(at)
-    return f"line {mark.line + 1}: {cause or error.problem or error.context}"
+    found = f", at {at!r}" * (isinstance(error, ScannerError) and bool(at.strip()))
+    return f"line {mark.line + 1}: {cause or f'{error.problem or error.context}{found}'}"
 
 
 def _name_pasted(unquoted: str) -> str | None:

@@ -85,6 +85,7 @@ def test_a_loosely_typed_file_reads_as_the_clean_one(read, variant):
         (CLEAN + "exploration: {kind: none, scale: 2}", "exploration.scale has no effect"),
         (CLEAN + "format: 4", "format 4"),
         ("env: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        (f"```yaml\n{CLEAN}```", "line 1: .*, at '`'"),
         ("- env", "must hold sections"),
         ("", "must hold sections"),
         (b"\x89PNG\r\n\x1a\n\0\0", "not YAML text"),

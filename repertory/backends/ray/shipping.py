@@ -19,6 +19,7 @@ from repertory.protos.support import definitions
 from repertory.protos.support.errors import InputError
 
 MAX_BYTES = 100 * 2**20
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 # Ray would drop whatever the last two list, without a word.
 _LEFT_OUT = {"__pycache__", ".git", ".gitignore", ".rayignore"}
 
@@ -86,7 +87,8 @@ def _find_local(name: str) -> Path | None:
         return None
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
     for folder in (Path(entry).resolve() for entry in ("", *sys.path)):
-        if not any(folder.is_relative_to(root) for root in installed):
+        # A venv may be layered on another's packages.
+        if folder.name not in _PACKAGE_FOLDERS and not any(map(folder.is_relative_to, installed)):
             if (folder / f"{name}.py").is_file():
                 return folder / f"{name}.py"
             if (folder / name).is_dir() and any((folder / name).glob("*.py")):
