@@ -337,7 +337,7 @@ class Mirror:
         sender = Sender(self._directory, storage)
         sender.send_all({CONFIG: config, IDENTITY: identity})
         files = sender.files
-        absent = {name for name in before.files.keys() - files.keys() if storage.is_whole(name)}
+        absent = set(storage.contents().names) - files.keys()
         shared = {name for name in before.files if self._is_synced(storage, name)}
         staying = not_replaced(absent & shared, before, files, checkpoints_kept)
         for name in *staying, *matching(_KEEPSAKES, absent):

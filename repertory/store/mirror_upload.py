@@ -63,7 +63,7 @@ class Sender:
         for name, entry in self.files.items():
             size_bytes = storage.sizes.get(name, 0)
             is_current = copied.get(name) == entry and size_bytes == entry.size_bytes
-            if is_current or entry.pieces[0][0] == name:
+            if is_current or entry.pieces[0][0] == name or not storage.is_whole(name):
                 continue
             is_a_start = re.fullmatch(LOG, name) and name in self.continued and size_bytes
             if is_a_start and storage.is_folder and size_bytes <= entry.size_bytes:

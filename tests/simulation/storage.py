@@ -36,7 +36,7 @@ class Auditor:
         # For each checkpoint, the directory that wrote it and the checkpoints that led to it.
         self.writers, self._ancestors = {}, {}
         self._line, self._writer = set(), None
-        self._archives, self._digests = {}, {}
+        self._archives, self._digests, self._checksums = {}, {}, {}
         # The sound archives, each with the names that it has.
         self._held = {}
         # A chunk that no manifest ever listed is a write that was cut short.
@@ -114,12 +114,13 @@ class Auditor:
         stat = os.stat(path)  # noqa: PTH116
         if (key := (path, stat.st_ino, stat.st_mtime_ns)) not in self._digests:
             data = Path(path).read_bytes()
-            digest = hash(data)
-            if digest not in self._archives and is_intact(data):
+            if (content := hash(data)) not in self._checksums and is_intact(data):
                 tensors = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
                 envelope = json.loads(tensors["__metadata__"]["repertory"])
                 numbers = safetensors.numpy.load(data).get("obs.vector")
                 rows = frozenset(() if numbers is None else numbers[:, 0].tolist())
+                # By checksum, since a flipped bit may spell the same header in another way.
+                digest = self._checksums[content] = envelope["sha256"]
                 self._archives[digest] = Archive(envelope["kind"], envelope["header"], rows)
-            self._digests[key] = digest if digest in self._archives else None
+            self._digests[key] = self._checksums.get(content)
         return self._digests[key]
