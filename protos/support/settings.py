@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -127,15 +128,17 @@ class Trait(enum.Enum):
     INCIDENTAL = "Runs that differ in it are still compared as seeds of one config."
 
 
+@cache
 def marks(section: type[BaseModel], kind: type[Mark]) -> dict[str, Mark]:
     """The settings that have a mark of this kind."""
     fields = section.model_fields.items()
     return {key: mark for key, field in fields for mark in field.metadata if isinstance(mark, kind)}
 
 
-def having(section: type[BaseModel], trait: Trait) -> list[str]:
+@cache
+def having(section: type[BaseModel], trait: Trait) -> tuple[str, ...]:
     fields = section.model_fields.items()
-    return [key for key, field in fields if any(mark is trait for mark in field.metadata)]
+    return tuple(key for key, field in fields if any(mark is trait for mark in field.metadata))
 
 
 class Section(BaseModel):

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from repertory.config import yaml_text
 from repertory.config.layers import Fit, Layer, as_layer, plain
 from repertory.protos.support.errors import InputError
-from repertory.store.migrate_settings import CONFIG_FORMAT, lift_config
+from repertory.store import migrate
+from repertory.store.migrate import CONFIG_FORMAT
 
 _FITTED_HEADING = """\
 # What each fitted value above was fitted from. It follows a change in that, unless you change it.
@@ -65,7 +66,7 @@ def _understand(data: Any, source: str) -> ConfigFile:
             f"{source} has format {version}, and this Repertory reads up to {CONFIG_FORMAT}"
         )
     preset, fitted = data.pop("preset", None), data.pop("fitted", None) or {}
-    layer, preset, fitted = lift_config(version, as_layer(data), preset, fitted)
+    layer, preset, fitted = migrate.config(version, as_layer(data), preset, fitted)
     try:
         for whole_name, entry in fitted.items():
             name, key = whole_name.split(".")

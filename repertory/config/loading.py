@@ -21,7 +21,7 @@ from repertory.protos.support import definitions
 from repertory.protos.support.errors import InputError, nearest, warn_once
 from repertory.protos.support.settings import Fixed, Section, Trait, having, marks
 from repertory.store.directory import RunDirectory, anchor
-from repertory.store.migrate_settings import ANY_PRESET
+from repertory.store.migrate import ANY_PRESET
 from repertory.store.mirror import Mirror
 from repertory.store.policy_file import read_policy
 

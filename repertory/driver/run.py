@@ -172,9 +172,11 @@ class Run:
             self._begin(report)
         if report.source_choice:
             logger.info("%s", report.source_choice)
+        if self.state.ending:  # `commit` writes what remains, and waits for it.
+            return
         if report.updates and self.state.env_steps >= self._series_due_at:
             self._add_to_series()
-        if report.snapshot is not None and not self.state.ending and self.checkpointer.is_due:
+        if report.snapshot is not None and self.checkpointer.is_due:
             self._save()
 
     def hear_shards(

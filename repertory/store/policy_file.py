@@ -9,8 +9,8 @@ from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.data import Weights
 from repertory.protos.spec import EnvSpec
+from repertory.store import migrate
 from repertory.store.archive import DamagedFileError, read_archive, write_archive
-from repertory.store.migrate_settings import lift_policy_env
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def read_policy(path: Path) -> StoredPolicy:
     header, arrays = read_archive(path, "policy")
     try:
         return StoredPolicy(
-            EnvSettings(**lift_policy_env(header["env"])),
+            EnvSettings(**migrate.policy_env(header["env"])),
             EnvSpec(**header["spec"]),
             find_entry(header["algo"]["name"]).Settings(**header["algo"]),
             Weights(int(header["version"]), int(header["updates"]), arrays),
