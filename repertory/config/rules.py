@@ -74,7 +74,7 @@ def warnings(plan: Plan, task: Task, is_chosen: IsGiven) -> Iterator[str]:
     if task.goals.exist and obstacle and not is_chosen("replay", "hindsight"):
         yield f"Hindsight replay is off: {obstacle}"
     for name in SECTIONS:
-        for key, idle in marks(type(getattr(plan, name)), IdleWhen).items():
+        for key, idle in marks(getattr(plan, name).__class__, IdleWhen).items():
             if is_chosen(name, key) and idle.holds(plan):
                 yield f"{name}.{key} has no effect, since {idle.condition}"
 
