@@ -1,4 +1,4 @@
-"""Runs one algorithm on batches from replay."""
+"""Runs one algorithm on batches from the replay buffer."""
 
 import math
 from contextlib import nullcontext
@@ -106,7 +106,7 @@ class Learner:
         return self._parts.tensors
 
     def draw_from(self, source: BatchSource) -> None:
-        """Records each kind of built-in update on this source, which need not have rows yet."""
+        """Records each kind of built-in update on this source, which may still be empty."""
         self.source, self._layout = source, source.layout
         update = _Update(source, self._parts, self._beta, self.generator, self._bf16)
         parts = self._parts
@@ -127,7 +127,7 @@ class Learner:
         return self.device.type == "cuda" and not torch.cuda.current_stream().query()
 
     def step(self, max_updates: int = 1) -> int:
-        """Makes up to `max_updates` updates, and returns how many: 0 if replay is not ready.
+        """Makes up to `max_updates` updates, and returns how many: 0 if the buffer is not ready.
 
         The results do not depend on how updates are divided among calls.
         """

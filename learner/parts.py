@@ -159,7 +159,7 @@ class Parts:
                 part.lr_factor = self.lr_factor
 
     def batch(self, fields: dict[str, Any], weight: Tensor) -> Batch:
-        """From rows as they are stored, by role, to what the algorithm takes."""
+        """From transitions as they are stored, by role, to what the algorithm takes."""
         fields = fields | {"reward": self.rewards(fields["reward"])}
         if self.sequences:
             return self.sequences.transitions(

@@ -28,7 +28,7 @@ class ObservationScaler(nn.Module):
     """Standardises the real elements of a layout's vector, and scales its images.
 
     A rare contact force is many deviations when it comes, and drowns the other inputs. With
-    `sparse`, the deviation is taken over the share of rows in which an element is not 0.
+    `sparse`, the deviation is taken over the share of transitions in which an element is not 0.
     """
 
     count: Tensor
@@ -83,7 +83,7 @@ class ObservationScaler(nn.Module):
 
     def observe(self, obs: Observation, count: int, peaks: Arrays | None = None) -> None:
         """Adds observations [N, ...] to the statistics, as a sample of `count` of them. `peaks`
-        has each element's largest magnitude in rows that the sample may have missed."""
+        has each element's largest magnitude in transitions that the sample may have missed."""
         for name, scaler in self.images.items():
             assert isinstance(scaler, _ImageScaler)
             scaler.observe(obs[name], count)
@@ -204,7 +204,7 @@ class RewardScaler:
     """`scale` brings rewards to a root mean square of 1, or less where a few are far larger.
 
     A positive factor leaves the best policy as it is. While there are outliers, rewards are
-    clipped to ±`limit` first. One reward is in up to `rows_per_reward` rows.
+    clipped to ±`limit` first. One reward is in up to `rows_per_reward` transitions.
     """
 
     def __init__(self, enabled: bool, rows_per_reward: int, device: torch.device) -> None:

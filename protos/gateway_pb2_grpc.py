@@ -10,7 +10,7 @@ class GatewayStub(object):
     service's address, and needs what greeter.proto says. The run never calls back.
 
     A request above 32 MiB fails with RESOURCE_EXHAUSTED. Another protocol, other spaces or an inline
-    run fail with FAILED_PRECONDITION, and bad rows or figures with INVALID_ARGUMENT.
+    run fail with FAILED_PRECONDITION, and bad transitions or figures with INVALID_ARGUMENT.
     """
 
     def __init__(self, channel):
@@ -41,7 +41,7 @@ class GatewayServicer(object):
     service's address, and needs what greeter.proto says. The run never calls back.
 
     A request above 32 MiB fails with RESOURCE_EXHAUSTED. Another protocol, other spaces or an inline
-    run fail with FAILED_PRECONDITION, and bad rows or figures with INVALID_ARGUMENT.
+    run fail with FAILED_PRECONDITION, and bad transitions or figures with INVALID_ARGUMENT.
     """
 
     def Describe(self, request, context):
@@ -96,7 +96,7 @@ class Gateway(object):
     service's address, and needs what greeter.proto says. The run never calls back.
 
     A request above 32 MiB fails with RESOURCE_EXHAUSTED. Another protocol, other spaces or an inline
-    run fail with FAILED_PRECONDITION, and bad rows or figures with INVALID_ARGUMENT.
+    run fail with FAILED_PRECONDITION, and bad transitions or figures with INVALID_ARGUMENT.
     """
 
     @staticmethod

@@ -70,7 +70,7 @@ class ReplayServicer(object):
     """
 
     def Insert(self, request, context):
-        """Appends rows, overwriting the oldest once the shard is full. The first insert fixes the
+        """Appends transitions, overwriting the oldest once the shard is full. The first insert fixes the
         columns, and the first with an origin fixes that. Sending a writer's latest request
         again is harmless.
         """
@@ -79,36 +79,36 @@ class ReplayServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Sample(self, request, context):
-        """Draws rows with replacement. An empty shard returns none.
+        """Draws transitions with replacement. An empty shard returns none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdatePriorities(self, request, context):
-        """Rows that have since been overwritten are skipped and counted. A uniform shard ignores it.
+        """Overwritten transitions are skipped and counted. A uniform shard ignores this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Export(self, request, context):
-        """Reads rows in insert order, to save them.
+        """Reads transitions in insert order, to save them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Priorities(self, request, context):
-        """As Export, without the columns: the priorities of rows that were saved earlier.
+        """As Export, without the columns: the priorities of transitions that were saved earlier.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Follow(self, request, context):
-        """Reads rows in insert order, to keep a copy of the shard. Each frame of an image comes as its
-        digest, so that a caller fetches it once, whichever rows and shards show it.
+        """Reads transitions in insert order, to keep a copy of the shard. Each frame of an image comes as
+        its digest, so that a caller fetches it once, whichever transitions and shards show it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -65,7 +65,7 @@ def _serve_once(
         (_evaluate if evaluates else _act)(plan, connection, goes_on)
     finally:
         if lost := connection.leave():
-            logger.warning(f"{lost:,} rows did not reach the run")
+            logger.warning(f"{lost:,} transitions did not reach the run")
     if connection.outcome:
         raise connection.outcome
 
@@ -82,7 +82,7 @@ def _plan(admission: pb.JoinReply, env: EnvSettings, envs: int | None) -> Rollou
 
 
 class _TurnWriter:
-    """Stands for the replay writer, and keeps the rows of one turn."""
+    """Stands for the replay writer, and keeps the transitions of one turn."""
 
     unstored_rows = lost_rows = 0
 

@@ -23,7 +23,9 @@ def _rpc(method: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         except MalformedError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
         except MemoryError:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "these rows do not fit in memory")
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION, "these transitions do not fit in memory"
+            )
 
     return handle
 

@@ -1,4 +1,4 @@
-# A stable head for the driver and replay, a GPU node for the learner, and spot nodes for actors.
+# A stable head for the driver and shards, a GPU node for the learner, and spot nodes for actors.
 # Fill in `ImageId`, install the `aws` extra, and run `ray up` on this file from Repertory's
 # checkout. Train with deploy/placement.yaml, and with checkpoint.mirror on S3: `ray down` deletes
 # the head's disk.

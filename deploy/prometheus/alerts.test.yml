@@ -80,7 +80,8 @@ tests:
         alertname: RepertoryReplaySaveOld
         exp_alerts:
           - exp_labels: {severity: warning, run: sick}
-            exp_annotations: {summary: Run sick has not saved all of replay for half an hour}
+            exp_annotations:
+              summary: Run sick has not saved its whole replay buffer for half an hour
       - eval_time: 10m
         alertname: RepertoryMirrorBehind
         exp_alerts:

@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "Run {{ $labels.run }} has failed"}
       - alert: RepertoryLearnerStalled
-        # A run that is still filling replay has made no update yet, and is not stalled.
+        # A run that is still filling its replay buffer has made no update yet, and is not stalled.
         expr: increase(repertory_updates_total[2m]) == 0 and repertory_updates_total > 0
         for: 1m
         labels: {severity: critical}
@@ -41,7 +41,8 @@ groups:
         expr: repertory_replay_save_age_seconds > 1800
         for: 1m
         labels: {severity: warning}
-        annotations: {summary: "Run {{ $labels.run }} has not saved all of replay for half an hour"}
+        annotations:
+          summary: "Run {{ $labels.run }} has not saved its whole replay buffer for half an hour"
       - alert: RepertoryMirrorBehind
         expr: repertory_mirror_age_seconds > 1800
         for: 1m

@@ -85,7 +85,8 @@ class _UserCritics(nn.ModuleList):
 
 
 def critics(spec: EnvSpec, settings: CriticSettings, members: int, outputs: int = 1) -> nn.Module:
-    """`(obs, amounts [B, A], members=None)` → [E, B, outputs], from all members or the first."""
+    """A critic: `(obs, continuous actions [B, A], members=None)` → [E, B, outputs], from all
+    members or the first."""
     if settings.critic is None:
         return _Critics(spec, settings, members, outputs)
     sizes = outputs, spec.actions.amounts

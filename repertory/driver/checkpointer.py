@@ -33,7 +33,8 @@ _POLL_S = 0.004
 
 
 class Checkpointer:
-    """Checkpoints, replay and the mirror have a job queue each, so that none delays another."""
+    """Saves checkpoints, the replay buffer and the mirror. They have a job queue each, so that none
+    delays another."""
 
     def __init__(
         self, setup: Setup, directory: RunDirectory, mirror: Mirror | None, clock: Clock
@@ -131,11 +132,11 @@ class Checkpointer:
         self._submit_replay(links)
 
     def restore_shard(self, shard: int, link: Link, cancelled: Callable[[], bool]) -> int:
-        """Fills an empty shard from the last save, on the caller's thread. Returns its rows."""
+        """Fills an empty shard from the last save, on the caller's thread. Returns its size."""
         rows, age_s = self._replay.restore(shard, link, cancelled)
         if not cancelled():
             age = f", saved {timedelta(seconds=round(age_s))} ago" if rows else ""
-            logger.info(f"Shard {shard} restored {rows:,} rows{age}")
+            logger.info(f"Shard {shard} restored {rows:,} transitions{age}")
         return rows
 
     def wait_for_files(self) -> None:
@@ -147,12 +148,12 @@ class Checkpointer:
 
     def wait_for_replay(self, goes_on: Callable[[], bool]) -> None:
         deadline = self._clock.now() + REPLAY_WAIT_S
-        what = "replay to be saved. Ctrl-C or `stop` skips it"
+        what = "the replay buffer to be saved. Ctrl-C or `stop` skips it"
         if not self._wait(
             self._replay_saves, what, lambda: goes_on() and self._clock.now() < deadline
         ):
             self._is_cancelled = True
-            logger.warning("Replay was not saved, and the last save stays")
+            logger.warning("The replay buffer was not saved, and the last save stays")
 
     def wait_for_mirror(self, goes_on: Callable[[], bool], is_hurried: bool) -> None:
         if not (mirror := self._mirror) or not self._has_begun:
@@ -188,13 +189,20 @@ class Checkpointer:
         except OSError as error:
             if self._replay_settings.save:
                 raise
-            # Nobody asked for replay to be saved, so a disk too small for it ends no run.
-            logger.warning("Replay was not saved, and the last save stays: %s", error.strerror)
+            # Nobody asked for the buffer to be saved, so a disk too small for it ends no run.
+            logger.warning(
+                "The replay buffer was not saved, and the last save stays: %s", error.strerror
+            )
             return
         for shard, cause in saved.left_out.items() if not self._is_cancelled else ():
-            logger.warning("Shard %d keeps its part of the last replay save: %s", shard, cause)
+            logger.warning(
+                "Shard %d keeps its part of the replay buffer's last save: %s", shard, cause
+            )
         if unsaved := self._replay.unsaved_rows:
-            cause = "No space left on device for all of replay, so only its newest part is saved"
+            cause = (
+                "No space left on device for the whole replay buffer, so only its newest part is "
+                "saved"
+            )
             if self._replay_settings.save:
                 raise OSError(errno.ENOSPC, cause, str(self._directory.checkpoints))
             logger.warning(f"{cause}. {unsaved:,} transitions are left out")

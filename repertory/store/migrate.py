@@ -20,7 +20,7 @@ CONFIG_FORMAT = 3
 # The `preset` of a run from before it was recorded.
 ANY_PRESET = "unknown"
 
-# Format 1 had a folder for each save of replay. Its chunks are used where they lie.
+# Format 1 had a folder for each save of the replay buffer. Its chunks are used where they lie.
 REPLAY_FOLDER = r"checkpoints/replay-\d{8}"
 REPLAY_FILE = rf"{REPLAY_FOLDER}/(manifest\.json|\d{{3,}}-\d{{6}}\.safetensors)"
 

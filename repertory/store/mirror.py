@@ -278,7 +278,7 @@ class Mirror:
         if self._is_behind:
             theirs = set(here.matching(CHECKPOINT)) - set(here.checkpoints())
             staying = {IDENTITY, CONFIG, *theirs, *here.matching(_KEEPSAKES), *files}
-            # The mirror may have lost a chunk that its save of replay lists.
+            # The mirror may have lost a chunk that its save of the replay buffer lists.
             staying |= _replay_files(staging if REPLAY_MANIFEST in added else directory.path)
             outdated |= set(here.matching(MIRRORED)) - staying | set(matching(REPLAY, lost))
         for name in sorted(outdated):

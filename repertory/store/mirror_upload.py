@@ -48,7 +48,7 @@ class Sender:
         self.continued: set[str] = set()
 
     def send_all(self, texts: dict[str, bytes]) -> None:
-        # Replay takes longest, so the rest is fresher if it comes after.
+        # The replay buffer takes longest, so the rest is fresher if it comes after.
         self._texts = texts | self._send_replay()
         found = self._directory.contents()
         # The policy goes before the checkpoints, so that it is no newer than they are.
@@ -89,7 +89,7 @@ class Sender:
                     self._send(name)
             if names == self.files.keys() or read_manifest(folder).number == manifest.number:
                 return {REPLAY_MANIFEST: manifest.text()} if manifest.number else {}
-        raise TimeoutError("replay is saved faster than it can be uploaded")
+        raise TimeoutError("the replay buffer is saved faster than it can be uploaded")
 
     def _send(self, name: str) -> None:
         """Leaves out a file that is gone or damaged."""

@@ -33,7 +33,8 @@ PAGE_BYTES, PAGE_ROWS, PAGE_PRIORITIES = 2**21, 2**14, 2**17
 MERGE_CHUNKS = 32
 # A paced save rests this many times as long as it works, once it has worked for `_STINT_S`.
 REST_PER_WORK = 6
-# In all. Where rows come faster than a paced save reads them, saves would fall ever further behind.
+# In all. Where transitions come faster than a paced save reads them, saves would fall ever further
+# behind.
 MAX_REST_S = 120.0
 _STINT_S, _MAX_STINT_S = 0.02, 1.0
 _FRAME_ATTEMPTS = 5
@@ -144,7 +145,7 @@ class Exporter:
     def _read_chunks(
         self, link: Link, stats: ShardStats, start: int, stop: int
     ) -> Iterator[ChunkBuilder]:
-        # Follow gives digests in place of images, so their shapes come from one whole row.
+        # Follow gives digests in place of images, so their shapes come from one whole transition.
         schema = Schema.of(self.call(link.export(start, 1)).rows)
         chunk, attempts = ChunkBuilder(schema, start), 0
         chunk_bytes = self._chunk_bytes(IMAGE_CHUNK_BYTES if schema.images else CHUNK_BYTES)
@@ -187,7 +188,7 @@ class Exporter:
                 raise ShardUnavailableError("it was replaced during the save")
             target = values[after - len(found) - first :][: len(found)]
             target[:], start = found[: len(target)], after
-        # Rows that were overwritten during the save count as new ones do.
+        # Transitions that were overwritten during the save count as new ones do.
         values[np.isnan(values)] = np.nanmax(values, initial=FIRST_PRIORITY)
         name = self._write("priorities", {}, {PRIORITY: values})
         return [
@@ -210,8 +211,9 @@ class Exporter:
     def _no_room(self) -> OSError:
         return OSError(
             errno.ENOSPC,
-            f"{os.strerror(errno.ENOSPC)} for replay: {self._reserve_bytes / 1e6:,.1f} MB stay for "
-            f"checkpoints, and {shutil.disk_usage(self._folder).free / 1e6:,.1f} MB are free. "
+            f"{os.strerror(errno.ENOSPC)} for the replay buffer: "
+            f"{self._reserve_bytes / 1e6:,.1f} MB stay for checkpoints, and "
+            f"{shutil.disk_usage(self._folder).free / 1e6:,.1f} MB are free. "
             "Make room, or set replay.save=false",
             str(self._folder / "replay"),
         )
@@ -231,7 +233,7 @@ def _require_same_shard(now: ShardStats, before: ShardStats) -> None:
 def _first_to_merge(segments: list[Segment], row_bytes: float, chunk_bytes: int) -> int:
     """The index from which the last segments are small enough to be written again as one.
 
-    A merge is at least four times its largest member, so a row is rewritten only a few times.
+    A merge is at least four times its largest member, so a transition is seldom rewritten.
     """
     first, rows, largest = len(segments), 0, 0
     for index in reversed(range(len(segments))):

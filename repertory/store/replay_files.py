@@ -1,4 +1,4 @@
-"""The files of saved replay: chunks of transitions, and the manifest that deals them to shards.
+"""A saved replay buffer's files: chunks of transitions, and a manifest that deals them to shards.
 
 The manifest is written twice, so that damage to one file does not cost all the others.
 """
@@ -30,14 +30,15 @@ ChunkName = Annotated[str, StringConstraints(pattern=f"^({REPLAY.replace('checkp
 
 
 class Segment(NamedTuple):
-    """Consecutive rows of one chunk, and where their priorities are."""
+    """Consecutive transitions of one chunk, and where their priorities are."""
 
     file: ChunkName
     start: NonNegativeInt
     rows: NonNegativeInt
     priorities_file: ChunkName | None = None
     priorities_start: NonNegativeInt = 0
-    # The insert number of the first row, in the shard that held it when it was saved or restored.
+    # The insert number of the first transition, in the shard that held it when it was saved or
+    # restored.
     number: NonNegativeInt = 0
 
     @property
@@ -45,7 +46,7 @@ class Segment(NamedTuple):
         return self.number + self.rows
 
     def cut(self, start: int, stop: int) -> "Segment":
-        """Its rows from `start` up to `stop`."""
+        """Its transitions from `start` up to `stop`."""
         return self._replace(
             start=self.start + start,
             rows=stop - start,
@@ -75,10 +76,10 @@ class Manifest(BaseModel):
         return dump_manifest(self.model_dump(mode="json"))
 
     def divided(self, shards: int) -> "Manifest":
-        """The same rows, dealt evenly to this many shards. No file changes."""
+        """The same transitions, dealt evenly to this many shards. No file changes."""
         if len(self.parts) == shards:
             return self
-        # Oldest first over all shards, so that a smaller capacity keeps the newest rows of each.
+        # Oldest first over all shards, so that a smaller capacity keeps the newest of each.
         by_age = []
         for part in self.parts:
             rows_since = count(part.segments)
@@ -88,7 +89,7 @@ class Manifest(BaseModel):
         saved_at = min((part.saved_at_unix_s for part in self.parts if part.segments), default=0.0)
         parts, dealt = [Part(saved_at_unix_s=saved_at) for _ in range(shards)], 0
         for _, segment in sorted(by_age, key=lambda item: -item[0]):
-            # Neighbouring rows stay together, because they share frames.
+            # Neighbouring transitions stay together, because they share frames.
             start = 0
             for shard, part in enumerate(parts):
                 if rows := len(range((shard - dealt) % shards, segment.rows, shards)):
@@ -108,7 +109,7 @@ def files_of(segments: Iterable[Segment]) -> set[str]:
 
 
 def newest(segments: Sequence[Segment], rows: int) -> list[Segment]:
-    """The last `rows` rows, which are what a ring of that capacity keeps."""
+    """The last `rows` transitions, which are what a ring of that capacity keeps."""
     kept, excess = [], count(segments) - rows
     for segment in segments:
         if excess < segment.rows:
@@ -146,10 +147,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 class ChunkBuilder:
-    """Gathers consecutive rows, as a shard's Follow gives them, with the frames that they show."""
+    """Gathers consecutive transitions, as a shard's Follow gives them, with their frames."""
 
     def __init__(self, schema: Schema, number: int) -> None:
-        """`number` is the insert number of the first row."""
+        """`number` is the insert number of the first transition."""
         self._images = schema.images
         self._pages: list[Rows] = []
         self._frames: dict[int, bytes] = {}
@@ -180,7 +181,7 @@ class ChunkBuilder:
 
 
 class SavedRows(NamedTuple):
-    """Saved rows as a shard takes them, few enough for one insert."""
+    """Saved transitions as a shard takes them, few enough for one insert."""
 
     segment: Segment
     rows: Rows
@@ -198,7 +199,9 @@ def read_batches(
             try:
                 return read_archive(folder / name, KIND)
             except InputError as error:
-                logger.warning("Some saved replay is left out, and its file is kept: %s", error)
+                logger.warning(
+                    "Some saved transitions are left out, and their file is kept: %s", error
+                )
                 on_unreadable(name)
         return {}, {}
 

@@ -1,4 +1,4 @@
-"""Replay on disk: saves that write only the new transitions, and restores from the last one.
+"""The replay buffer on disk: saves that write only new transitions, and restores from the last.
 
 Chunks never change. A save adds chunks, replaces the manifest in one step, and then removes the
 files that nothing lists. So it is complete or absent, whenever it is cut short. Only on a disk too
@@ -65,7 +65,7 @@ class _Update(NamedTuple):
 
 
 class SavedReplay:
-    """The saved replay in a run's `checkpoints/`, for one invocation. Thread-safe."""
+    """The saved replay buffer in a run's `checkpoints/`, for one invocation. Thread-safe."""
 
     def __init__(self, folder: Path, shards: int, checkpoints_kept: int = 3) -> None:
         """A save leaves the disk room for `checkpoints_kept` checkpoints, and the next one."""
@@ -218,7 +218,9 @@ class SavedReplay:
         if len(found) < 2:
             damaged = (path for path in manifest_paths(self._folder) if path not in found)
             chunks = (path for path in self._unlisted() if path.suffix == ".safetensors")
-            self._directory.set_aside([*chunks, *damaged], "replay's manifest could not be read")
+            self._directory.set_aside(
+                [*chunks, *damaged], "the replay buffer's manifest could not be read"
+            )
         if len(found) < 2 or any(each.number > self._manifest.number for each in found.values()):
             self._write(self._manifest)
         self._has_claimed = True

@@ -1,4 +1,4 @@
-"""The replay reader, which samples the shards for a learner that keeps no copy of replay."""
+"""The replay reader, which samples the shards for a learner with no copy of the replay buffer."""
 
 import time
 from collections import deque
@@ -51,7 +51,7 @@ class _Request:
 class ReplayReader:
     """Samples all shards as if they were one buffer, and prefetches.
 
-    It keeps `prefetch` requests of `rows` rows in flight, once the shards hold `min_size`.
+    It keeps `prefetch` requests of `rows` transitions in flight, once the shards hold `min_size`.
     `links` maps a shard's index to its link. Its owner may change it between calls.
     """
 

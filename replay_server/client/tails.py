@@ -1,4 +1,4 @@
-"""The tail reader, which reads each shard's new rows once, for the learner's copy of replay."""
+"""The tail reader, which reads each shard's new transitions once, for the learner's copy."""
 
 import math
 import time
@@ -52,10 +52,10 @@ class _Peer:
 
 
 class TailReader:
-    """Keeps a copy of replay in step with the shards that answer. No method blocks.
+    """Keeps a copy of the replay buffer in step with the shards that answer. No method blocks.
 
     `links` maps a shard's index to its link, and its owner may change it between calls. Shard i
-    is expected to hold `capacities[i]` rows, and to draw them with the exponent `alpha`.
+    is expected to hold `capacities[i]` transitions, and to draw them with the exponent `alpha`.
     """
 
     def __init__(
@@ -69,13 +69,13 @@ class TailReader:
 
     @property
     def is_warm(self) -> bool:
-        """Whether the shards hold `min_size` rows, and as many have been read."""
+        """Whether the shards hold `min_size` transitions, and as many have been read."""
         held = (min(p.rows_read, p.stats.size) for p in self._peers.values() if p.stats)
         return sum(held) >= self._min_size
 
     @property
     def is_behind(self) -> bool:
-        """Whether a shard had more rows than fitted in its last reply."""
+        """Whether a shard had more transitions than fitted in its last reply."""
         return any(peer.is_behind for peer in self._peers.values())
 
     @property
@@ -97,7 +97,7 @@ class TailReader:
                     pass
                 self._send(peer)
             except ShardUnavailableError:
-                # Its rows may come back from a save under other numbers, so none can stay.
+                # Its transitions may come back from a save under other numbers, so none can stay.
                 self._peers[shard] = _Peer(link, asked_at=time.monotonic())
                 copy.drop(shard)
 
@@ -107,7 +107,7 @@ class TailReader:
         return peer is not None and peer.stats is not None and not (peer.unsent or peer.sending)
 
     def send(self, shard: int, numbers: np.ndarray, priorities: np.ndarray, highest: float) -> None:
-        """Queues priorities [N] for the rows with these insert numbers [N], if `can_send`."""
+        """Queues priorities [N] for these insert numbers [N], if `can_send`."""
         peer = self._peers[shard]
         for start in range(0, len(numbers), PRIORITIES_PER_CALL):
             part = slice(start, start + PRIORITIES_PER_CALL)
@@ -146,7 +146,8 @@ class TailReader:
         stats = page.stats
         if (stats.capacity, stats.alpha) != (self._capacities[shard], self._alpha):
             raise ShardChangedError(
-                f"shard {shard} now holds {stats.capacity:,} rows, with alpha {stats.alpha:g}"
+                f"shard {shard} now holds {stats.capacity:,} transitions, with alpha "
+                f"{stats.alpha:g}"
             )
         peer.stats, peer.next_number, peer.rows_read = stats, page.first, 0
         peer.first_new_number = stats.inserted

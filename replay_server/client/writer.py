@@ -1,4 +1,4 @@
-"""The replay writer, through which an actor's rows reach the shards."""
+"""The replay writer, through which an actor's transitions reach the shards."""
 
 import secrets
 import time
@@ -29,7 +29,7 @@ class _Insert:
 
 
 class ReplayWriter:
-    """Sends batches of rows to the shards in turn, without waiting for their replies.
+    """Sends batches of transitions to the shards in turn, without waiting for their replies.
 
     Each shard has at most one insert in flight, so it sees rising sequence numbers. New batches
     skip a shard that fails. A batch that such a shard may have stored is retried only there, since
@@ -53,7 +53,7 @@ class ReplayWriter:
 
     @property
     def unstored_rows(self) -> int:
-        """Rows that are queued, or sent and not yet confirmed."""
+        """Transitions that are queued, or sent and not yet confirmed."""
         self._advance()
         sent = (insert.rows for insert in self._inserts.values())
         return sum(count_rows(rows) for rows in (*self._queue, *sent))

@@ -22,7 +22,7 @@ def test_a_stop_while_one_shard_is_being_replaced_saves_the_others(play, caplog)
     world = play((5, "kill", "shard"), (5.6, "hang", "shard"), (5.7, "stop"), replay={"shards": 3})
     assert len(world.last.fleet.shard_addresses) == 2
     assert all(world.checks.saved_rows())
-    assert "keeps its part of the last replay save: it is not in service" in caplog.text
+    assert "keeps its part of the replay buffer's last save: it is not in service" in caplog.text
 
 
 def test_a_signal_to_every_process_saves_the_state_in_hand_before_any_call(play):
@@ -81,7 +81,7 @@ def test_the_policy_that_met_the_mark_is_kept_though_the_learner_has_moved_on(pl
 def test_a_restore_says_how_many_rows_and_how_old(play, caplog):
     rows = len(play(run={"env_steps": 1000}).checks.saved_rows()[0])
     play(run={"env_steps": 1100})
-    assert f"Shard 0 restored {rows:,} rows, saved 0:00:0" in caplog.text
+    assert f"Shard 0 restored {rows:,} transitions, saved 0:00:0" in caplog.text
 
 
 @pytest.mark.parametrize(("requests", "limit_s"), [([], 31), (["stop"], 6), (["signal"] * 2, 3)])

@@ -119,9 +119,9 @@ def test_the_first_task_that_the_driver_accepts_settles_a_remote_run(run):
     [
         ({"action": np.int64([0, 2])}, "outside the action space"),
         ({"action": np.int64([-1, 0])}, "outside the action space"),
-        ({"action": np.float32([0, 1])}, "its rows have the columns"),
-        ({"obs.vector": np.zeros((2, 5), np.float32)}, "its rows have the columns"),
-        ({"more": np.zeros(2, np.float32)}, "its rows have the columns"),
+        ({"action": np.float32([0, 1])}, "its transitions have the columns"),
+        ({"obs.vector": np.zeros((2, 5), np.float32)}, "its transitions have the columns"),
+        ({"more": np.zeros(2, np.float32)}, "its transitions have the columns"),
         ({"reward": np.float32([0, np.nan])}, "reward holds a value that is not finite"),
         ({"reward": np.float32([0])}, "differ in length"),
         ({"discount": np.float32([0, 1.5])}, "discount holds a value outside 0 to 1"),

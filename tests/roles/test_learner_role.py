@@ -121,7 +121,9 @@ def test_standalone_shards_are_copied_at_their_own_sizes_and_exponent(shard):
     links[0].server.close(0)
     links[0] = shard(2000, 0.9, port=int(links[0].address.rpartition(":")[2]))
     choice = eventually(lambda: turn(role, links, 1).source_choice)
-    assert "a copy of 2,700 transitions" in choice and "shard 0 now holds 2,000 rows" in choice
+    assert (
+        "a copy of 2,700 transitions" in choice and "shard 0 now holds 2,000 transitions" in choice
+    )
     eventually(lambda: turn(role, links) and len(role._learner.source.copy) == 320)
     turn(role, links, 300)
     role.leave()

@@ -130,10 +130,10 @@ def test_a_batch_of_slow_envs_may_take_longer_than_the_step_timeout(run, folder)
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTERM])
 def test_a_shard_that_is_frozen_or_told_to_end_is_replaced_and_restored(run, number):
-    pid, restores = run.pids("shard")[0], run.output.count("rows, saved")
+    pid, restores = run.pids("shard")[0], run.output.count("transitions, saved")
     eventually((run.dir / "checkpoints/replay/manifest.json").exists)
     assert restarts_after(run, lambda: os.kill(pid, number), "shard") == {"shard": 1}
-    assert run.output.count("rows, saved") == restores + 1
+    assert run.output.count("transitions, saved") == restores + 1
     eventually(lambda: not psutil.pid_exists(pid))
 
 

@@ -29,7 +29,7 @@ _JOIN_EVERY_S = 0.2
 
 
 class TermsChangedError(Exception):
-    """The run that answers now wants other rows than the one that was joined."""
+    """The run that answers now wants other transitions than the one that was joined."""
 
 
 class _Mark(NamedTuple):
@@ -164,7 +164,7 @@ class Connection:
         return has_backlog or (self._is_leaving and not self._outbox.rows)
 
     def _request(self, is_reachable: bool) -> pb.ExchangeRequest:
-        """Rows go only to a run that has just answered, so that few are ever in doubt."""
+        """Transitions go only to a run that has just answered, so that few are ever in doubt."""
         with self._news:
             self._asked_at = self._asked_at or time.monotonic()
             outbox, is_leaving = self._outbox, self._is_leaving

@@ -12,7 +12,7 @@ from repertory.roles.messages import RolloutReport
 
 MAX_BYTES = 64 * 2**20
 BYTES_PER_REQUEST = 2 * 2**20
-# What a batch takes in memory beyond its rows, so that many small ones are bounded too.
+# What a batch takes in memory beyond its transitions, so that many small ones are bounded too.
 _OVERHEAD_BYTES = 2048
 
 

@@ -96,7 +96,7 @@ class Roster:
         self.wake: Callable[[], None] = lambda: None
         # The roles that have been told to leave.
         self.dismissed: set[str] = set()
-        # False from the last save of replay on: what came later would be confirmed, and lost.
+        # False from the buffer's last save on: what came later would be confirmed, and lost.
         self.takes_rows = True
         self.refusals = 0
         self._clock = clock

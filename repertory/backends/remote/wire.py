@@ -162,11 +162,11 @@ def _reported(info: Mapping[str, float], keys: Collection[str]) -> dict[str, flo
 
 
 def _check_rows(rows: Rows, plan: RolloutPlan) -> None:
-    """The learner indexes by choices and counts, so one out of range must never reach it."""
+    """The learner indexes by discrete actions and counts, so none out of range may reach it."""
     algo, actions = plan.algo, plan.spec.actions
     found, wanted = Schema.of(rows), row_schema(plan.spec, algo)
     if not found.matches(wanted):
-        raise MalformedError(f"its rows have the columns {plain(str(found))}, not {wanted}")
+        raise MalformedError(f"its transitions have the columns {plain(str(found))}, not {wanted}")
     for name, column in rows.items():
         if column.dtype.kind == "f" and not np.isfinite(column).all():
             raise MalformedError(f"column {name} holds a value that is not finite")
