@@ -134,7 +134,8 @@ def _describe_fits(values: Values) -> Iterator[str]:
 
     moved: dict[str, list[str]] = {}
     for name, key, fit in sorted(values.fits(), key=lambda each: each[:2]):
-        if (value := values.get(name, key)) != values.default(name, key):
+        # What is only turned off, such as noise on top of SAC's own, would mislead.
+        if (value := values.get(name, key)) not in (values.default(name, key), 0, "none"):
             causes = ", ".join(_show(*each) for each in fit.inputs.items() if is_telling(*each))
             moved.setdefault(causes or values.algorithm, []).append(_show(f"{name}.{key}", value))
     for causes, settings in moved.items():
