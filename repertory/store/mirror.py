@@ -295,7 +295,10 @@ class Mirror:
             raise InputError(f"checkpoint.mirror {self.uri} is being written by a live run")
         staging.mkdir(exist_ok=True)
         if self._is_behind:
-            self._synced, self._copied = storage.manifest, dict(files)
+            # What has not arrived is not this directory's to replace: another may have it whole.
+            had = {name: entry for name, entry in files.items() if name not in lost}
+            self._synced = storage.manifest.model_copy(update={"files": had})
+            self._copied = dict(files)
             write_atomically(staging / SYNCED, dump_manifest(self._synced.model_dump(mode="json")))
             added.append(SYNCED)
         else:

@@ -63,7 +63,9 @@ class Auditor:
         self.audit()
         # By kind first, or the many policies and parts would take most of the blows.
         kinds = {path: (os.path.dirname(path), path[-4:]) for path in paths}  # noqa: PTH120
-        kind = rng.choice(sorted(set(kinds.values())))
+        # In the order in which they were made, since their names are random.
+        paths.sort(key=lambda path: os.stat(path).st_ino)  # noqa: PTH116
+        kind = rng.choice(list(dict.fromkeys(map(kinds.get, paths))))
         path = folder / rng.choice([path for path in paths if kinds[path] == kind])
         data = bytearray(path.read_bytes())
         if how == "delete its folder" and path.parent != folder:

@@ -17,6 +17,7 @@ from tests.store.support import (
     RELEASED,
     advance,
     fetched,
+    flip,
     insert,
     never,
     new_link,
@@ -310,3 +311,14 @@ def test_an_index_that_names_a_path_outside_the_run_is_refused(tmp_path):
     put(tmp_path / "mirror", "repertory-mirror.json", index)
     with pytest.raises(InputError, match=r"repertory-mirror\.json that no run wrote"):
         train(tmp_path / "run", tmp_path / "mirror")
+
+
+def test_a_chunk_that_another_node_never_got_is_not_taken_for_replaced(tmp_path):
+    here, mirror = tmp_path / "here", tmp_path / "mirror"
+    train(here, mirror, 100)
+    (chunk,) = here.glob("checkpoints/replay/rows-*")
+    sound = chunk.read_bytes()
+    flip(mirror / chunk.relative_to(here))
+    train(tmp_path / "there", mirror, 200)
+    train(here, mirror, uploads=False)
+    assert sound in snapshot(here).values()
