@@ -29,7 +29,7 @@ class StopRule:
         self._signals = signals
         self._commands = commands
         self._clock = clock
-        self._earlier_s = state.wall_s
+        self._earlier_s, self._was_spent = state.wall_s, state.env_steps_left <= 0
         self._limit_s = settings.time_limit_s
         if self._limit_s and settings.time_limit_spans_resumes:
             self._limit_s = max(self._limit_s - self._earlier_s, 1e-3)
@@ -63,6 +63,10 @@ class StopRule:
         """The budget's ending, once the learner has made the updates that it owes."""
         if self._state.env_steps_left <= 0 and self._state.phase is Phase.RUNNING and is_settled:
             reason = f"reached {self._settings.env_step_budget:,} env steps"
+            if self._was_spent:
+                reason += (
+                    f" earlier: it has {self._state.env_steps:,}, and --env-steps counts them all"
+                )
             return Ending("finished", reason, on_budget=True)
         return None
 

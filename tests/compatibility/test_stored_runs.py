@@ -120,6 +120,7 @@ def test_a_resume_with_nothing_to_do_keeps_its_counters_state_and_priorities(cop
     before = expected(run)
     result = resume(copy, before["env_steps"], learner={"graphs": False})
     assert (result.env_steps, result.updates) == (before["env_steps"], before["updates"])
+    assert "earlier: it has 512, and --env-steps counts them all" in result.reason
     checkpoint = latest_checkpoint(copy / "checkpoints")
     assert checkpoint.totals.invocations == 2  # So this invocation wrote it.
     assert checkpoint.totals.episodes == before["episodes"]

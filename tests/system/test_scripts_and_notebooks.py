@@ -76,6 +76,19 @@ def test_a_scripts_own_registration_and_algorithm_reach_the_workers(tmp_path):
     assert output.split()[-1] == b"3.0" and b"eagerly" not in output
 
 
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_closure_may_make_an_id_that_an_import_of_the_script_registered(tmp_path):
+    (tmp_path / "paid.py").write_text(PAID.format(pay=4.0) + "gym.register('Paid-v0', 'paid:Paid')")
+    script = "import gymnasium as gym, paid\n"
+    script += "print(paid.train(lambda: gym.make('Paid-v0'), 'run').eval_return)"
+    (tmp_path / "script.py").write_text(script)
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, timeout=200
+    )
+    assert (done.stdout.split()[-1:], b"Overriding" in done.stderr) == ([b"4.0"], False)
+
+
 def test_lambdas_closures_and_partials_are_not_taken_for_each_other(tmp_path):
     def closure(length):
         return lambda: Counter(length)

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from repertory.backends.ray.embedded import embedded_ray, shared_ray
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE, joins_a_cluster
-from repertory.backends.ray.shipping import defined_here, stage_local_code
+from repertory.backends.ray.shipping import pack_definitions, stage_local_code
 from repertory.config.plan import Setup
-from repertory.protos.support import definitions
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import is_loopback
 
@@ -31,7 +30,7 @@ def connect(
     `on_started` follows `ray.init` at once, since that replaces the handler of SIGTERM.
     """
     is_local = not joins_a_cluster(setup.cluster.address)
-    packed = definitions.pack(defined_here(setup))
+    packed = pack_definitions(setup)
     with ExitStack() as stack:
         if is_local and (shared := os.environ.get(SHARED_RAY_VARIABLE)):
             stack.enter_context(shared_ray(shared, on_started))

@@ -4,9 +4,11 @@ The current directory as a whole will not do: under `ray submit` it is the home 
 """
 
 import ast
+import pickle
 import shutil
 import site
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -63,13 +65,55 @@ def defined_here(setup: Setup) -> dict[str, Any]:
     and an id that it has registered with Gymnasium."""
     named = (each for each in setup.references if each.startswith(definitions.PREFIX))
     found = {each: code for each in named if (code := definitions.find(each)) is not None}
-    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-    if spec := registry.get(setup.env.id.removeprefix(definitions.PREFIX)):
+    if spec := _registrations().get(setup.env.id.removeprefix(definitions.PREFIX)):
+        found.setdefault(setup.env.id, spec)
+    return found
+
+
+def pack_definitions(setup: Setup) -> dict[str, bytes]:
+    found = defined_here(setup)
+    if (env := found.get(setup.env.id)) is not None:
+        found[setup.env.id] = _WithRegistrations(env)
+    return definitions.pack(found)
+
+
+class _WithRegistrations:
+    """Unpickles as `env`, after registering the script's ids, since it may call `gym.make`."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        specs = {}
+        for name, spec in _registrations().items() if callable(self._env) else ():
+            with suppress(InputError):  # The environment need not use one that cannot be sent.
+                specs |= definitions.pack({name: spec})
+        return _register, (specs, self._env)
+
+
+def _register(specs: dict[str, bytes], env: Any) -> Any:
+    import gymnasium
+
+    # An id's module may register it again, when it is imported to make the environment.
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    for name, packed in specs.items():
+        with suppress(ImportError):
+            gymnasium.registry.setdefault(name, pickle.loads(packed))
+    return env
+
+
+def _registrations() -> dict[str, Any]:
+    """Gymnasium's registry without its own ids, and with the script's classes themselves."""
+    found = {}
+    for name, spec in getattr(sys.modules.get("gymnasium"), "registry", {}).items():
         entry_point = spec.entry_point
         if isinstance(entry_point, str):
             entry_point = definitions.find(entry_point) or entry_point
-        if not str(entry_point).startswith("gymnasium."):
-            found.setdefault(setup.env.id, replace(spec, entry_point=entry_point))
+        home = (
+            entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", "")
+        )
+        if not home.startswith("gymnasium."):
+            found[name] = replace(spec, entry_point=entry_point)
     return found
 
 
