@@ -71,7 +71,8 @@ class Evaluator:
         self._places = most // self._size
         self._open: dict[int, tuple[Purpose, Environments]] = {}
         self.faults: list[str] = []
-        self._group(0, 0, 0)
+        if self._group(0, 0, 0).is_one_batch:
+            self._by_env = False  # An actor builds only one, whatever its `actors.envs`.
 
     def evaluation(self, policy: Policy, actors: int) -> Iterator[Evaluation | None]:
         """Yields None after each step of the environments, and at last the result."""

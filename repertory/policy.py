@@ -16,13 +16,13 @@ from repertory.actors.envs.encoding import FrameStack
 from repertory.actors.settings import EnvSettings
 from repertory.config.files import read_config
 from repertory.config.layers import as_layer
-from repertory.config.loading import other_env
+from repertory.config.loading import is_another_env, other_env
 from repertory.learner.acting import ActingPolicy
 from repertory.learner.valuing import StoredCritic
 from repertory.policy_inputs import PolicyInputs
 from repertory.protos.data import Arrays
 from repertory.protos.spec import STATE
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, warn_once
 from repertory.protos.wording import differences
 from repertory.store.changes import read_changes
 from repertory.store.checkpoints import latest_checkpoint
@@ -129,10 +129,10 @@ class Policy:
     @property
     def env(self) -> EnvSettings:
         """The environment on which it is scored, filmed and recorded."""
-        if self.stored.lacks_arguments:
+        if lacking := " and ".join(f"env.{key}" for key in sorted(self.stored.lacking)):
             raise InputError(
-                "a policy file holds no env.kwargs, nor those of env.wrappers, and this one is "
-                "not in its run's directory. Give them again, as in --set env.kwargs.NAME=VALUE"
+                "a policy file holds no env.kwargs, nor those of env.wrappers, and no run "
+                f"directory supplies this one's {lacking}. Give them again, with --set"
             )
         return self.stored.env
 
@@ -175,15 +175,17 @@ def load_policy(
     if not file.is_file():
         raise InputError(f"there is no policy at {file}")
     stored, folder = read_policy(file), file.absolute().parent
-    if stored.lacks_arguments:
+    if stored.lacking:
         is_in_series = folder.parts[-2:] == ("checkpoints", "policies")
         stored = _with_arguments(
             stored, RunDirectory(folder.parents[1] if is_in_series else folder)
         )
     if env:
         given = as_layer({"env": env})["env"]
-        still_lacks = stored.lacks_arguments and not given.keys() & {"id", "kwargs", "wrappers"}
-        stored = replace(stored, env=other_env(stored.env, env), lacks_arguments=still_lacks)
+        other, lacking = other_env(stored.env, env), stored.lacking.difference(given)
+        if is_another_env(stored.env.id, other.id):
+            lacking -= {"kwargs"}
+        stored = replace(stored, env=other, lacking=lacking)
     # An earlier policy's critic is gone.
     return Policy(stored, folder if at is None else None, env_steps)
 
@@ -195,14 +197,16 @@ def _with_arguments(stored: StoredPolicy, run: RunDirectory) -> StoredPolicy:
     try:
         values = read_config(run.config).values
         for record in reversed(read_changes(run)):
-            if record.get("invocation", 0) > stored.invocation:
-                values |= {key: change["from"] for key, change in record["changes"].items()}
-    except InputError:  # It can still act.
+            if record.invocation > stored.invocation:
+                values |= record.replaced
+        if values.get("env.id") != stored.env.id:
+            return stored
+        found = {key: values[f"env.{key}"] for key in stored.lacking if f"env.{key}" in values}
+        env = other_env(stored.env, found)
+    except InputError as error:  # It can still act.
+        warn_once(f"The run cannot supply the policy's env.kwargs: {error}")
         return stored
-    if values.get("env.id") != stored.env.id:
-        return stored
-    arguments = {key: values[f"env.{key}"] for key in ("kwargs", "wrappers")}
-    return replace(stored, env=other_env(stored.env, arguments), lacks_arguments=False)
+    return replace(stored, env=env, lacking=stored.lacking.difference(found))
 
 
 def _are_equal(one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:

@@ -59,18 +59,23 @@ def locate(env_id: str) -> str | Callable[..., Any]:
         raise InputError(f"env.id {env_id!r}: {cause}{also}") from None
 
 
+def _source(settings: EnvSettings) -> str | Callable[..., Any]:
+    """Locating it may import a simulator, which chooses there and then how it will draw."""
+    if settings.pixels:
+        prepare_offscreen()
+    return locate(settings.id)
+
+
 def context_names(settings: EnvSettings) -> set[str]:
     """The parameters of a factory that `env.kwargs` leaves to be filled for each copy."""
-    if isinstance(source := locate(settings.id), str):
+    if isinstance(source := _source(settings), str):
         return set()
     return inspect.signature(source).parameters.keys() - settings.kwargs.keys()
 
 
 def import_env_modules(settings: EnvSettings) -> None:
     """Imports all that `make_env` would, as far as that can be known."""
-    if settings.pixels:
-        prepare_offscreen()
-    source = locate(settings.id)
+    source = _source(settings)
     for wrapper in settings.wrappers:
         find_callable(wrapper.id, "env.wrappers")
     if isinstance(source, str) and ":" in settings.id:
@@ -83,9 +88,8 @@ def make_env(settings: EnvSettings, **context: Any) -> Any:
     """A Gymnasium `Env` or `VectorEnv`, or a `ParallelEnv`. A factory gets those items of `context`
     that it names as parameters. Each call gives kwargs of its own, for the callee to change."""
     if settings.pixels:
-        prepare_offscreen()
         context["render_mode"] = "rgb_array"
-    source = locate(settings.id)
+    source = _source(settings)
     try:
         with users_modules_first() if ":" in settings.id else nullcontext():
             if isinstance(source, str):

@@ -15,7 +15,9 @@ import inspect
 import io
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import PurePath
 from typing import Any
@@ -55,8 +57,7 @@ def encode(kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if kind is list:
             return [plain(item) for item in value]
         if kind is dict and all(type(key) is str for key in value):
-            if (tag := _tag(value)) and not isinstance(value[tag], _TAGS[tag]):
-                raise ValueError(f"{tag} takes a {_TAGS[tag].__name__}")
+            _check_tag(value)
             return {key: plain(item) for key, item in value.items()}
         return plain(_tagged(value))
 
@@ -76,7 +77,10 @@ def decode(data: Any, setting: str) -> Any:
         case "$tuple":
             return tuple(decode(data["$tuple"], setting))
         case "$npy":
-            return np.load(io.BytesIO(base64.b64decode(data["$npy"])), allow_pickle=False)
+            try:
+                return np.load(io.BytesIO(base64.b64decode(data["$npy"])), allow_pickle=False)
+            except (EOFError, ValueError):
+                raise InputError(f"{setting}: the array in $npy is damaged") from None
         case "$code":
             found = definitions.find(data["$code"])
             return find_callable(data["$code"], setting) if found is None else deepcopy(found)
@@ -85,7 +89,7 @@ def decode(data: Any, setting: str) -> Any:
             function = find_callable(data["$call"], setting)
             try:
                 return function(*args, **kwargs)
-            except (TypeError, ValueError) as error:
+            except (OSError, TypeError, ValueError) as error:
                 raise InputError(f"{setting}: {data['$call']}: {error}") from None
     return {key: decode(item, setting) for key, item in data.items()}
 
@@ -101,14 +105,16 @@ def code_named_in(data: Any) -> Iterator[str]:
 def for_call(function: Callable[..., Any], kwargs: dict[str, Any], setting: str) -> dict[str, Any]:
     """Decoded, and of the types that the parameters declare where YAML has no such type."""
     parameters = inspect.signature(function).parameters
+    decoded = {name: decode(value, setting) for name, value in kwargs.items()}
     return {
         name: _as_declared(value, parameters[name], setting) if name in parameters else value
-        for name, value in decode(kwargs, setting).items()
+        for name, value in decoded.items()
     }
 
 
 def _as_declared(value: Any, parameter: inspect.Parameter, setting: str) -> Any:
-    declared = str(parameter.annotation).lower()
+    is_annotated = parameter.annotation is not parameter.empty
+    declared = str(parameter.annotation if is_annotated else type(parameter.default)).lower()
     if isinstance(value, str) and ":" in value and "callable" in declared and "str" not in declared:
         return find_callable(value, setting)
     if not isinstance(value, list) or "list" in declared or "sequence" in declared:
@@ -120,6 +126,15 @@ def _as_declared(value: Any, parameter: inspect.Parameter, setting: str) -> Any:
 
 def _tag(mapping: dict[str, Any]) -> str | None:
     return next((tag for tag in _TAGS if tag in mapping), None)
+
+
+def _check_tag(mapping: dict[str, Any]) -> None:
+    if (tag := _tag(mapping)) is None:
+        return
+    if not isinstance(mapping[tag], _TAGS[tag]):
+        raise ValueError(f"{tag} takes a {_TAGS[tag].__name__}")
+    if stray := mapping.keys() - ({tag, "args", "kwargs"} if tag == "$call" else {tag}):
+        raise ValueError(f"{min(stray)} cannot stand beside {tag}")
 
 
 def _tagged(value: Any) -> dict[str, Any]:
@@ -150,6 +165,13 @@ def _tagged(value: Any) -> dict[str, Any]:
         return {"$npy": base64.b64encode(file.getvalue()).decode()}
     if (names := _constructor_arguments(value)) is not None:
         return _call(kind, **{name: getattr(value, name) for name in names})
+    if kind is defaultdict:
+        return _call(kind, value.default_factory, dict(value))
+    for base in (each for each in (dict, list, str, int, float) if isinstance(value, each)):
+        with suppress(Exception):  # A subclass's constructor may take anything.
+            again = kind(base(value))
+            if again == value and getattr(again, "__dict__", {}) == getattr(value, "__dict__", {}):
+                return _call(kind, base(value))
     return {"$code": definitions.reference_to(value)}
 
 

@@ -1,6 +1,7 @@
 """Layers of settings as they were written, by section, and how later ones override earlier ones."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,8 @@ def as_layer(given: Mapping[Any, Any]) -> Layer:
         for key, value in _as_mapping(name, values).items():
             if (key := _key(key)) in section:
                 raise InputError(f"{name}.{key} is given twice")
+            # The caller may go on to fill the same list or mapping for another config.
+            value = copy(value) if isinstance(value, list | dict) else value
             section[key] = _by_name(value) if key in names_code else value
     return layer
 

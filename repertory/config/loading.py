@@ -13,7 +13,7 @@ from repertory.config import sections, yaml_text
 from repertory.config.files import ConfigFile, parse_config, read_config
 from repertory.config.layers import Fit, Layer, as_layer, merge, parse_assignments, plain
 from repertory.config.resolver import preview
-from repertory.config.values import Request
+from repertory.config.values import Request, inherited
 from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import AlgorithmSettings
 from repertory.presets import preset_files
@@ -60,7 +60,8 @@ class Config(Section):
     metrics: sections.MetricsSection
 
     _asked: Asked = PrivateAttr()
-    _is_resumed: bool = PrivateAttr(False)
+    # The config of the run that it resumes.
+    _stored: Layer | None = PrivateAttr(None)
 
     def __init__(self, /, **given: Any) -> None:
         layer = as_layer(given)
@@ -70,7 +71,7 @@ class Config(Section):
     @staticmethod
     def _of(asked: Asked, request: Request) -> "Config":
         config = Config.model_construct(**preview(request)[0])
-        config._asked, config._is_resumed = asked, request.stored is not None
+        config._asked, config._stored = asked, request.stored
         return config
 
     def given(self) -> Layer:
@@ -80,7 +81,7 @@ class Config(Section):
     def replace(self, **changes: Any) -> "Config":
         """A copy with some settings changed: `config.replace(run={"seed": 1})`."""
         asked = _ask(self, changes)
-        return Config._of(asked, _request(asked) if self._is_resumed else Request(asked.layer))
+        return Config._of(asked, _request(asked) if self._stored else _new_run(asked))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and dict(self) == dict(other)
@@ -110,14 +111,17 @@ def other_env(settings: EnvSettings, changes: Any) -> EnvSettings:
     """A run's `env` section, for a policy or an actor that meets other conditions. `changes` is an
     id, a class or function, or a mapping of settings."""
     own, layer = settings.model_dump(mode="json"), as_layer({"env": changes})
-    # These two stand for an environment that has to be given again.
-    is_a_stand_in = settings.id == REMOTE or settings.id.startswith(definitions.PREFIX)
-    if layer["env"].get("id", settings.id) != settings.id and not is_a_stand_in:
+    if is_another_env(settings.id, layer["env"].get("id", settings.id)):
         if left_out := own["kwargs"].keys() - (layer["env"].get("kwargs") or {}):
             names = ", ".join(sorted(left_out))
             warn_once(f"These env.kwargs were for {settings.id}, and are left out: {names}")
         own["kwargs"] = {}
     return Config(**merge({"env": own}, layer)).env
+
+
+def is_another_env(old_id: str, new_id: str) -> bool:
+    """`remote` and a script's own code stand for an environment that has to be given again."""
+    return old_id not in (new_id, REMOTE) and not old_id.startswith(definitions.PREFIX)
 
 
 def env_changes(env_id: str | None, assignments: Iterable[str]) -> dict[str, Any]:
@@ -132,7 +136,11 @@ def env_changes(env_id: str | None, assignments: Iterable[str]) -> dict[str, Any
 
 def _ask(source: Source | None, changes: Mapping[str, Any]) -> Asked:
     if isinstance(source, Config):
-        return Asked(source._asked.file, merge(source._asked.changes, as_layer(changes)))
+        file, layer = source._asked.file, as_layer(changes)
+        if source._stored and layer.get("run", {}).keys() & {"dir", "resume"}:
+            # It may now lead away from the run that has supplied its settings.
+            file = file._replace(layer=merge(inherited(source._stored), file.layer))
+        return Asked(file, merge(source._asked.changes, layer))
     if source is None or isinstance(source, Mapping):
         return Asked(ConfigFile(as_layer(source or {})), as_layer(changes))
     presets, path = preset_files(), Path(source).expanduser()
@@ -154,8 +162,14 @@ def _request(asked: Asked) -> Request:
             given = _without_fits(merge(_still_open(asked.file, stored), asked.changes))
             given = merge(given, _located(given, stored.layer, directory))
             return Request(given, preset or stored.preset, stored.layer)
-    source = _networks_of(str(run["init_from"])) if run.get("init_from") else {}
-    return Request(merge(given, _located(given)), preset, None, source)
+    return _new_run(asked)
+
+
+def _new_run(asked: Asked) -> Request:
+    given = asked.layer
+    init_from = given.get("run", {}).get("init_from")
+    source = _networks_of(str(init_from)) if init_from else {}
+    return Request(merge(given, _located(given)), asked.file.preset, None, source)
 
 
 def _stored_config(directory: RunDirectory, given: Layer) -> ConfigFile | None:

@@ -58,7 +58,7 @@ class Values:
         self.kinds = SECTIONS | ({"algo": self.entry.Settings} if self.entry else {})
         self._request = request
         self._is_resumed = request.stored is not None
-        self._written = merge(_inherited(request.stored or {}), request.given)
+        self._written = merge(inherited(request.stored or {}), request.given)
         self._found: dict[tuple[str, str], Any] = {("algo", "name"): algorithm}
 
     def get(self, name: str, key: str) -> Any:
@@ -210,7 +210,8 @@ class _SectionInputs:
         return self._inputs.get(self._name, key)
 
 
-def _inherited(stored: Layer) -> Layer:
+def inherited(stored: Layer) -> Layer:
+    """A run's settings, without those that belong to one invocation."""
     return {
         name: {
             k: v for k, v in own.items() if k not in having(SECTIONS[name], Trait.ONE_INVOCATION)

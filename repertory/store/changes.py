@@ -28,6 +28,13 @@ class Change(NamedTuple):
         return "changes" if self.is_secret else f"changes from {old} to {new}"
 
 
+class Resume(NamedTuple):
+    """An invocation that changed settings, with the values that it replaced, by whole names."""
+
+    invocation: int
+    replaced: dict[str, Any]
+
+
 def record_changes(directory: RunDirectory, changes: Mapping[str, Change], totals: Totals) -> None:
     """Also sets the best policy so far aside, if no later score can be compared with its own."""
     kept = None
@@ -41,14 +48,21 @@ def record_changes(directory: RunDirectory, changes: Mapping[str, Change], total
         "changes": {key: {"from": each.old, "to": each.new} for key, each in changes.items()},
         "earlier_best": kept,
     }
-    before = directory.changes.read_bytes() if directory.changes.exists() else b""
-    write_atomically(directory.changes, before + json.dumps(record).encode() + b"\n")
+    lines = [*_lines(directory), json.dumps(record).encode()]
+    write_atomically(directory.changes, b"\n".join(lines) + b"\n")
 
 
-def read_changes(directory: RunDirectory) -> list[dict[str, Any]]:
+def read_changes(directory: RunDirectory) -> list[Resume]:
     """Oldest first."""
     try:
-        lines = directory.changes.read_bytes().splitlines() if directory.changes.exists() else []
-        return [record for record in map(json.loads, lines) if record["changes"].keys()]
+        return [
+            Resume(int(each["invocation"]), {key: v["from"] for key, v in each["changes"].items()})
+            for each in map(json.loads, _lines(directory))
+        ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read {directory.changes}: {error!r}") from None
+
+
+def _lines(directory: RunDirectory) -> list[bytes]:
+    text = directory.changes.read_bytes() if directory.changes.exists() else b""
+    return [line for line in text.splitlines() if line.strip()]

@@ -45,6 +45,21 @@ def config(version: int, sections: Sections, preset: Any, fitted: Any) -> tuple[
     return sections, ANY_PRESET, fitted
 
 
+def sweep_record(stored: Json, asked: Json) -> Json:
+    """What a sweep's run was asked for, by whole names. If that came from a printed config, it
+    agrees with `asked` wherever `config` now reads the same file otherwise."""
+    if "env.legacy_reading" not in stored:
+        return stored
+    added = {key: asked.get(key) for key in ("env.autoreset_mode", "exploration.scale")}
+    unset = {"env.legacy_reading", "algo.final_lr", "eval.max_episode_steps"}
+    return added | stored | {key: None for key in unset if asked.get(key) is None}
+
+
+def policy_training(header: Json) -> list[int]:
+    """Its actors, and the envs of each. Formats 1 and 2 lack them, and scored one actor's ten."""
+    return list(header.get("training", (1, 1 if header["env"].get("one_per_process") else 10)))
+
+
 def policy_env(env: dict[str, Any]) -> dict[str, Any]:
     return _env(env, is_format_1="action_masks" not in env)
 

@@ -25,8 +25,8 @@ class StoredPolicy:
     training: Training = field(default_factory=Training)
     # The one that wrote it. The run's `changes.jsonl` leads from there to its arguments.
     invocation: int = 0
-    # Whether `env` is without arguments that it was trained with.
-    lacks_arguments: bool = False
+    # Those of `kwargs` and `wrappers` in `env` that are without arguments that training had.
+    lacking: frozenset[str] = frozenset()
 
 
 def write_policy(path: Path, policy: StoredPolicy) -> None:
@@ -37,7 +37,7 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
     }
     header = {
         "env": bare,
-        "lacks_arguments": policy.lacks_arguments or bare != env,
+        "lacking": sorted(policy.lacking | {key for key in env if bare[key] != env[key]}),
         "training": policy.training,
         "invocation": policy.invocation,
         "spec": policy.spec.model_dump(mode="json"),
@@ -60,9 +60,9 @@ def read_policy(path: Path) -> StoredPolicy:
             Weights(int(header["version"]), int(header["updates"]), arrays),
             None if header["eval_return"] is None else float(header["eval_return"]),
             header.get("training_return"),
-            Training(*map(int, header.get("training", ()))),
+            Training(*map(int, migrate.policy_training(header))),
             int(header.get("invocation", 0)),
-            bool(header.get("lacks_arguments")),
+            frozenset(header.get("lacking", ())),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(path, error) from None

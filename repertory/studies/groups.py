@@ -97,7 +97,7 @@ def read_run(path: Path) -> StoredRun:
     settings |= {key: value for key, value in values.items() if _shapes_curves(key)}
     settings["run.init_from"] = (source := values["run.init_from"]) and os.path.normpath(source)
     # config.yaml has only the settings that the run ended with.
-    changed = (key for record in read_changes(directory) for key in record["changes"])
+    changed = (key for record in read_changes(directory) for key in record.replaced)
     settings[CHANGED] = any(map(_shapes_curves, changed))
     limits = {f"run.{key}": values[f"run.{key}"] for key in _LIMITS}
     if limits["run.stop_return"] is not None or limits["run.stop_success"] is not None:

@@ -16,9 +16,9 @@ from repertory.backends.base import Cluster, Resources
 from repertory.backends.ray.launch import SHARED_RAY_VARIABLE
 from repertory.backends.ray.reaper import Reaper
 from repertory.config.files import ConfigFile
+from repertory.config.loading import load_request
 from repertory.config.plan import Setup
 from repertory.config.resolver import resolve_setup
-from repertory.config.values import Request
 from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
 from repertory.machine import MEMORY_SHARE_VARIABLE, available_bytes, usable_cores
@@ -70,7 +70,7 @@ def _prepare(
 ) -> tuple[dict[str, str], int]:
     """Starts what the runs share. Returns their environment variables, and how many fit."""
     variables = stack.enter_context(closing(Reaper())).environment
-    setups = [resolve_setup(Request(trial.config.given())) for trial in trials]
+    setups = [resolve_setup(load_request(trial.config, run={"resume": False})) for trial in trials]
     on_ray = next((setup for setup in setups if not setup.run.inline), None)
     if on_ray is None:
         return variables, min(map(_fitting_here, setups))

@@ -15,6 +15,7 @@ from repertory.actors.settings import REMOTE
 from repertory.config.layers import Layer, merge, parse_assignments
 from repertory.config.loading import Config, load_config
 from repertory.protos.support.errors import InputError
+from repertory.store import migrate
 from repertory.store.directory import RunDirectory, write_output
 from repertory.studies.groups import SWEEP_FILES
 
@@ -88,7 +89,7 @@ def claim_folder(folder: Path, trials: Sequence[Trial]) -> None:
     asked = {trial.name: _asked(trial.config) for trial in trials}
     for trial in (each for each in trials if each.directory.holds_a_run()):
         now = asked[trial.name]
-        before = earlier.get(trial.name, now)
+        before = migrate.sweep_record(earlier.get(trial.name, now), now)
         for key in sorted(key for key in now | before if now.get(key) != before.get(key)):
             raise InputError(
                 f"{trial.directory.path} was run with {key} {before.get(key, 'not given')}, and "

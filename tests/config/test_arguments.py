@@ -1,7 +1,9 @@
 """Python's values reach an environment or a wrapper as they were given, also after a resume."""
 
+import collections
 import dataclasses
 import enum
+import os
 import pickle
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from gymnasium import spaces
 import repertory
 from repertory import Config, InputError, load_config
 from repertory.actors.envs.environments import read_task
+from repertory.actors.envs.factory import context_names
 from repertory.cli import main
 from repertory.config import yaml_text
 from repertory.config.layers import parse_assignments
@@ -43,7 +46,14 @@ class Opaque:
         self.number = number
 
 
+class Options(dict):
+    pass
+
+
 VALUES = [
+    collections.OrderedDict(b=(1,), a=2),
+    collections.defaultdict(list, a=[1]),
+    Options(a=1),
     (84, (1, [2.5])),
     {0: "a", (1, 2): None},
     {"b", "a"},
@@ -89,6 +99,34 @@ def test_other_objects_go_by_value_and_are_told_apart(tmp_path):
     assert (one.number, two.number) == (1, 2)
     with pytest.raises(InputError, match=r"env\.kwargs: Opaque_0 was defined in a script"):
         arguments.decode({"$code": "__main__:Opaque_0"}, "env.kwargs")
+
+
+@pytest.mark.parametrize("value", [{"$npy": "abc"}, {"$call": "numpy:load", "args": ["absent"]}])
+def test_a_value_that_cannot_be_built_is_named(value):
+    with pytest.raises(InputError, match=r"^env\.kwargs: "):
+        arguments.decode(value, "env.kwargs")
+
+
+def test_without_an_annotation_a_list_follows_the_parameters_default():
+    def make(size=(4, 4), cells=None, gains=np.ones(1)): ...  # noqa: B008
+
+    given = arguments.for_call(make, {"size": [5, 5], "cells": [1], "gains": [2.0]}, "")
+    assert list(map(type, given.values())) == [tuple, list, np.ndarray]
+
+
+def test_a_mapping_that_is_filled_again_changes_no_earlier_config():
+    config = Config(env={"id": "A", "kwargs": (kwargs := {"g": 1})})
+    kwargs["g"] = 2
+    assert load_config(config).env.kwargs == {"g": 1}
+
+
+def test_a_simulator_for_pixels_is_not_imported_before_it_can_draw(tmp_path, monkeypatch):
+    (tmp_path / "draws.py").write_text(
+        "import os\nos.environ['SDL_VIDEODRIVER']\nmake = lambda a: 0"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    assert context_names(Config(env={"id": "draws:make", "pixels": 16}).env) == {"a"}
 
 
 def strict(prices, shape):
@@ -140,8 +178,9 @@ def test_a_wrapper_that_refuses_its_arguments_is_named():
         ([0] * 1_000_001, "more than 1,000,000 values"),
         (np.zeros(3_000_000), "larger than a config may be"),
         ({"$tuple": 3}, r"\$tuple takes a list"),
+        ({"$call": "numpy:ones", "arg": [3]}, r"arg cannot stand beside \$call"),
     ],
-    ids=["list", "array", "tag"],
+    ids=["list", "array", "tag", "stray key"],
 )
 def test_what_a_run_could_not_read_again_is_refused_before_it_starts(tmp_path, value, cause):
     with pytest.raises(InputError, match=cause):

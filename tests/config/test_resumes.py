@@ -164,3 +164,26 @@ def test_a_warm_start_of_dqn_acts_by_its_policy():
     sections["env"] = {"id": sections["env"], "kwargs": {"discrete": True}}
     assert plan_for(**sections).exploration.scale == 1
     assert plan_for(**sections, run={"init_from": RELEASED / "dqn"}).exploration.scale == 0.05
+
+
+def test_a_record_of_changes_takes_more_after_an_editor_has_saved_it(run):
+    train(env_steps=264)
+    (run / "changes.jsonl").write_text("\n" + (run / "changes.jsonl").read_text().strip())
+    train(env_steps=272, algo={"tau": 0.1})
+    assert read_run(run).settings[CHANGED]
+
+
+def test_the_config_of_a_resume_can_start_another_run(run):
+    config = load_config(run={"dir": "run", "resume": True}).replace(run={"dir": "other"})
+    plan = plan_for(config, algo={"lr": 0.01})
+    assert (plan.env.id, plan.replay.warmup_rows, plan.algo.final_lr) == ("Pendulum-v1", 64, 0.001)
+
+
+def test_a_copy_of_a_warm_starts_config_keeps_the_sources_algorithm():
+    source = {"init_from": RELEASED / "td3"}
+    config = load_config(env="Pendulum-v1", run=source, algo={"target_noise": 0.1})
+    assert config.replace(run={"seed": 1}).algo.name == "td3"
+
+
+def test_a_policy_of_the_last_release_is_scored_on_as_many_envs_as_it_was_then():
+    assert repertory.load_policy(RELEASED / "td3").stored.training == (1, 10)

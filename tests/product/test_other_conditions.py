@@ -115,6 +115,29 @@ def test_a_policy_file_holds_no_kwargs_and_its_run_supplies_those_of_its_time(tm
 
     deployed = (run / "policy.safetensors").rename(tmp_path / "deployed.safetensors")
     assert repertory.load_policy(deployed).act(Counter().reset()[0]).shape
-    with pytest.raises(repertory.InputError, match=r"holds no env\.kwargs.* Give them again"):
-        length(repertory.load_policy(deployed))
+    for given, lacking in [
+        (None, "env.kwargs and env.wrappers"),
+        (locked, "env.kwargs and env.wrappers"),
+        ({"kwargs": env["kwargs"]}, "env.wrappers"),
+        (Counter, "env.wrappers"),
+    ]:
+        with pytest.raises(repertory.InputError, match=f"one's {lacking}. Give them again"):
+            length(repertory.load_policy(deployed, env=given))
     assert length(repertory.load_policy(deployed, env=env)) == pytest.approx(9)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("config.yaml", "env: {id: 'tests.envs:Counter'}"),
+        ("changes.jsonl", '{"invocation": 2, "changes": {"env.kwargs": {}}}'),
+    ],
+)
+def test_a_policy_in_a_damaged_run_acts_and_is_not_scored_without_its_kwargs(
+    run_dir, tmp_path, name, text
+):
+    (shutil.copytree(run_dir, tmp_path / "run") / name).write_text(text)
+    policy = repertory.load_policy(tmp_path / "run")
+    assert policy.act(Counter().reset()[0]).shape
+    with pytest.raises(repertory.InputError, match="Give them again"):
+        repertory.evaluate(policy)

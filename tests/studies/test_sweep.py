@@ -5,6 +5,7 @@ import subprocess
 
 import psutil
 import pytest
+import yaml
 
 from benchmarks.runs import COMMAND, eventually
 from repertory.backends.base import Cluster, Node, Resources
@@ -12,7 +13,7 @@ from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory, write_output
 from repertory.store.journal import parse_records
 from repertory.studies import sweeping
-from repertory.studies.trials import plan_trials
+from repertory.studies.trials import claim_folder, plan_trials
 from tests.plans import setup_for
 from tests.system.support import COUNTER, ROOT, cli, train_inline
 
@@ -169,3 +170,27 @@ def test_each_distinct_value_gets_a_run_of_its_own(tmp_path, values, runs):
 def test_a_range_of_seeds_that_falls_is_refused(tmp_path):
     with pytest.raises(InputError, match="from low to high, and 5-3 does not"):
         plan_trials(None, {"env": {"id": "A"}}, "0,5-3", [], tmp_path)
+
+
+def test_a_sweep_that_the_last_release_began_from_a_printed_config_goes_on(tmp_path):
+    released = ROOT / "tests" / "compatibility" / "fc04362" / "sac"
+    printed = yaml.safe_load((released / "config.yaml").read_text())
+    del printed["format"]
+    shutil.copytree(released, tmp_path / (name := "algo.lr=0.002,seed=0"))
+    record = {
+        f"{section}.{key}": value
+        for section, own in printed.items()
+        for key, value in own.items()
+        if section not in ("cluster", "metrics", "checkpoint")
+        and key not in ("env_steps", "dir", "resume")
+    }
+    record |= {"algo.lr": 0.002, "run.seed": 0, "run.time_limit_spans_resumes": True}
+
+    def claim(**given):
+        (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "runs": {name: record}}))
+        file = str(released / "config.yaml")
+        claim_folder(tmp_path, plan_trials(file, given, "0", ["algo.lr=0.002"], tmp_path))
+
+    claim()
+    with pytest.raises(InputError, match=r"was run with eval\.max_episode_steps 10000"):
+        claim(eval={"max_episode_steps": 5})

@@ -54,9 +54,20 @@ def batch_by_actor(worker_index):
     return gym.vector.SyncVectorEnv([lambda k=k: Task(4 * worker_index + k) for k in range(4)])
 
 
+def batch_by_env(env_index):
+    return batch_by_actor(env_index)
+
+
 @pytest.mark.parametrize(
     ("make", "tasks"),
-    [(fifty, 50), (by_actor, 5), (by_env, 6), (by_both, 30), (batch_by_actor, 20)],
+    [
+        (fifty, 50),
+        (by_actor, 5),
+        (by_env, 6),
+        (by_both, 30),
+        (batch_by_actor, 20),
+        (batch_by_env, 4),
+    ],
 )
 def test_evaluation_covers_every_task_that_training_has_alike(tmp_path, make, tasks):
     sizes = {"actors": {"count": 5, "envs": 6}, "eval": {"episodes": 7, "envs": 4}}
