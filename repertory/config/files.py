@@ -71,7 +71,7 @@ def _understand(data: Any, source: str) -> ConfigFile:
         for whole_name, entry in fitted.items():
             name, key = whole_name.split(".")
             if layer.get(name, {}).get(key, entry["value"]) == entry["value"]:
-                layer.setdefault(name, {})[key] = Fit(entry["value"], dict(entry["from"]))
+                layer.setdefault(name, {})[key] = Fit(entry["value"], dict(**entry["from"]))
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{source}: `fitted` is not as Repertory wrote it. Remove it") from None
     return ConfigFile(as_layer(layer), preset and str(preset))

@@ -159,8 +159,8 @@ def _request(asked: Asked) -> Request:
     if run.get("resume") is True and run.get("dir"):
         directory = RunDirectory(anchor(str(run["dir"])))
         if stored := _stored_config(directory, given):
-            given = _without_fits(merge(_still_open(asked.file, stored), asked.changes))
-            given = merge(given, _located(given, stored.layer, directory))
+            given = merge(_still_open(asked.file, stored), asked.changes)
+            given = merge(_without_fits(given), _located(given, stored.layer, directory))
             return Request(given, preset or stored.preset, stored.layer)
     return _new_run(asked)
 
@@ -176,7 +176,7 @@ def _stored_config(directory: RunDirectory, given: Layer) -> ConfigFile | None:
     """That of the state which a resume would continue: the directory's, or its mirror's."""
     stored = read_config(directory.config) if directory.holds_a_run() else None
     layer = stored.layer if stored else {}
-    located = merge(layer, given, _located(_without_fits(given), layer, directory))
+    located = merge(layer, given, _located(given, layer, directory))
     if not (uri := located.get("checkpoint", {}).get("mirror")):
         return stored
     try:
@@ -232,6 +232,11 @@ def _located(
         before = (stored or {}).get(name, {}).get(key)
         typed_before = before.inputs.get("path") if isinstance(before, Fit) else before
         typed = given.get(name, {}).get(key, typed_before)
+        if isinstance(typed, Fit):  # A printed config has located it already.
+            if typed.inputs.get("path") != typed_before:
+                located.setdefault(name, {})[key] = typed
+                continue
+            typed = typed_before
         if not isinstance(typed, str | os.PathLike) or not _is_relative(typed := str(typed)):
             continue
         place = Path(typed).absolute()

@@ -95,7 +95,9 @@ def read_run(path: Path) -> StoredRun:
         }
         values = {f"{name}.{key}": value for key, value in own.items()} | values
     settings |= {key: value for key, value in values.items() if _shapes_curves(key)}
-    settings["run.init_from"] = (source := values["run.init_from"]) and os.path.normpath(source)
+    settings["run.init_from"] = (source := values["run.init_from"]) and os.path.normpath(
+        str(source)
+    )
     # config.yaml has only the settings that the run ended with.
     changed = (key for record in read_changes(directory) for key in record.replaced)
     settings[CHANGED] = any(map(_shapes_curves, changed))

@@ -187,3 +187,8 @@ def test_a_copy_of_a_warm_starts_config_keeps_the_sources_algorithm():
 
 def test_a_policy_of_the_last_release_is_scored_on_as_many_envs_as_it_was_then():
     assert repertory.load_policy(RELEASED / "td3").stored.training == (1, 10)
+
+
+def test_a_printed_config_brings_its_relative_mirror_to_a_resume(run):
+    Path("c.yaml").write_text(plan_for(env="Pendulum-v1", checkpoint={"mirror": "m"}).text)
+    assert resumed("c.yaml").checkpoint.mirror == str(run.parent / "m")
