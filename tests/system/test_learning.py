@@ -36,6 +36,9 @@ def is_discrete(name):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_each_algorithm_learns_a_task_that_needs_bootstrapping(tmp_path, name):
     algo = {"name": name, "n_step": 1, "gamma": 0.9}
+    if "saturation_penalty" in ALGORITHMS[name].Settings.model_fields:
+        # Values here are flat on each side of 0, so a policy that saturates early stays there.
+        algo["saturation_penalty"] = 0.02
     assert train(tmp_path, "Corridor", {"discrete": is_discrete(name)}, algo, 4000).eval_return == 1
 
 
