@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -29,6 +29,8 @@ from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.directory import RunDirectory
 from repertory.store.policy_file import StoredPolicy, read_policy
 from repertory.store.policy_series import PolicySeries
+
+_PEERS_METHODS = ("predict", "compute_single_action", "get_action")
 
 
 class _Past:
@@ -135,6 +137,10 @@ class Policy:
                 f"directory supplies this one's {lacking}. Give them again, with --set"
             )
         return self.stored.env
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = ". Use act(obs), which is deterministic" * (name in _PEERS_METHODS)
+        raise AttributeError(f"a Policy has no {name}{hint}")
 
     def reset(self) -> None:
         """Call it when an episode begins, if the policy has `env.frame_stack` or `algo.memory`."""

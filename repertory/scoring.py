@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from numbers import Real
 from pathlib import Path
 
 import gymnasium as gym
@@ -25,6 +26,11 @@ def evaluate(
     policy: Policy, episodes: int = 10, seed: int = 0, max_episode_steps: int | None = None
 ) -> Evaluation:
     """Scores the policy in this process, on the environment that it was trained or loaded with."""
+    if not isinstance(policy, Policy) or not isinstance(episodes, Real):
+        raise InputError(
+            "evaluate takes a Policy and a number of episodes. load_policy(RUN) gives the first, "
+            "and its env=... another environment"
+        )
     if episodes < 1 or seed < 0:
         raise InputError("an evaluation needs at least one episode, and a seed of 0 or more")
     forget_warnings()

@@ -8,6 +8,7 @@ What JSON lacks becomes a mapping with one of these keys, which a YAML file may 
     {$npy: TEXT}                                        a large array, as base64 of NumPy's format
 """
 
+import ast
 import base64
 import dataclasses
 import enum
@@ -117,6 +118,9 @@ def _as_declared(value: Any, parameter: inspect.Parameter, setting: str) -> Any:
     declared = str(parameter.annotation if is_annotated else type(parameter.default)).lower()
     if isinstance(value, str) and ":" in value and "callable" in declared and "str" not in declared:
         return find_callable(value, setting)
+    if isinstance(value, str) and "tuple" in declared and "str" not in declared:
+        with suppress(ValueError, SyntaxError):  # As typed in Python, such as (20, 22).
+            value = ast.literal_eval(value)
     if not isinstance(value, list) or "list" in declared or "sequence" in declared:
         return value
     if "tuple" in declared:

@@ -49,7 +49,7 @@ def missing(reference: str, setting: str) -> InputError:
     return InputError(
         f"{setting}: {reference.removeprefix(PREFIX)} was defined in a script or notebook, and "
         "code is never stored. Give it again: in Python as the class or function itself, or else "
-        "as the module:name of a file that defines it"
+        "as the module:name of a file that defines it, as in --env my_module:make"
     )
 
 

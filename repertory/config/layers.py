@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from repertory.config import yaml_text
-from repertory.config.mistakes import PEERS_NAMES, all_keys, suggest
+from repertory.config.mistakes import all_keys, suggest, unknown_section
 from repertory.config.sections import SECTIONS
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.settings import CriticSettings
@@ -32,10 +32,8 @@ def as_layer(given: Mapping[Any, Any]) -> Layer:
     layer: Layer = {}
     for written, values in given.items():
         if (name := _key(written)) not in SECTIONS:
-            # Another library's config has sections of its own, with keys that we may know.
-            words = [name, *map(_key, values)] if isinstance(values, Mapping) else [name]
-            word = next((each for each in words if each in PEERS_NAMES), name)
-            raise InputError(f"unknown section {written!r}{suggest(word, None, all_keys())}")
+            keys = map(_key, values) if isinstance(values, Mapping) else ()
+            raise unknown_section(str(written), name, keys)
         section = layer.setdefault(name, {})
         names_code = having(CriticSettings if name == "algo" else SECTIONS[name], Trait.CODE)
         for key, value in _as_mapping(name, values).items():

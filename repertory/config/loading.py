@@ -2,6 +2,7 @@
 
 import logging
 import os
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -143,6 +144,11 @@ def _ask(source: Source | None, changes: Mapping[str, Any]) -> Asked:
         return Asked(file, merge(source._asked.changes, layer))
     if source is None or isinstance(source, Mapping):
         return Asked(ConfigFile(as_layer(source or {})), as_layer(changes))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"a config is a preset's name, a file or a mapping, not {reprlib.repr(source)}. Give "
+            "an environment's class as env=..."
+        )
     presets, path = preset_files(), Path(source).expanduser()
     if (name := str(source).lower()) in presets:
         return Asked(ConfigFile(read_config(presets[name]).layer, name), as_layer(changes))

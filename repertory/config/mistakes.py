@@ -78,9 +78,10 @@ _ELSEWHERE = {
     "metrics.trackers": "track",
 }
 PEERS_NAMES = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names.split()}
-# Where their number cannot be carried over as it is.
+# Where their value cannot be carried over as it is.
 _OUR_UNITS = {
     "pacing.samples_per_insert": "batch_size × gradient steps ÷ env steps",
+    "env.kwargs": "or env.kwargs.NAME for one of them",
     "algo.target_period": "in policy updates",
     "algo.temperature": "against scaled rewards",
     "exploration.decay_env_steps": "in env steps",
@@ -117,6 +118,18 @@ def suggest(word: str, section: str | None, keys: list[str]) -> str:
     if (near := nearest(word, [*own, *PEERS_NAMES])) and near not in own:
         return f". Did you mean {our_name(near, keys)}?"
     return f". The nearest is {section}.{near}" if near else f". {section} has: {', '.join(own)}"
+
+
+def unknown_section(written: str, name: str, keys: Iterable[str]) -> InputError:
+    """It may be one of another library's, such as the id that starts a file of SB3's Zoo."""
+    opening = f"unknown section {written!r}"
+    if name == "callback":
+        return InputError(f"{opening}. Did you mean on_evaluation?")
+    theirs = [key for key in keys if key in PEERS_NAMES and name not in PEERS_NAMES]
+    if not theirs:
+        return InputError(f"{opening}{suggest(name, None, all_keys())}")
+    pairs = ", ".join(f"{our_name(key, all_keys())} for {key}" for key in theirs)
+    return InputError(f"{opening}, whose keys are another library's. Did you mean {pairs}?")
 
 
 def explain(error: ValidationError, algorithm: str | None, *within: str) -> InputError:

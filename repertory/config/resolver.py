@@ -53,6 +53,10 @@ def _sections(
 ) -> tuple[Values, dict[str, Any]]:
     values = Values(request, _algorithm(request, task), task, machine)
     if "id" not in values.section("env"):
+        if values.get("run", "resume"):
+            folder = values.get("run", "dir")
+            lack = f"{folder} holds no run to resume, and no environment is given for a new one"
+            raise InputError(lack if folder else "--resume needs --run-dir")
         raise InputError("no environment: give --env, env.id, or a preset")
     built = {name: _section(values, name) for name in SECTIONS}
     rules.check_together(SimpleNamespace(**built))

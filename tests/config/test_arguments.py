@@ -25,6 +25,8 @@ from repertory.protos.support import arguments
 from tests.plans import to_yaml
 from tests.system.support import train_inline
 
+STORED = Path(__file__).parents[1] / "compatibility/fc04362/sac"
+
 
 class Side(enum.Enum):
     LEFT = 1
@@ -213,3 +215,33 @@ def test_a_flag_of_another_library_leads_to_the_setting(capsys):
     with pytest.raises(SystemExit, match=r"^2$"):
         main(["config", "--env", "A", "--buffer-size=9"])
     assert "no --buffer-size. Use --set replay.capacity=VALUE" in capsys.readouterr().err
+
+
+def ranged(span=(0, 1)):
+    assert span == (20, 22)
+    return gym.make("Pendulum-v1")
+
+
+@pytest.mark.parametrize("typed", ["(20,22)", "20,22", "[20,22]"])
+def test_a_tuple_is_read_however_it_is_typed(typed):
+    changes = parse_assignments([f"env.kwargs.span={typed}"])
+    assert read_task(load_config({"env": ranged}, **changes).env).episode_steps == 200
+
+
+@pytest.mark.parametrize(
+    ("slip", "hint"),
+    [
+        (
+            lambda: load_config({"A-v0": {"n_timesteps": 1, "buffer_size": 2}}),
+            "replay.capacity for",
+        ),
+        (lambda: load_config(run={"resume": True}), "--resume needs --run-dir"),
+        (lambda: load_config(env="A", callback=print), "on_evaluation"),
+        (lambda: load_config(Opaque(1)), "as env="),
+        (lambda: repertory.evaluate("runs/a"), "load_policy"),
+        (lambda: repertory.load_policy(STORED).predict, r"Use act\(obs\)"),
+    ],
+)
+def test_a_slip_of_someone_who_knows_another_library_gets_a_hint(slip, hint):
+    with pytest.raises((InputError, AttributeError), match=hint):
+        slip()

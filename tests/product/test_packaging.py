@@ -45,7 +45,7 @@ def as_git_url(folder):
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
     for step in ["init"], ["add", "."], ["commit", "-m", "source"]:
         run(*git, *step, cwd=folder)
-    return f"repertory @ git+file://{folder}"
+    return f"git+file://{folder}"
 
 
 def built(kind, folder):

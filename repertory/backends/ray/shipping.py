@@ -84,7 +84,7 @@ class _WithRegistrations:
         self._env = env
 
     def __reduce__(self) -> tuple[Any, ...]:
-        specs = {}
+        specs: dict[str, bytes] = {}
         for name, spec in _registrations().items() if callable(self._env) else ():
             with suppress(InputError):  # The environment need not use one that cannot be sent.
                 specs |= definitions.pack({name: spec})
