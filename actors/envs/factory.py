@@ -132,7 +132,7 @@ def _explain_unknown(name: str, has_module: bool) -> str:
     stems = {known.rpartition("-v")[0] or known for known in gym.registry}
     if near := nearest(name.rpartition("-v")[0] or name, stems, _NEAR_ID):
         return f"no such id is registered. Did you mean: `{near}`?"
-    advice = f" If importing a module registers it, write module:{name} (in a command, after --env)"
+    advice = f" If importing a module registers it, then in --env or env.id write module:{name}"
     return "no such id is registered." + advice * (not has_module)
 
 
