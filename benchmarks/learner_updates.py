@@ -16,7 +16,8 @@ from threadpoolctl import threadpool_limits
 from benchmarks.report import report
 from benchmarks.timing import cpu_timed, rates, repeat
 from repertory import Config
-from repertory.learner.recording.tape import Tape, find_target, record
+from repertory.learner.recording.playback import find_target, record
+from repertory.learner.recording.tape import Tape
 from repertory.protos.actions import BoxActions, DiscreteActions
 from repertory.protos.spec import EnvSpec, Leaf
 from repertory.replay_server.client.links import LocalLink

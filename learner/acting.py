@@ -9,7 +9,7 @@ from repertory.learner.attributes import fit_buffers, is_attribute, modules_of, 
 from repertory.learner.networks.memory import Memory, RecurrentPolicy
 from repertory.learner.networks.pixels import EncodedPolicy, SharedEncoder
 from repertory.learner.networks.users import import_networks
-from repertory.learner.recording.python_state import is_users
+from repertory.learner.recording.reach import is_users
 from repertory.learner.recording.recorded import Recorded
 from repertory.learner.recording.tape import CPU
 from repertory.learner.scaling import ObservationScaler

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from repertory.learner.recording.python_state import is_users
+from repertory.learner.recording.reach import is_users
 from repertory.protos.data import Arrays
 
 # Ends the stored name of a value outside any `state_dict`, which may be infinite on purpose.

@@ -12,7 +12,6 @@ import io
 import logging
 import pickle
 import sys
-import sysconfig
 import threading
 import types
 import weakref
@@ -23,19 +22,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter, call, is_
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from repertory.learner.recording.operations import tensors
+from repertory.learner.recording.reach import (
+    RLOCK,
+    frame_author,
+    is_users,
+    module_author,
+    native_base,
+    reach,
+)
 
 # What is watched is compared before every turn of updates, so there must not be much of it.
 MAX_OBJECTS, MAX_NATIVE_BYTES = 100_000, 2**20
 
-_RLOCK = type(threading.RLock())
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
 # Types written in C whose whole state the garbage collector can list.
 _CONTAINERS = {
@@ -47,37 +51,8 @@ _CONTAINERS = {
 _INERT = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.CodeType, type(vars(ABC)["_abc_impl"]), torch.Generator),
-    *(io.IOBase, logging.Logger, type(threading.Lock()), _RLOCK, torch.finfo),
+    *(io.IOBase, logging.Logger, type(threading.Lock()), RLOCK, torch.finfo),
 )
-# The C functions of these packages reach only their arguments, but for those named below.
-_CONTAINED_PACKAGES = {
-    *("builtins", "math", "cmath", "itertools", "collections", "re", "sys", "torch", "numpy"),
-    *("_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator"),
-    *("_warnings", "_weakref", "types"),
-}
-_REACHES_FURTHER = {
-    *("print", "input", "open", "eval", "exec", "globals", "fromfile", "tofile"),
-    *("manual_seed", "seed", "initial_seed", "get_state", "set_state"),
-}
-# These read a tensor's memory without passing torch's dispatcher, and so the tape.
-_READS_TENSORS = {"numpy", "tolist", "data_ptr", "untyped_storage", "_to_dlpack", "tensor_split"}
-_READS_TENSORS |= {"apply_", "map_", "map2_"}
-
-
-@functools.cache
-def _author(module: str) -> Literal["us", "torch", "python", "user"]:
-    """Any other library counts as the user's code."""
-    package = module.partition(".")[0]
-    if package in ("repertory", "torch"):
-        return "us" if package == "repertory" else "torch"
-    file = getattr(sys.modules.get(package), "__file__", None)
-    is_shadowed = file and not file.startswith(sysconfig.get_path("stdlib"))
-    is_python = package in sys.stdlib_module_names and not is_shadowed
-    return "python" if is_python or package.startswith("namedtuple_") else "user"
-
-
-def is_users(kind: type) -> bool:
-    return _author(str(kind.__module__)) == "user"
 
 
 class Slot(NamedTuple):
@@ -227,10 +202,10 @@ class PythonState:
         probe.values = _blurred(probe.values, keys)
 
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
-        if event not in ("call", "c_call") or (author := _author_of(frame)) == "us":
+        if event not in ("call", "c_call") or (author := frame_author(frame)) == "us":
             return
         if event == "c_call":
-            self._doubt = self._doubt or _reach(function)
+            self._doubt = self._doubt or reach(function)
         elif author == "user":
             self._enter(frame)
         if self._doubt:
@@ -242,7 +217,7 @@ class PythonState:
         if (code, id(namespace)) in self._entered:
             return
         self._entered.add((code, id(namespace)))
-        is_called_by_user = frame.f_back and _author_of(frame.f_back) == "user"
+        is_called_by_user = frame.f_back and frame_author(frame.f_back) == "user"
         if code not in self._reachable_code and not is_called_by_user:
             self._doubt = f"{code.co_qualname} is called from outside the algorithm's own objects"
         self._reachable_code.update(c for c in code.co_consts if isinstance(c, types.CodeType))
@@ -297,7 +272,7 @@ class PythonState:
         return self._watch_instance(label, value)
 
     def _watch_instance(self, label: str, value: Any) -> list[tuple[str, Any]]:
-        kind, base = type(value), _native_base(type(value))
+        kind, base = type(value), native_base(type(value))
         found: list[tuple[str, Any]] = [(label, kind)]
         if isinstance(value, np.ndarray):
             self._arrays.append((label, value))
@@ -319,7 +294,7 @@ class PythonState:
         return [*((label, each) for each in (*gc.get_referents(value), *probe.values)), *found]
 
     def _watch_class(self, kind: type) -> list[tuple[str, Any]]:
-        if _author(str(kind.__module__)) == "python" or _native_base(kind) is kind:
+        if module_author(str(kind.__module__)) == "python" or native_base(kind) is kind:
             return []
         label, namespace = kind.__name__, vars(kind)
         found = [(label, base) for base in kind.__bases__] + self._add_namespace(label, namespace)
@@ -344,49 +319,6 @@ class PythonState:
 
         self._lookups.append(_Probe(label, read, read(), namespace=namespace, names=names))
         return [(f"{label}.{name}", namespace[name]) for name in names if name in namespace]
-
-
-class LiteralReads(TorchFunctionMode):
-    """Finds `torch.tensor([a, b])` of tensors, which reads their values unseen by all else."""
-
-    found = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, given = getattr(func, "__name__", ""), (*args, *(kwargs or {}).values())
-        if name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
-            self.found |= any(tensors(each) for each in given if isinstance(each, list | tuple))
-        self.found |= name in ("__float__", "__int__", "__index__", "__bool__")
-        return func(*args, **(kwargs or {}))
-
-
-def _author_of(frame: types.FrameType) -> str:
-    return _author(frame.f_globals.get("__name__") or "")
-
-
-def _reach(function: Any) -> str | None:
-    """What a C function does that a replay would not."""
-    name, receiver = function.__name__, function.__self__
-    kind = receiver if isinstance(receiver, type) else type(receiver)
-    package = str(function.__module__ or _native_base(kind).__module__).partition(".")[0]
-    if package == "torch" and name in _READS_TENSORS:
-        return f"Python reads the values in a tensor, with {name}()"
-    is_contained = package in _CONTAINED_PACKAGES and name not in _REACHES_FURTHER
-    if is_contained or name == "get_ident" or kind is _RLOCK:  # As `cached_property` takes.
-        return None
-    return f"they call {package.lstrip('_')}.{name}()".replace("builtins.", "")
-
-
-def _native_base(kind: type) -> type:
-    """The nearest class that is written in C."""
-    is_heap, is_immutable = 1 << 9, 1 << 8
-    return next(
-        base
-        for base in kind.__mro__
-        if base.__flags__ & (is_heap | is_immutable) != is_heap
-        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-    )
 
 
 def _is_method(value: Any) -> bool:

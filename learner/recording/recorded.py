@@ -11,17 +11,16 @@ from torch import Tensor
 
 from repertory.learner.recording.cuda import capture
 from repertory.learner.recording.operations import tensors
-from repertory.learner.recording.python_state import LiteralReads, PythonState, Slot
-from repertory.learner.recording.tape import (
+from repertory.learner.recording.playback import (
     MAX_AHEAD,
     NotReplayableError,
     Replay,
-    SavedState,
-    Tape,
-    UsersTape,
     compile_tape,
     find_target,
 )
+from repertory.learner.recording.python_state import PythonState, Slot
+from repertory.learner.recording.reach import LiteralReads
+from repertory.learner.recording.tape import SavedState, Tape, UsersTape
 from repertory.learner.torch_state import torch_defaults
 from repertory.protos.support.errors import warn_once
 

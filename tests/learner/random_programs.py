@@ -24,7 +24,7 @@ from repertory.learner.recording.compiler import jit, program
 from repertory.learner.recording.compiler.rules.registry import RULES
 from repertory.learner.recording.compiler.targets import host_targets
 from repertory.learner.recording.operations import Operation, address, tensors
-from repertory.learner.recording.tape import NotReplayableError, record
+from repertory.learner.recording.playback import NotReplayableError, record
 
 FLOATS = [torch.float32] * 7 + [torch.float64]
 WHOLES = [torch.int64, torch.int32, torch.uint8, torch.bool]

@@ -15,7 +15,7 @@ from benchmarks import graphs
 from repertory.learner import values
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.recording.cuda import REHEARSALS, capture
-from repertory.learner.recording.tape import Replay
+from repertory.learner.recording.playback import Replay
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, trained
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}

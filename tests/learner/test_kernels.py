@@ -16,7 +16,8 @@ from repertory.learner.recording.compiler.jit import Jit
 from repertory.learner.recording.compiler.program import NativeRun, generate, plan_kernels
 from repertory.learner.recording.compiler.targets import INSTRUCTION_SETS, host_targets
 from repertory.learner.recording.operations import tensors
-from repertory.learner.recording.tape import Tape, record
+from repertory.learner.recording.playback import record
+from repertory.learner.recording.tape import Tape
 from tests.learner.support import make_learner
 
 HOST = host_targets()[0]

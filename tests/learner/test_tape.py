@@ -21,7 +21,8 @@ from repertory.learner.recording.compiler.program import NativeRun
 from repertory.learner.recording.compiler.rules.registry import RULES
 from repertory.learner.recording.compiler.targets import host_targets
 from repertory.learner.recording.operations import torch_steps
-from repertory.learner.recording.tape import NotReplayableError, Tape, find_target, record
+from repertory.learner.recording.playback import NotReplayableError, find_target, record
+from repertory.learner.recording.tape import Tape
 from repertory.protos.data import Recency, blank_rows
 from repertory.protos.support.errors import InputError
 from tests.learner.support import (

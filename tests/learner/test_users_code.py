@@ -13,7 +13,8 @@ import torch
 from repertory.learner.acting import ActingPolicy
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.recording import recorded
-from repertory.learner.recording.tape import UsersTape, record
+from repertory.learner.recording.playback import record
+from repertory.learner.recording.tape import UsersTape
 from tests.learner import awkward
 from tests.learner.support import make_learner, same, spec_for
 
