@@ -7,14 +7,11 @@ of its kind, and is set aside first: in the directory by a fetch, and in the mir
 
 import json
 import logging
-import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from pydantic import BaseModel, Field
 
 from repertory.protos.support.errors import InputError
 from repertory.store.contents import (
@@ -46,6 +43,7 @@ from repertory.store.directory import (
     load_manifest,
     write_atomically,
 )
+from repertory.store.identity import Identity
 from repertory.store.mirror_storage import (
     MANIFEST,
     PART,
@@ -68,20 +66,6 @@ _KEEPSAKES = f"{VIDEO}|{EVENTS}"
 
 class MirrorError(RuntimeError):
     """An upload failed. The mirror still holds a whole state of its run."""
-
-
-class Identity(BaseModel):
-    """What `repertory-run.json` says: which run this is, and which directory of that run."""
-
-    id: str = Field(default_factory=lambda: os.urandom(16).hex())
-    # A directory that is moved or copied gets a new name. `moves` maps each old one to the next.
-    holder: str = Field(default_factory=lambda: os.urandom(8).hex())
-    moves: dict[str, str] = {}
-    # Where it was last opened, where before that, and with which mirror.
-    path: str
-    lock: str
-    came_from: str | None = None
-    mirror: str | None = None
 
 
 class Mirror:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from repertory.protos.support.errors import InputError
 from repertory.store import migrate
 from repertory.store.contents import CHECKPOINT, FOLDERS, IDENTITY, PARTIAL_SUFFIX, SUMMARY
 from repertory.store.directory import RunDirectory, write_atomically
-from repertory.store.mirror import Identity, Mirror, finish_fetch
+from repertory.store.identity import identify, record_identity
+from repertory.store.mirror import Mirror, finish_fetch
 
 
 @contextmanager
@@ -46,10 +45,10 @@ def open_run(
                     f"{path} already holds a run. Add --resume to continue it, or choose another "
                     "--run-dir"
                 )
-            identity = _identify(directory, held_a_run)
+            identity = identify(directory, held_a_run)
             if mirror:
                 mirror.check(identity, resume)
-            _record(directory, identity)
+            record_identity(directory, identity)
             if mirror and mirror.fetch():
                 stack.enter_context(directory.outdating_summary())
                 if held_a_run:  # The older state is gone, so the fetched one has to stay.
@@ -81,34 +80,6 @@ def _withdrawal(directory: RunDirectory, new_paths: list[Path]) -> Callable[[], 
                 path.rmdir() if path.is_dir() else path.unlink()
 
     return withdraw
-
-
-def _identify(directory: RunDirectory, holds_a_run: bool) -> Identity:
-    """Notices a directory that has been moved or copied, by its lock: no copy has the same one."""
-    found, stat = directory.contents(), directory.lock.stat()
-    here = {"path": str(directory.path.resolve()), "lock": f"{stat.st_ino}-{stat.st_ctime_ns}"}
-    if not holds_a_run:
-        return Identity(**here)
-    try:
-        identity = Identity(**here | found.read_json(IDENTITY) | {"id": found.identity()})
-    except ValidationError:
-        return Identity(**here)
-    if identity.lock != here["lock"]:
-        earlier, identity.holder = identity.holder, os.urandom(8).hex()
-        identity.moves[earlier] = identity.holder
-        if identity.path != here["path"]:
-            identity.came_from = identity.path
-    return identity.model_copy(update=here)
-
-
-def _record(directory: RunDirectory, identity: Identity) -> None:
-    is_known = "id" in directory.contents().read_json(IDENTITY)
-    facts = identity.model_dump()
-    if not is_known and directory.identity.is_file():
-        facts["replaces_damaged"] = directory.identity.read_text("latin-1")
-    directory.record(**facts)
-    if not is_known and directory.certificate.exists():
-        directory.claim_certificate(directory.certificate.read_bytes())
 
 
 def _require_state(directory: RunDirectory) -> None:
