@@ -207,7 +207,9 @@ class Run:
             self.checkpointer.save_video(version.env_steps, evaluation.video)
         if self.evaluations.winner:
             state.end(Ending("finished", self.evaluations.reason))
-        self.show()  # The callback may read the journal.
+        # The callback may read the journal. `show` would put off the schedule's own status, with
+        # its news of the fleet and its check for stalls, for as long as evaluations keep coming.
+        self._publish()
         try:
             if self._on_evaluation and not self.interruption and self._on_evaluation(report):
                 state.end(Ending("stopped", "the callback asked to stop"))
@@ -244,6 +246,9 @@ class Run:
     def show(self, fleet: FleetStatus | None = None, waiting_for: str | None = None) -> None:
         """Publishes the status. Without `fleet`, the last that was given stays in it."""
         self._shown_at, self._fleet = self._clock.now(), fleet or self._fleet
+        self._publish(waiting_for)
+
+    def _publish(self, waiting_for: str | None = None) -> None:
         state = self.state
         ending = state.ending if state.phase is Phase.ENDED or self._is_final else None
         rate = self._monitor.latest.measures.env_steps_per_s

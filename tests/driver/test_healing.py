@@ -113,3 +113,8 @@ def test_a_run_that_is_scaled_to_zero_waits_as_long_as_it_is_asked_to(play):
     world = play((3, "scale", 0, 100), run={"env_steps": 9000})
     assert world.status_at(90).waiting_for == "actors: the run is scaled to 0"
     assert world.last.status == "finished"
+
+
+def test_frequent_evaluations_do_not_hold_up_the_status_of_the_fleet(play):
+    world = play((8, "scale", 3), (16, "stop"), evaluation_s=0.05, eval={"every_env_steps": 1})
+    assert [world.status_at(time_s).fleet.actors for time_s in (7, 15)] == [2, 3]
