@@ -34,7 +34,8 @@ class Run:
 
     def __init__(self, path):
         self.directory, self.commands, self.stack = RunDirectory(path), Commands(), ExitStack()
-        self.stack.enter_context(self.directory.locked())
+        self.lock = self.stack.enter_context(ExitStack())
+        self.lock.enter_context(self.directory.locked())
         self.summary = {
             **{"algo": "sac", "device": "cpu", "env_steps": 1200, "updates": 30, "restarts": {}},
             **{"env_steps_per_s": 50, "updates_per_s": 5, "eval_return": None, "replay_size": 9},
@@ -173,8 +174,9 @@ def test_a_run_that_dies_while_it_stops_is_not_called_stopped(run, target, comma
     with ThreadPoolExecutor() as pool:
         stopping = pool.submit(command, "stop", target, "--wait", "--timeout", 20)
         eventually(lambda: run.commands.stops)
+        # A dead driver holds no lock by the time its caller hears that the connection is gone.
+        run.lock.close()
         run.server._server.stop(None)
-        run.stack.close()
     status, output = stopping.result()
     assert status == 1
     assert "the driver died" in output or "did not say how it ended" in output

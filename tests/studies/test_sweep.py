@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -117,14 +118,17 @@ def test_a_killed_sweep_goes_on_and_trains_nothing_twice(tmp_path):
     def hold_midway():
         """The drivers are frozen, so that none can finish between this look and the kill."""
         assert sweep.poll() is None
-        drivers = psutil.Process(sweep.pid).children() if is_midway() else []
-        drivers = [each for each in drivers if "train" in each.cmdline()]
-        for driver in drivers:
-            driver.suspend()
+        drivers = []
+        for child in psutil.Process(sweep.pid).children() if is_midway() else []:
+            with suppress(psutil.NoSuchProcess):  # A driver that has just finished.
+                if "train" in child.cmdline():
+                    child.suspend()
+                    drivers.append(child)
         if drivers and is_midway():
             return True
         for driver in drivers:
-            driver.resume()
+            with suppress(psutil.NoSuchProcess):
+                driver.resume()
         return False
 
     with subprocess.Popen([*COMMAND, *arguments], cwd=ROOT) as sweep:
