@@ -1,5 +1,8 @@
 """The rollout worker."""
 
+import math
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -8,12 +11,14 @@ from repertory.actors.adders import Adder
 from repertory.actors.envs.environments import Environments
 from repertory.actors.envs.faults import StillnessWatch
 from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.on_device import DeviceRollout
 from repertory.actors.policy_state import Policy, PolicyState
 from repertory.protos.data import Rows, count_bytes, count_rows
 from repertory.protos.spec import MASK
 
-# A call costs the same up to a few hundred transitions, and those with images are large.
-ROWS_PER_SEND = 512
+# A call to a shard costs as much as some thousand small transitions, and forming them is cheapest
+# over many steps at once. Those with images are large.
+MIN_ROWS_PER_SEND, MAX_ROWS_PER_SEND, STEPS_PER_SEND = 2048, 2**15, 32
 BYTES_PER_SEND = 8 * 2**20
 
 
@@ -41,32 +46,42 @@ class Actor:
         envs.reset()
         self._stillness = StillnessWatch(envs.spec, envs.obs)
         row_bytes = 2 * count_bytes(envs.obs) // envs.size
-        self._rows_per_send = max(1, min(ROWS_PER_SEND, BYTES_PER_SEND // row_bytes))
+        wanted = min(max(MIN_ROWS_PER_SEND, STEPS_PER_SEND * envs.size), MAX_ROWS_PER_SEND)
+        self._rows_per_send = max(1, min(wanted, BYTES_PER_SEND // row_bytes))
 
-    def step(self, env_steps: int, noise_scale: float = 1.0) -> int | None:
-        """Steps every environment once, at `env_steps` of the whole run.
+    def step(self, env_steps: int, noise_scale: float = 1.0, most: float = math.inf) -> int | None:
+        """Steps every environment once, at `env_steps` of the whole run. A simulator on a GPU makes
+        several steps, as far as `most` env steps allow.
 
         Returns how many steps counted, or None if replay cannot take more yet.
         """
         if not self._writer.has_room():
             return None
-        mask = self.envs.obs.get(MASK)
-        if self.policy is None:
-            actions = self.explorer.random_actions(mask)
-        else:
-            chosen = self._state.act(
-                self.policy, self.explorer.for_policy(self.envs.obs), noise_scale
-            )
-            actions = self.explorer.perturb(chosen, env_steps, noise_scale, mask)
-        step = self._state.follow(self.envs.step(actions))
-        self._adder.add(step)
-        self._stillness.observe(step.next_obs)
-        if step.last.any():
-            self.explorer.begin_episodes(step.last)
-        self._unsent += self.envs.size
+        before = self.envs.env_steps
+        for actions in self._actions(env_steps, noise_scale, most):
+            step = self._state.follow(self.envs.step(actions))
+            self._adder.add(step)
+            self._stillness.observe(step.next_obs)
+            if np.count_nonzero(step.last):
+                self.explorer.begin_episodes(step.last)
+            self._unsent += self.envs.size
         if self._unsent >= self._rows_per_send:
             self.flush()
-        return int(np.count_nonzero(step.valid))
+        return self.envs.env_steps - before
+
+    def _actions(self, env_steps: int, noise_scale: float, most: float) -> Iterable[np.ndarray]:
+        obs, explorer = self.envs.obs, self.explorer
+        if self.policy is None:
+            return [explorer.random_actions(obs.get(MASK))]
+        if self._on_device:
+            return self._on_device.play(self.policy, env_steps, noise_scale, most)
+        chosen = self._state.act(self.policy, explorer.for_policy(obs), noise_scale)
+        return [explorer.perturb(chosen, env_steps, noise_scale, obs.get(MASK))]
+
+    @cached_property
+    def _on_device(self) -> DeviceRollout | None:
+        assert self.policy
+        return DeviceRollout.if_possible(self.envs, self.policy, self.explorer)
 
     def flush(self, drain: bool = False) -> None:
         """Sends the finished transitions. With `drain`, the unfinished go too, shortened."""
@@ -74,6 +89,6 @@ class Actor:
         rows = self._adder.take(drain)
         self.rows += count_rows(rows)
         fitting = BYTES_PER_SEND * count_rows(rows) // max(1, count_bytes(rows))
-        limit = 2 * max(1, min(ROWS_PER_SEND, fitting))
+        limit = 2 * max(1, min(self._rows_per_send, fitting))
         for start in range(0, count_rows(rows), limit):
             self._writer.write({name: part[start : start + limit] for name, part in rows.items()})

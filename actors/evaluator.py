@@ -9,8 +9,9 @@ import numpy as np
 
 from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected
-from repertory.actors.envs.episodes import Episode, TaskReport
+from repertory.actors.envs.episodes import Episodes, TaskReport
 from repertory.actors.envs.factory import context_names
+from repertory.actors.on_device import DeviceRollout
 from repertory.actors.policy_state import Policy, PolicyState
 from repertory.actors.settings import EnvSettings, EvalSettings, Training
 
@@ -71,7 +72,7 @@ class Evaluator:
         self._places = most // self._size
         self._open: dict[int, tuple[Purpose, Environments]] = {}
         self.faults: list[str] = []
-        if self._group(0, 0, 0).is_one_batch:
+        if self._group(0, 0, 0).batch:
             self._by_env = False  # An actor builds only one, whatever its `actors.envs`.
 
     def evaluation(self, policy: Policy, actors: int) -> Iterator[Evaluation | None]:
@@ -81,7 +82,7 @@ class Evaluator:
         tally = _Tally()
         for number, (actor, first) in enumerate(groups):
             envs, episodes = self._group(number, actor, first), self._settings.episodes
-            if self._by_actor or self._by_env or envs.is_one_batch:
+            if self._by_actor or self._by_env or envs.has_own_count:
                 episodes = math.ceil(episodes / len(groups) / envs.copies) * envs.copies
             for _ in _play(envs, policy, episodes, tally):
                 self.faults += envs.faults
@@ -107,18 +108,19 @@ class Evaluator:
 
 @dataclass
 class _Tally:
-    episodes: list[Episode] = field(default_factory=list)
+    episodes: list[Episodes] = field(default_factory=list)
     # Elements of continuous actions, and those of them at a bound.
     elements: int = 0
     saturated: int = 0
 
     def result(self) -> Evaluation:
+        episodes = Episodes.join(self.episodes)
         return Evaluation(
-            returns=tuple(episode.total_reward for episode in self.episodes),
-            env_steps=sum(episode.length for episode in self.episodes),
-            capped_episodes=sum(episode.capped for episode in self.episodes),
+            returns=tuple(episodes.returns.tolist()),
+            env_steps=int(episodes.lengths.sum()),
+            capped_episodes=int(episodes.capped.sum()),
             saturation=self.saturated / max(self.elements, 1),
-            **TaskReport.of(self.episodes)._asdict(),
+            **TaskReport.of(episodes)._asdict(),
         )
 
 
@@ -126,17 +128,16 @@ def _play(envs: Environments, policy: Policy, episodes: int, tally: _Tally) -> I
     """Each copy owes a fixed number of episodes. The first to finish would be the short ones."""
     state, owed = PolicyState(envs.size), (episodes + np.arange(envs.copies)[::-1]) // envs.copies
     envs.reset()
+    on_device = DeviceRollout.if_possible(envs, policy)
     while np.count_nonzero(owed):
-        step = state.follow(envs.step(state.act(policy, envs.obs)))
-        if envs.spec.actions.kind == "continuous":
-            actions = step.action[step.valid]
-            tally.elements += actions.size
-            tally.saturated += int((np.abs(actions) > AT_A_BOUND).sum())
-        for episode in envs.episodes:
-            if owed[episode.env]:
-                owed[episode.env] -= 1
-                tally.episodes.append(episode)
-            if not owed[episode.env]:
-                envs.suspend(episode.env)
-        envs.episodes.clear()
+        for actions in on_device.play(policy) if on_device else [state.act(policy, envs.obs)]:
+            step = state.follow(envs.step(actions))
+            if envs.spec.actions.kind == "continuous":
+                taken = step.action[step.valid]
+                tally.elements += taken.size
+                tally.saturated += int((np.abs(taken) > AT_A_BOUND).sum())
+            if finished := envs.take_episodes():
+                tally.episodes.append(counted := finished[owed[finished.copies] > 0])
+                owed[counted.copies] -= 1
+                envs.suspend(owed == 0)
         yield

@@ -45,10 +45,33 @@ REMOTE = "remote"
 OfOneScale = IdleWhen("exploration.scale_range is set", lambda plan: plan.exploration.scale_range)
 
 
+class BatchedSuite(NamedTuple):
+    """A library of batched simulators whose tasks are named `SUITE/TASK`."""
+
+    package: str
+    # Within `envs.batched`, as `module:function`.
+    maker: str
+    # For each actor, unless `actors.envs` is given. More would make episodes slow to come round.
+    copies: int
+
+
+BATCHED_SUITES = {
+    "envpool": BatchedSuite("envpool", "pool:Pool", 64),
+    "gymnax": BatchedSuite("gymnax", "functional:gymnax_by_name", 64),
+    "playground": BatchedSuite("mujoco_playground", "functional:playground_by_name", 1024),
+}
+
+
+def batched_suite(env_id: str) -> BatchedSuite | None:
+    suite, slash, _ = env_id.partition("/")
+    return BATCHED_SUITES.get(suite) if slash else None
+
+
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1), ShapesRows, Trait.CODE]
-    """The environment: a Gymnasium id, `module:Id`, `module:factory`, `dm_control/DOMAIN-TASK` or
-    `bsuite/ID`. With `remote`, only outside actors have environments."""
+    """The environment: a Gymnasium id, `module:Id`, `module:factory`, or `SUITE/ID` for
+    `dm_control`, `bsuite`, `envpool`, `gymnax` and `playground`. With `remote`, only outside actors
+    have environments."""
     kwargs: Annotated[Kwargs, Trait.SHAPES_RETURNS, Trait.SECRET] = Field(default_factory=dict)
     """Keyword arguments for the environment or its factory."""
     wrappers: Annotated[
@@ -74,7 +97,7 @@ class EnvSettings(Section):
     `channels_last`, for all of them or by key. Unset: judged by shape and bounds."""
     action_bounds: Annotated[Annotated[tuple[Bound, Bound], AsList] | None, ShapesRows] = None
     """Bounds `low,high` for continuous actions whose Box is unbounded. Each is a number, or a list
-    with one for each action dimension."""
+    with one for each action dimension. Unset: `-1,1` for a batched simulator."""
     action_masks: Annotated[bool, ShapesRows] = True
     """Apply the environment's action mask, if it has one."""
     info_keys: Annotated[Keys, Field(max_length=32)] = ()

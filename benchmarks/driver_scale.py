@@ -19,7 +19,7 @@ from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import eventually
 from benchmarks.shards import cheetah_rows
-from repertory.actors.envs.episodes import Episode
+from repertory.actors.envs.episodes import Episodes
 from repertory.backends.ray.embedded import embedded_ray
 from repertory.config.loading import load_request
 from repertory.config.resolver import resolve_setup
@@ -74,7 +74,7 @@ class Crowd:
         return RolloutReport(
             env_steps=int(min(order.max_env_steps, STEPS_PER_S * order.duration_s)),
             elapsed_s=order.duration_s,
-            episodes=[Episode(env, 1.0, 1000, False) for env in range(EPISODES_PER_TURN)],
+            episodes=Episodes.of([1.0] * EPISODES_PER_TURN, 1000),
             latencies=[("Insert", 0.001 * (1 + call)) for call in range(INSERTS_PER_TURN)],
         )
 

@@ -42,7 +42,9 @@ def prefixed(**parts: dict[str, Tensor]) -> dict[str, Tensor]:
 class ActingPolicy:
     """It reads only the parts that a policy may see, and an action mask if it is given one."""
 
-    def __init__(self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0) -> None:
+    def __init__(
+        self, spec: EnvSpec, settings: AlgorithmSettings, seed: int = 0, device: torch.device = CPU
+    ) -> None:
         import_networks(settings)
         with torch_defaults(), seeded_initializers(seed):
             inner = encoded(spec, settings)
@@ -56,14 +58,32 @@ class ActingPolicy:
         layout = sequence_layout(spec, settings)
         self.state_size = layout.state_size if layout else 0
         self._parts = (*spec.shapes, MASK, NOISE, STATE)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._origin, self._device = (spec, settings, seed), device
+        self.network.to(device)
+        self.scaler.to(device)
+        self._loaded: Arrays = {}
+        self._twin: ActingPolicy | None = None
+
+    def on(self, device: torch.device) -> "ActingPolicy":
+        """The same policy on a simulator's card, for `act_on_tensors`."""
+        twin = self._twin = self._twin or ActingPolicy(*self._origin, device)
+        if twin._loaded is not self._loaded:
+            twin.load(self._loaded)
+        return twin
+
+    def act_on_tensors(self, obs: dict[str, Tensor], noise_scale: float) -> Tensor:
+        return self._forward({name: obs[name] for name in self._parts if name in obs}, noise_scale)[
+            0
+        ]
 
     def load(self, arrays: Arrays) -> None:
         owners = modules_of("policy", self.network)
-        fit_buffers(owners, arrays, CPU)
+        fit_buffers(owners, arrays, self._device)
         tensors = prefixed(policy=self.network.state_dict(), scaler=self.scaler.tensors())
         load_tensors(tensors, {name: a for name, a in arrays.items() if not is_attribute(name)})
-        set_attributes(owners, arrays, CPU)
+        set_attributes(owners, arrays, self._device)
+        self._loaded = arrays
 
     def act(self, obs: Arrays, noise_scale: float = 0.0) -> np.ndarray:
         return self._run(obs, noise_scale)[0]

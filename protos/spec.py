@@ -1,6 +1,7 @@
 """An environment's spaces, described without Gymnasium so that any role or file can hold them."""
 
 import math
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from pydantic import PositiveInt
@@ -162,6 +163,16 @@ class EnvSpec(Frozen):
                 leaves[place] = leaf.model_copy(update=reading)
         return self.model_copy(update={"leaves": tuple(leaves)})
 
+    def hiding(self, critic_only: Collection[str], ignored: Collection[str] = ()) -> "EnvSpec":
+        """With these top-level keys of the observation kept from the policy, or from everything."""
+        leaves = []
+        for leaf in self.leaves:
+            if (key := leaf.path[0] if leaf.path else None) in critic_only:
+                leaves.append(leaf.model_copy(update={"is_critic_only": True}))
+            elif key not in ignored or leaf.is_critic_only:
+                leaves.append(leaf)
+        return self.model_copy(update={"leaves": tuple(leaves)})
+
     def for_policy(self) -> "EnvSpec":
         """Without the leaves that only critics see."""
         return self.model_copy(update={"leaves": self.seen.leaves})
@@ -181,3 +192,10 @@ class Task(NamedTuple):
     # The most decisions in an episode, if the environment declares a limit.
     episode_steps: int | None = None
     goals: Goals = Goals(False, "the environment has no goals")
+    # Of a batched simulator: its copies, unless we choose their number; the keys of its observation
+    # that are meant for a critic; and whether it gives tensors on a GPU.
+    copies: PositiveInt | None = None
+    privileged: tuple[str, ...] = ()
+    is_on_gpu: bool = False
+    # Whether its factory may choose a task by the number of the actor or of the copy.
+    is_numbered: bool = False

@@ -93,7 +93,7 @@ def learner_needs(plan: Workload, sizes: Footprint) -> list[Need]:
 
 def actor_needs(plan: Workload, sizes: Footprint, count: int = 1) -> list[Need]:
     """Without the simulators, whose size is not known."""
-    envs = count * plan.actors.envs
+    envs = count * plan.copies
     algo = plan.algo
     held_bytes = (
         _STEP_COPIES * row_schema(plan.spec, algo).row_bytes * (algo.has_memory or algo.n_step)

@@ -32,6 +32,7 @@ from repertory.roles.parts import RolloutPlan
 logger = logging.getLogger(__name__)
 
 TURN_S = 0.05
+_SORTED_KEYS = ("critic_only", "ignore")
 
 GoesOn = Callable[[], bool]
 
@@ -73,7 +74,9 @@ def _serve_once(
 def _plan(admission: pb.JoinReply, env: EnvSettings, envs: int | None) -> RolloutPlan:
     terms = admission.terms
     copies = {name: {"envs": envs} for name in ("actors", "eval")} if envs else {}
-    sections = merge(json.loads(terms.config), copies) | {"env": env.model_dump()}
+    sections = merge(json.loads(terms.config), copies)
+    # The run may have sorted the observation's keys since it described its environment.
+    sections["env"] = env.model_dump() | {key: sections["env"][key] for key in _SORTED_KEYS}
     task = Task(EnvSpec.model_validate_json(terms.spec), goals=Goals(True))
     plan = resolve(Request(sections), task, Machine())
     return RolloutPlan.of(

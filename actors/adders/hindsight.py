@@ -8,8 +8,8 @@ import numpy as np
 from repertory.actors.adders import Adder
 from repertory.actors.envs.encoding import ObservationEncoder
 from repertory.actors.envs.environments import Environments, Step
-from repertory.actors.envs.episodes import read_success
 from repertory.actors.envs.goals import GoalStep, find_goal_function
+from repertory.actors.envs.infos import read_success
 from repertory.protos.data import Arrays, Rows, concatenate, count_bytes, to_rows
 from repertory.protos.spec import DESIRED_GOAL, EnvSpec
 from repertory.protos.support.errors import InputError, warn_once

@@ -48,6 +48,10 @@ class NStepAdder:
         if step.dropped.any():
             self._drop_episodes(step.dropped)
         cut = step.last
+        if self._cuts and np.count_nonzero(cut):
+            # A stream that ends with no transition, as when its final observation is lost, ends
+            # with the step before.
+            self._cuts[-1] = self._cuts[-1] | (cut & ~step.valid)
         if self._settings.segments:
             self._segment_steps += step.valid
             cut = cut | (self._segment_steps % self._settings.n_step == 0)

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from repertory.actors.datasets.reading import ORIGIN, RECORDED_MASK, origin_of
 from repertory.actors.envs import calls, masks
 from repertory.actors.envs.dm_adapter import DISCOUNT
-from repertory.actors.envs.episodes import read_success
+from repertory.actors.envs.infos import read_success
 from repertory.actors.envs.simulator import EXECUTED_ACTION
 from repertory.actors.settings import EnvSettings
 from repertory.protos.spec import EnvSpec

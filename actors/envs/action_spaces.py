@@ -24,12 +24,15 @@ from repertory.protos.support.errors import InputError
 MAX_ACTION_BOUND = 1e9
 # An integer Box with more values than this in any element is learned as continuous, and rounded.
 MAX_BOX_OPTIONS = 64
+# Isaac Lab and mjlab declare no bounds, and scale their actions for a policy of unit size.
+BATCH_BOUNDS = (-1.0, 1.0)
 
 _KEY: TypeAdapter[Key] = TypeAdapter(Key)
 
 
-def describe_actions(space: Any, settings: EnvSettings) -> Actions:
+def describe_actions(space: Any, settings: EnvSettings, is_batch: bool = False) -> Actions:
     filled: list[Path] = []
+    bounds = settings.action_bounds or (BATCH_BOUNDS if is_batch else None)
 
     def describe(space: Any, path: Path) -> Actions:
         name = subscripts("action", path)
@@ -49,7 +52,7 @@ def describe_actions(space: Any, settings: EnvSettings) -> Actions:
             raise unsupported(space, name)
         ends = np.array([space.low, space.high], np.float64)
         if _is_open(space, ends).any():
-            ends = _fill_bounds(space, ends, name, settings)
+            ends = _fill_bounds(space, ends, name, bounds)
             filled.append(path)
         return _box(space, *ends)
 
@@ -92,17 +95,17 @@ def _is_open(box: spaces.Box, ends: np.ndarray) -> np.ndarray:
     return (abs(ends) >= MAX_ACTION_BOUND) | ~np.array([box.bounded_below, box.bounded_above])
 
 
-def _fill_bounds(box: spaces.Box, ends: np.ndarray, name: str, settings: EnvSettings) -> np.ndarray:
-    if settings.action_bounds is None:
+def _fill_bounds(box: spaces.Box, ends: np.ndarray, name: str, bounds: Any) -> np.ndarray:
+    if bounds is None:
         raise InputError(
             f"the space of {name}, {box}, is unbounded, so actions cannot be scaled to it. Give "
             "finite bounds that cover the useful actions, as in --set env.action_bounds=-1,1"
         )
-    if any(np.size(end) not in (1, box.low.size) for end in settings.action_bounds):
+    if any(np.size(end) not in (1, box.low.size) for end in bounds):
         raise InputError(
             f"env.action_bounds: each end is one number, or {box.low.size} for {name}'s elements"
         )
-    given = np.array([np.resize(end, box.shape) for end in settings.action_bounds])
+    given = np.array([np.resize(end, box.shape) for end in bounds])
     ends = np.where(_is_open(box, ends), given, ends)
     if box.low.dtype.kind != "f":
         ends = np.array([np.ceil(ends[0]), np.floor(ends[1])])

@@ -35,7 +35,7 @@ _holders: "weakref.WeakValueDictionary[int, Copies]" = weakref.WeakValueDictiona
 
 
 class Copies:
-    """`count` environments, or the one `VectorEnv` that their factory returns."""
+    """`count` environments, or one `VectorEnv`: of that many, or as its factory chooses."""
 
     def __init__(
         self, settings: EnvSettings, count: int, rng: np.random.Generator, purpose: Purpose
@@ -50,7 +50,7 @@ class Copies:
                 self.envs and isinstance(self.envs[0], VectorEnv)
             ):
                 heartbeat.beat()
-                self._add(make_env(settings, **_context(purpose, len(self.envs), rng)))
+                self._add(make_env(settings, count, **_context(purpose, len(self.envs), rng)))
             self.observation_space, self.spec = self._describe()
             seed_global_generators(rng)
             warn_of_wrappers(self.envs[0])
@@ -74,7 +74,8 @@ class Copies:
     def _describe(self) -> tuple[Any, EnvSpec]:
         spaces = [list(_spaces(env)) for env in self.envs]
         first_agent, observation_space, action_space = spaces[0][0]
-        spec = describe(observation_space, action_space, self._settings)
+        is_batch = isinstance(self.envs[0], VectorEnv)
+        spec = describe(observation_space, action_space, self._settings, is_batch)
         for agent, *own in spaces[0][1:]:
             for difference in differences(describe(own[0], own[1], self._settings), spec):
                 raise InputError(

@@ -2,7 +2,7 @@
 disagree."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,15 @@ def reach(value: Any, path: Path, root: str) -> Any:
 def from_tensor(value: Any) -> Any:
     """A torch tensor as an array, from whichever device. Anything else stays as it is."""
     return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+
+
+def each_leaf(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested mappings and tuples, with all else changed."""
+    if isinstance(value, Mapping):
+        return {key: each_leaf(change, item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(each_leaf(change, item) for item in value)
+    return change(value)
 
 
 def as_array(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
@@ -78,15 +87,16 @@ class ObservationEncoder:
         columns = zip(self._leaves, zip(*copies, strict=True), strict=False)
         return self.encode([_stack(leaf, values) for leaf, values in columns])
 
-    def encode(self, batches: list[np.ndarray]) -> Arrays:
-        """Encodes leaves whose first axis runs over N environments."""
+    def encode(self, batches: list[Any], xp: Any = np) -> dict[str, Any]:
+        """Encodes leaves whose first axis runs over N environments. With torch for `xp` they are
+        tensors, none of them categorical."""
         pieces: dict[str, list[np.ndarray]] = {}
         for leaf, part, values in zip(self._leaves, self._parts, batches, strict=True):
             if values.shape[1:] != leaf.shape or not values.ndim:
                 values = _squeeze_to_fit(leaf, values)
             if leaf.kind == "image":
-                planes = np.moveaxis(values, -1, -3) if leaf.channels_last else values
-                piece = np.ascontiguousarray(planes).reshape(len(values), *leaf.planes)
+                planes = xp.moveaxis(values, -1, -3) if leaf.channels_last else values
+                piece = planes.ravel().reshape(len(values), *leaf.planes)
             else:
                 flat = values.reshape(len(values), -1)
                 piece = _one_hot(leaf, flat) if leaf.sizes else flat
@@ -94,7 +104,7 @@ class ObservationEncoder:
         if len({len(values) for values in batches}) > 1:
             raise InputError("the arrays of a batch of observations differ in length")
         return {
-            part: own[0] if len(own) == 1 else np.concatenate(own, axis=1)
+            part: own[0] if len(own) == 1 else xp.concatenate(own, axis=1)
             for part, own in pieces.items()
         }
 

@@ -1,6 +1,6 @@
 """The simulator of separate Gymnasium environments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +9,7 @@ import numpy as np
 from repertory.actors.envs import calls
 from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.dm_adapter import DISCOUNT
+from repertory.actors.envs.infos import Reported, read_each
 from repertory.actors.envs.observer import Observed, Observer
 from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
 from repertory.protos.data import Arrays
@@ -30,8 +31,8 @@ class EnvList:
         self._running = np.ones(self.copies, bool)
         return self._reset(np.arange(self.copies), seeds)
 
-    def suspend(self, copy: int) -> None:
-        self._running = self._running & (np.arange(self.copies) != copy)
+    def suspend(self, copies: np.ndarray) -> None:
+        self._running = self._running & ~copies
 
     def step(self, actions: np.ndarray) -> SimulatorStep:
         each, count = self._codec.decode_each(actions), self.copies
@@ -55,8 +56,11 @@ class EnvList:
             frames, reward, np.array(continuations), done, acted, episodes, executed
         )
 
-    def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
-        return [self._returned[copy][1]]
+    def agents(self, copies: np.ndarray) -> int:
+        return 1
+
+    def reported(self, copies: np.ndarray, keys: Sequence[str]) -> Reported:
+        return read_each([[self._returned[copy][1]] for copy in copies], keys)
 
     def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
         return self._returned[stream]

@@ -9,19 +9,22 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.batched.base import stagger
 from repertory.actors.envs.closing import closed_on_error
 from repertory.actors.envs.copies import Copies, Purpose, draw_seed
 from repertory.actors.envs.encoding import FrameStack
 from repertory.actors.envs.env_list import EnvList
-from repertory.actors.envs.episodes import Episode, read_info, read_success
+from repertory.actors.envs.episodes import Episodes
+from repertory.actors.envs.factory import context_names
 from repertory.actors.envs.faults import FaultWatch
 from repertory.actors.envs.goals import GoalStep, assess_goals
 from repertory.actors.envs.multi_agent import MultiAgentSimulator
 from repertory.actors.envs.observer import Observer
 from repertory.actors.envs.simulator import EXECUTED_ACTION, Simulator, SimulatorStep
+from repertory.actors.envs.spaces import privileged_keys
 from repertory.actors.envs.vector import VectorSimulator
 from repertory.actors.envs.wrappers import declared_step_limit
-from repertory.actors.settings import EnvSettings
+from repertory.actors.settings import EnvSettings, batched_suite
 from repertory.protos.data import Arrays
 from repertory.protos.spec import EnvSpec, Task
 from repertory.protos.support.errors import InputError, warn_once
@@ -40,7 +43,7 @@ class Step(NamedTuple):
     reward: np.ndarray
     continuation: np.ndarray  # 0 on termination, else 1 or the environment's own discount
     next_obs: Arrays
-    valid: np.ndarray  # false for reset steps, faulty ones, and streams without an agent
+    valid: np.ndarray  # whether it is a transition: not a reset, a fault, or without an agent
     last: np.ndarray  # the stream went no further, for whatever reason
     dropped: np.ndarray  # its episode has a fault
     goals: Mapping[int, GoalStep] = {}  # of each valid stream, with `keeps_goals`
@@ -57,9 +60,9 @@ class Expected(NamedTuple):
 class Environments:
     """`copies` environments, which give `size` streams of experience: one for each agent.
 
-    Finished episodes gather in `episodes`, and a line for each dropped one in `faults`, until
-    the caller takes them. An episode is cut at `max_episode_steps`. In an evaluation without
-    that, only one that might never end is cut.
+    Finished episodes gather until the caller takes them, and so does a line for each dropped one
+    in `faults`. An episode is cut at `max_episode_steps`. In an evaluation without that, only one
+    that might never end is cut.
     """
 
     def __init__(
@@ -71,17 +74,21 @@ class Environments:
         expected: Expected | None = None,
         max_episode_steps: int | None = None,
     ) -> None:
-        self._settings = settings
+        self._settings, self.info_keys = settings, settings.info_keys
         self._rng = rng
-        self._built = Copies(settings, 1 if settings.one_per_process else count, rng, purpose)
+        is_alone = settings.one_per_process and not batched_suite(settings.id)
+        self._built = Copies(settings, 1 if is_alone else count, rng, purpose)
         with closed_on_error(self):
             self._simulator, self.spec = self._connect(expected)
         self.copies = self._simulator.copies
-        self.is_one_batch = isinstance(self._simulator, VectorSimulator)
+        self.batch = self._simulator if isinstance(self._simulator, VectorSimulator) else None
+        # Whether `count` went unheeded, since a factory chose the number.
+        self.has_own_count = bool(self.batch) and not batched_suite(settings.id)
         self.size = self.copies * self._simulator.streams_each
         self.fps: float | None = getattr(self._built.envs[0], "metadata", {}).get("render_fps")
         self.obs: Arrays = {}
-        self.episodes: list[Episode] = []
+        self.env_steps = self.finished_episodes = 0
+        self._finished: list[Episodes] = []
         self.faults: list[str] = []
         # Which copies [copies] have ended an episode in the last step, for whatever reason.
         self.has_ended = np.zeros(self.copies, bool)
@@ -93,16 +100,30 @@ class Environments:
         self._cap = max_episode_steps or usual_cap
         self._returns = np.zeros(self.copies)
         self._lengths = np.zeros(self.copies, np.int64)
+        limit = self.batch and not purpose.evaluation and declared_step_limit(self.batch.env)
+        self._stagger_steps = limit if self.copies > 1 else None
+        # The copies whose episodes began with their clocks set ahead, while there are any.
+        self._is_staggered: np.ndarray | None = None
 
     def reset(self) -> None:
         frames = self._simulator.reset([draw_seed(self._rng) for _ in range(self.copies)])
         self._returns[:] = self._lengths[:] = 0
-        self.episodes.clear()
+        self._finished.clear()
         self._observe(frames, np.ones(self.size, bool))
+        if (
+            self.batch
+            and (steps := self._stagger_steps)
+            and stagger(self.batch.env, steps, self._rng)
+        ):
+            self._is_staggered = np.ones(self.copies, bool)
 
-    def suspend(self, copy: int) -> None:
-        """Leaves one environment out of every step until `reset`, if the simulator can."""
-        self._simulator.suspend(copy)
+    def take_episodes(self) -> Episodes:
+        finished, self._finished = self._finished, []
+        return Episodes.join(finished)
+
+    def suspend(self, copies: np.ndarray) -> None:
+        """Leaves these environments [E] out of every step until `reset`, if the simulator can."""
+        self._simulator.suspend(copies)
 
     def step(self, actions: np.ndarray) -> Step:
         obs, each = self.obs, self._simulator.streams_each
@@ -113,10 +134,20 @@ class Environments:
         counts = progress.acted & ~is_faulty
         self._returns += np.where(counts, progress.reward, 0)
         ended = counts & (progress.done | (self._lengths >= self._cap))
-        for copy in ended.nonzero()[0].tolist():
-            self._finish(copy, result)
         dropped = is_faulty.repeat(each)
         valid = result.acted & ~dropped
+        self.env_steps += int(np.count_nonzero(valid))
+        if result.lost is not None:
+            valid &= ~result.lost
+        scored = ended
+        if (is_staggered := self._is_staggered) is not None:
+            # The first observation may show the clock as it was before it was set.
+            valid &= ~(is_staggered & (self._lengths == 1))
+            scored = ended & ~(is_staggered & (result.continuation != 0))
+            is_staggered &= ~(ended | is_faulty)
+            self._is_staggered = is_staggered if is_staggered.any() else None
+        if np.count_nonzero(scored):
+            self._finish(scored.nonzero()[0], result)
         # Before the next episodes begin, which may overwrite what the environments returned.
         if result.executed:
             actions = self._as_executed(actions, result.executed, valid)
@@ -145,7 +176,15 @@ class Environments:
     def task(self) -> Task:
         """It may step a goal environment, so `reset` must follow."""
         env = self._built.envs[0]
-        return Task(self.spec, _episode_limit(env, self._settings), assess_goals(env, self.spec))
+        return Task(
+            self.spec,
+            _episode_limit(env, self._settings),
+            assess_goals(env, self.spec),
+            self.copies if self.has_own_count else None,
+            privileged_keys(self._built.observation_space) if self.batch else (),
+            bool(self.batch and self.batch.is_on_gpu()),
+            not context_names(self._settings).isdisjoint({"worker_index", "env_index"}),
+        )
 
     def close(self) -> None:
         self._built.close()
@@ -190,21 +229,23 @@ class Environments:
     def _observe(self, frames: Arrays, first: np.ndarray) -> None:
         self.obs = self._stack.push(self._watch.admit(frames, first), first)
 
-    def _finish(self, copy: int, result: SimulatorStep) -> None:
-        settings, infos = self._settings, self._simulator.last_infos(copy)
-        length, is_done = int(self._lengths[copy]), result.episodes.done[copy]
-        reported = read_info(infos, settings.info_keys) if settings.info_keys else {}
-        total = float(self._returns[copy]) / len(infos)
-        self.episodes.append(
-            Episode(copy, total, length, not is_done, read_success(infos), reported)
+    def _finish(self, copies: np.ndarray, result: SimulatorStep) -> None:
+        settings, simulator = self._settings, self._simulator
+        returns, lengths = self._returns[copies] / simulator.agents(copies), self._lengths[copies]
+        is_done, reported = (
+            result.episodes.done[copies],
+            simulator.reported(copies, settings.info_keys),
         )
-        self._watch.forgive(copy)
-        if is_done and length * settings.action_repeat < (settings.max_episode_steps or 0):
-            streams = result.acted & (result.continuation != 0)
-            if streams.reshape(self.copies, -1)[copy].any():
+        self._finished.append(Episodes(copies, returns, lengths, ~is_done, *reported))
+        self.finished_episodes += len(copies)
+        self._watch.forgive(copies)
+        if limit := settings.max_episode_steps:
+            goes_on = (result.acted & (result.continuation != 0)).reshape(self.copies, -1)[copies]
+            is_early = is_done & goes_on.any(axis=1) & (lengths * settings.action_repeat < limit)
+            for length in lengths[is_early][:1]:
                 warn_once(
                     f"The environment itself truncated an episode after {length:,} steps. Its own "
-                    f"limit comes before env.max_episode_steps ({settings.max_episode_steps:,})",
+                    f"limit comes before env.max_episode_steps ({limit:,})",
                     topic="own limit",
                 )
 

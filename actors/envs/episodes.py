@@ -1,27 +1,64 @@
-"""A finished episode, with what its environment reported in `info`."""
+"""Finished episodes, as columns."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from repertory.actors.envs.calls import as_number
-from repertory.protos.support.errors import InputError, warn_once
-
-SUCCESS_KEYS = ("is_success", "success")
+import numpy as np
+from numpy.typing import ArrayLike
 
 
-class Episode(NamedTuple):
-    """A finished episode's results. With many agents, the return and what is reported are means
-    over them."""
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """The results of E episodes. Every array is [E]. With many agents, a return and what is
+    reported are means over them."""
 
-    env: int
-    total_reward: float
-    length: int
-    capped: bool
-    # None if the last step's `info` did not say.
-    success: float | None = None
-    info: Mapping[str, float] = {}
+    copies: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+    capped: np.ndarray
+    # NaN where the last step's `info` did not say.
+    success: np.ndarray
+    info: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        returns: ArrayLike = (),
+        lengths: ArrayLike = 0,
+        success: ArrayLike = np.nan,
+        info: Mapping[str, np.ndarray] | None = None,
+    ) -> "Episodes":
+        """For those whose copies are not known."""
+        count = len(returns := np.asarray(returns, np.float64))
+        columns = np.zeros(count, np.int64), returns, np.full(count, lengths, np.int64)
+        return cls(*columns, np.zeros(count, bool), np.full(count, success, np.float64), info or {})
+
+    @classmethod
+    def join(cls, parts: Iterable["Episodes"]) -> "Episodes":
+        if len(parts := [part for part in parts if part]) < 2:
+            return parts[0] if parts else NO_EPISODES
+        columns: Any = map(np.concatenate, zip(*(part._columns for part in parts), strict=True))
+        info = {
+            key: np.concatenate([part.info.get(key, np.full(len(part), np.nan)) for part in parts])
+            for key in dict.fromkeys(key for part in parts for key in part.info)
+        }
+        return replace(cls(*columns), info=info)
+
+    def __len__(self) -> int:
+        return len(self.returns)
+
+    def __getitem__(self, which: Any) -> "Episodes":
+        """Takes a slice or a mask."""
+        info = {key: values[which] for key, values in self.info.items()}
+        return replace(Episodes(*(each[which] for each in self._columns)), info=info)
+
+    @property
+    def _columns(self) -> tuple[np.ndarray, ...]:
+        return self.copies, self.returns, self.lengths, self.capped, self.success
+
+
+NO_EPISODES = Episodes.of()
 
 
 class TaskReport(NamedTuple):
@@ -31,58 +68,15 @@ class TaskReport(NamedTuple):
     info: dict[str, float]
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "TaskReport":
+    def of(cls, episodes: Episodes) -> "TaskReport":
         """An episode that does not speak of success has failed, unless none does."""
-        is_known = any(episode.success is not None for episode in episodes)
+        spoken = _known(episodes.success)
+        columns = {key: _known(values) for key, values in episodes.info.items()}
         return cls(
-            fmean(episode.success or 0 for episode in episodes) if is_known else None,
-            _means([episode.info for episode in episodes]),
+            float(spoken.sum()) / len(episodes) if len(spoken) else None,
+            {key: float(values.mean()) for key, values in columns.items() if len(values)},
         )
 
 
-def read_success(infos: Sequence[Mapping[str, Any]]) -> float | None:
-    """`infos` has the last `info` of each agent."""
-    flags = [_first_number(info, SUCCESS_KEYS) for info in infos]
-    return None if flags.count(None) == len(flags) else fmean(bool(flag) for flag in flags)
-
-
-def read_info(infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
-    found = _means([{key: _first_number(info, [key]) for key in keys} for info in infos])
-    for key in keys:
-        if key not in found:
-            has = ", ".join(list(map(str, infos[0]))[:20]) or "nothing"
-            warn_once(
-                f"env.info_keys: an episode ended with no finite number for {key!r} in its last "
-                f"info, which has: {has}",
-                topic=f"info {key}",
-            )
-    return found
-
-
-def _first_number(info: Mapping[str, Any], keys: Iterable[str]) -> float | None:
-    for key in keys:
-        if (value := _look_up(info, key)) is not None:
-            try:
-                number = float(as_number(value, key))
-            except InputError:
-                continue
-            if math.isfinite(number):
-                return number
-    return None
-
-
-def _look_up(info: Any, key: str) -> Any:
-    if not isinstance(info, Mapping):
-        return None
-    outer, dot, inner = key.partition(".")
-    return _look_up(info.get(outer), inner) if dot and key not in info else info.get(key)
-
-
-def _means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float]:
-    """Each over the tables that have it."""
-    columns: dict[str, list[float]] = {}
-    for table in tables:
-        for key, value in table.items():
-            if value is not None:
-                columns.setdefault(key, []).append(value)
-    return {key: fmean(values) for key, values in columns.items()}
+def _known(values: np.ndarray) -> np.ndarray:
+    return values[values == values]

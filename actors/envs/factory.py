@@ -8,15 +8,20 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import VectorEnv
 
+from repertory.actors.envs.batched.shapes import as_vector_env, is_batch
 from repertory.actors.envs.closing import close_or_warn, closed_on_error
 from repertory.actors.envs.dm_adapter import DmEnvAdapter, is_dm_env
 from repertory.actors.envs.multi_agent import is_multi_agent
 from repertory.actors.envs.offscreen import prepare_offscreen
 from repertory.actors.envs.pixels import Pixels
 from repertory.actors.envs.repeat import ActionRepeat
-from repertory.actors.envs.suites import find_parallel_env, prepare_suite, quieten_mujoco
+from repertory.actors.envs.suites import (
+    find_parallel_env,
+    make_batch,
+    prepare_suite,
+    quieten_mujoco,
+)
 from repertory.actors.envs.wrappers import extend_time_limits
 from repertory.actors.settings import REMOTE, EnvSettings, Wrapper
 from repertory.protos.support import arguments, definitions
@@ -84,9 +89,10 @@ def import_env_modules(settings: EnvSettings) -> None:
             import_module(entry_point.partition(":")[0], "env.id")
 
 
-def make_env(settings: EnvSettings, **context: Any) -> Any:
+def make_env(settings: EnvSettings, count: int = 1, **context: Any) -> Any:
     """A Gymnasium `Env` or `VectorEnv`, or a `ParallelEnv`. A factory gets those items of `context`
-    that it names as parameters. Each call gives kwargs of its own, for the callee to change."""
+    that it names as parameters. Each call gives kwargs of its own, for the callee to change.
+    `count` is for a batched simulator that is named by its id."""
     if settings.pixels:
         context["render_mode"] = "rgb_array"
     source = _source(settings)
@@ -94,6 +100,8 @@ def make_env(settings: EnvSettings, **context: Any) -> Any:
         with users_modules_first() if ":" in settings.id else nullcontext():
             if isinstance(source, str):
                 env = _make_registered(source, settings, context)
+            elif source is make_batch:
+                env = _make_batch(settings, count, context)
             else:
                 env = _make_from_factory(source, settings, context)
         with closed_on_error(env):
@@ -101,9 +109,10 @@ def make_env(settings: EnvSettings, **context: Any) -> Any:
         for wrapper in settings.wrappers:
             with closed_on_error(env):
                 env = _wrapped(env, wrapper)
+        with closed_on_error(env):
+            return as_vector_env(env) if is_batch(env) else env
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise missing_extra(error) from None
-    return env
 
 
 def _wrapped(env: Any, wrapper: Wrapper) -> Any:
@@ -120,8 +129,8 @@ def _wrapped(env: Any, wrapper: Wrapper) -> Any:
 def _repeated_and_drawn(env: Any, settings: EnvSettings) -> Any:
     """In this order, so that there is one picture for each decision."""
     asked = {"env.action_repeat": settings.action_repeat > 1, "env.pixels": settings.pixels}
-    for key in filter(asked.get, asked) if not isinstance(env, gym.Env) else ():
-        kind = "a VectorEnv" if isinstance(env, VectorEnv) else "many agents"
+    for key in filter(asked.get, asked) if is_batch(env) or is_multi_agent(env) else ():
+        kind = "a VectorEnv" if is_batch(env) else "many agents"
         raise InputError(f"{key} cannot go with {kind}. Do it in the factory")
     if settings.action_repeat > 1:
         env = ActionRepeat(env, settings.action_repeat)
@@ -169,6 +178,16 @@ def _make_registered(env_id: str, settings: EnvSettings, context: dict[str, Any]
         raise
 
 
+def _make_batch(settings: EnvSettings, count: int, context: dict[str, Any]) -> Any:
+    ours = {
+        "render_mode": context.get("render_mode"),
+        "max_episode_steps": settings.max_episode_steps,
+    }
+    kwargs = {key: value for key, value in ours.items() if value}
+    kwargs |= arguments.for_call(make_batch, settings.kwargs, "env.kwargs")
+    return make_batch(settings.id, count, context["seed"], kwargs)
+
+
 def _make_from_factory(
     factory: Callable[..., Any], settings: EnvSettings, context: dict[str, Any]
 ) -> Any:
@@ -181,7 +200,7 @@ def _make_from_factory(
     env = _adapt(factory(**kwargs), settings.id)
     if settings.max_episode_steps is None or is_multi_agent(env):
         return env
-    if isinstance(env, VectorEnv):
+    if is_batch(env):
         close_or_warn(env)
         raise InputError("env.max_episode_steps cannot limit a VectorEnv: set it in the factory")
     extend_time_limits(env, settings.max_episode_steps)
@@ -189,7 +208,7 @@ def _make_from_factory(
 
 
 def _adapt(env: Any, env_id: str) -> Any:
-    if isinstance(env, gym.Env | VectorEnv):
+    if isinstance(env, gym.Env) or is_batch(env):
         return env
     if is_dm_env(env):
         return DmEnvAdapter(env)

@@ -36,14 +36,15 @@ class FaultWatch:
             return frames
         if self._needs_an_option and (stuck := first & ~frames[MASK].any(axis=1)).any():
             self._bad_starts["first action mask allows nothing"] = stuck
-        if (bad := _non_finite(frames, len(first))).any():
+        if not _are_moderate(*frames.values()) and (bad := _non_finite(frames, len(first))).any():
             self._bad_starts["first observation is NaN or infinite"] = bad
             return {name: np.nan_to_num(part, posinf=0, neginf=0) for name, part in frames.items()}
         return frames
 
     def find(self, result: SimulatorStep, lengths: np.ndarray, lines: list[str]) -> np.ndarray:
         """Which copies [E] have a fault in this step. Each adds one to `lines`."""
-        faults = self._bad_starts | ({} if _is_finite(result) else _non_finite_fields(result))
+        is_sound = _are_moderate(result.reward, result.continuation, *result.frames.values())
+        faults = self._bad_starts | ({} if is_sound else _non_finite_fields(result))
         if self._needs_an_option:
             stuck = result.acted & ~result.done & ~result.frames[MASK].any(axis=1)
             if stuck.any():
@@ -64,9 +65,9 @@ class FaultWatch:
                 raise FaultyEpisodesError(f"{lines[-1]}, in {MAX_DROPS_IN_A_ROW} episodes in a row")
         return is_faulty
 
-    def forgive(self, copy: int) -> None:
-        """It has finished a sound episode."""
-        self._drops[copy] = 0
+    def forgive(self, copies: np.ndarray) -> None:
+        """Each has finished a sound episode."""
+        self._drops[copies] = 0
 
 
 class StillnessWatch:
@@ -91,13 +92,9 @@ class StillnessWatch:
             )
 
 
-def _is_finite(result: SimulatorStep) -> bool:
-    # Nearly always all is well, so that is checked in bulk, by NumPy's cheapest calls.
-    total = sum(map(abs, result.reward.tolist() + result.continuation.tolist()))
-    floats = (part for part in result.frames.values() if part.dtype.kind == "f")
-    return total <= _FLOAT32_MAX and all(
-        np.count_nonzero(np.isfinite(part)) == part.size for part in floats
-    )
+def _are_moderate(*arrays: np.ndarray) -> bool:
+    """Nearly always all is well, so that is checked in bulk, by NumPy's cheapest call."""
+    return all(np.vdot(each, each) < _FLOAT32_MAX for each in arrays if each.dtype.kind == "f")
 
 
 def _non_finite_fields(result: SimulatorStep) -> dict[str, np.ndarray]:

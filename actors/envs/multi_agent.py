@@ -1,12 +1,13 @@
 """The simulator of PettingZoo's `ParallelEnv`s. Each agent is one stream of a shared policy."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from repertory.actors.envs import calls
 from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.infos import Reported, read_each
 from repertory.actors.envs.observer import Observed, Observer
 from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep
 from repertory.protos.data import Arrays
@@ -64,8 +65,9 @@ class MultiAgentSimulator:
             self._reset(team, seed)
         return self._observer.encode(self._observed)
 
-    def suspend(self, copy: int) -> None:
-        self._teams[copy].is_running = False
+    def suspend(self, copies: np.ndarray) -> None:
+        for copy in copies.nonzero()[0]:
+            self._teams[copy].is_running = False
 
     def step(self, actions: np.ndarray) -> SimulatorStep:
         each, count = self._codec.decode_each(actions), len(actions)
@@ -79,8 +81,11 @@ class MultiAgentSimulator:
                 episodes.done[copy] = not (team.seats or team.arrivals)
         return result._replace(frames=self._observer.encode(self._observed))
 
-    def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
-        return list(self._teams[copy].infos.values())
+    def agents(self, copies: np.ndarray) -> np.ndarray:
+        return np.array([len(self._teams[copy].infos) for copy in copies])
+
+    def reported(self, copies: np.ndarray, keys: Sequence[str]) -> Reported:
+        return read_each([list(self._teams[copy].infos.values()) for copy in copies], keys)
 
     def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
         raise InputError("replay.hindsight cannot go with many agents")

@@ -1,10 +1,11 @@
 """The interface behind which separate, vector and multi-agent environments are all stepped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from repertory.actors.envs.infos import Reported
 from repertory.protos.data import Arrays
 
 # The key of `info` with the action that was really taken, where something overrode the policy.
@@ -29,6 +30,8 @@ class SimulatorStep(NamedTuple):
     acted: np.ndarray  # false where the step only reset the environment, or left it out
     episodes: EpisodeStep
     executed: dict[int, Any]  # by stream, in the environment's own form
+    # Where a truncated episode's final observation is lost, if anywhere.
+    lost: np.ndarray | None = None
 
 
 class Simulator(Protocol):
@@ -40,14 +43,17 @@ class Simulator(Protocol):
 
     def reset(self, seeds: list[int]) -> Arrays: ...
 
-    def suspend(self, copy: int) -> None:
-        """Leaves one environment out of every step until `reset`, if that can be done."""
+    def suspend(self, copies: np.ndarray) -> None:
+        """Leaves these environments [E] out of every step until `reset`, if that can be done."""
 
     def step(self, actions: np.ndarray) -> SimulatorStep:
         """Takes internal actions."""
 
-    def last_infos(self, copy: int) -> list[Mapping[str, Any]]:
-        """The latest `info` of each agent that has taken part in this environment's episode."""
+    def agents(self, copies: np.ndarray) -> np.ndarray | int:
+        """How many have taken part in the episodes of these environments, given by index."""
+
+    def reported(self, copies: np.ndarray, keys: Sequence[str]) -> Reported:
+        """What the latest `info` of these environments says."""
 
     def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
         """The observation and `info` of a stream that has just acted, until `carry_on`."""

@@ -18,9 +18,13 @@ MIN_GREY_IMAGE_SIDE = 16
 KERNEL_SIDE = 3
 # Two observations of this many floats fill the largest message to a shard.
 MAX_ONE_HOT_COLUMNS = 2**25
+# What Isaac Lab, mjlab and MuJoCo Playground call the policy's input, and the critic's.
+_POLICY_KEYS, _PRIVILEGED_KEYS = {"policy", "actor", "state"}, ("critic", "privileged_state")
 
 
-def describe(observation_space: Any, action_space: Any, settings: EnvSettings) -> EnvSpec:
+def describe(
+    observation_space: Any, action_space: Any, settings: EnvSettings, is_batch: bool = False
+) -> EnvSpec:
     """Without the action mask, which no space declares."""
     _require_known_keys(observation_space, settings)
     leaves = tuple(_leaves(observation_space, (), settings, is_critic_only=False))
@@ -39,8 +43,15 @@ def describe(observation_space: Any, action_space: Any, settings: EnvSettings) -
         )
     if isinstance(settings.read_as, str) and all(len(leaf.shape) < 2 for leaf in leaves):
         raise InputError("env.read_as has no effect: no observed array has two or more axes")
-    actions = describe_actions(action_space, settings)
+    actions = describe_actions(action_space, settings, is_batch)
     return EnvSpec(leaves=leaves, actions=actions, frame_stack=frame_stack)
+
+
+def privileged_keys(space: Any) -> tuple[str, ...]:
+    """The parts of a batched simulator's observation that a deployed policy would not have."""
+    if not isinstance(space, spaces.Dict) or _POLICY_KEYS.isdisjoint(space.spaces):
+        return ()
+    return tuple(key for key in _PRIVILEGED_KEYS if key in space.spaces)
 
 
 def _require_known_keys(space: Any, settings: EnvSettings) -> None:

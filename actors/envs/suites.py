@@ -11,15 +11,35 @@ from typing import Any
 
 import gymnasium as gym
 
+from repertory.actors.settings import BATCHED_SUITES, batched_suite
 from repertory.protos.support.errors import InputError
-from repertory.protos.support.extras import missing_extra
+from repertory.protos.support.extras import missing_extra, require
 
 logger = logging.getLogger(__name__)
 
 
-def prepare_suite(env_id: str) -> Callable[..., Any] | None:
-    """Registers the id's suite with Gymnasium, or returns a factory if it is a dm_env suite."""
+def make_batch(env_id: str, num_envs: int, seed: int, kwargs: dict[str, Any]) -> Any:
+    """The library is imported only now, since that takes seconds."""
     suite, _, task = env_id.partition("/")
+    for key in kwargs.keys() & {"num_envs", "seed"}:
+        own = "actors.envs" if key == "num_envs" else "--seed"
+        raise InputError(f"env.kwargs: the {key} of {env_id} is set by {own}")
+    if suite == "envpool":
+        kwargs["seed"] = seed
+    else:
+        kwargs.pop("render_mode", None)
+    # Or the first process to use a card takes three quarters of its memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module, _, name = BATCHED_SUITES[suite].maker.partition(":")
+    return getattr(_require(f"{__package__}.batched.{module}"), name)(task, num_envs, **kwargs)
+
+
+def prepare_suite(env_id: str) -> Callable[..., Any] | None:
+    """Registers the id's suite with Gymnasium, or returns a factory if it is of another kind."""
+    suite, _, task = env_id.partition("/")
+    if batched := batched_suite(env_id):
+        require(batched.package)
+        return make_batch
     if suite == "ALE":
         _require("ale_py").ALEInterface.setLoggerMode(_require("ale_py").LoggerMode.Error)
     elif suite == "MinAtar" and not any(name.startswith("MinAtar/") for name in gym.registry):

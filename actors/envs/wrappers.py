@@ -6,18 +6,21 @@ from numbers import Real
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv, VectorRewardWrapper, VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 
+from repertory.actors.envs.batched.shapes import ForeignBatch
 from repertory.protos.support.errors import warn_once
 
 
 def layers(env: Any) -> Iterator[Any]:
     """From the outermost wrapper to the environment. Of a `SyncVectorEnv`, its first copy's too."""
     yield env
-    if isinstance(env, gym.Wrapper | VectorWrapper):
+    if isinstance(env, gym.Wrapper | VectorWrapper | ForeignBatch):
         yield from layers(env.env)
     elif isinstance(env, SyncVectorEnv):
         yield from layers(env.envs[0])
+    elif isinstance(inner := getattr(env, "_env", None), gym.Env) and isinstance(env, VectorEnv):
+        yield from layers(inner)  # ManiSkill's.
 
 
 def extend_time_limits(env: gym.Env, steps: int) -> None:

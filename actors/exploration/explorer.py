@@ -23,6 +23,7 @@ class Explorer:
     ) -> None:
         self._settings = settings
         self._rng = rng
+        self.swaps_actions, self.adds_noise = settings.kind == "epsilon", settings.kind != "none"
         self._is_one_choice = isinstance(actions, DiscreteActions)
         self._sizes = np.array(actions.choices, np.int64)
         self._shape = (envs, actions.amounts)
@@ -74,19 +75,25 @@ class Explorer:
     def perturb(
         self, actions: np.ndarray, env_steps: int, multiplier: float, mask: np.ndarray | None = None
     ) -> np.ndarray:
-        if self._settings.kind == "none":
+        if not self.adds_noise:
             return actions
-        scales, count = self.scales(env_steps) * multiplier, self._shape[1]
-        if self._settings.kind == "epsilon":
+        count = self._shape[1]
+        if self.swaps_actions:
+            scales = self.scales(env_steps) * multiplier
             # Several discrete actions are swapped one by one, which shows what each is worth.
             draws = self._rng.random(len(actions) if count else actions.shape)
             return np.where(scales > draws.T, self.random_actions(mask).T, actions.T).T
-        amounts, noise = actions[:, :count], scales[:, None] * self._noise()
-        if self._settings.blend_env_steps:
-            policy_share = min(1, env_steps / self._settings.blend_env_steps)
-            amounts, noise = policy_share * amounts, (1 - policy_share) * noise
-        parts = (amounts + noise).clip(-1, 1), actions[:, count:]
+        policy_share, noise = self.additive(env_steps, multiplier)
+        parts = (policy_share * actions[:, :count] + noise).clip(-1, 1), actions[:, count:]
         return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def additive(self, env_steps: int, multiplier: float) -> tuple[float, np.ndarray]:
+        """One step's factor on the policy's continuous actions, and the noise [N, A] to add."""
+        noise = (self.scales(env_steps) * multiplier)[:, None] * self._noise()
+        if not self._settings.blend_env_steps:
+            return 1, noise
+        policy_share = min(1, env_steps / self._settings.blend_env_steps)
+        return policy_share, (1 - policy_share) * noise
 
     def _random_choices(self, mask: np.ndarray | None) -> np.ndarray:
         """[N, P], each uniform over its legal options. One that has none takes its first."""

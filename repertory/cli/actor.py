@@ -9,6 +9,7 @@ from typer import Option
 
 from repertory.cli.control import Certificate, NoTls, Run
 from repertory.cli.policies import EnvAssignments
+from repertory.control.limits import MAX_COPIES
 from repertory.protos.support.interpreter import collector_paused
 from repertory.protos.support.signals import signals_to_handle
 
@@ -20,7 +21,9 @@ def actor(
     ] = None,
     envs: Annotated[
         int | None,
-        Option(metavar="N", min=1, max=1024, help="Copies to step. Unset: the run's actors.envs."),
+        Option(
+            metavar="N", min=1, max=MAX_COPIES, help="Copies to step. Unset: the run's actors.envs."
+        ),
     ] = None,
     evaluate: Annotated[
         bool, Option("--evaluate", help="Make the run's evaluations, and collect nothing.")

@@ -44,8 +44,8 @@ class Workers(Part):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(Workers):
-    """What a run needs in order to start the worker that looks at the task. It holds nothing that
-    is fitted to the task, so the plan that follows agrees with it."""
+    """What a run needs in order to start the worker that looks at the task. The plan that follows
+    agrees with it, but for its budget, its actors, and who sees privileged observations."""
 
     env: EnvSettings
     replay: sections.ShardsSection
@@ -76,6 +76,8 @@ class Workload(Workers):
     """How the task is learned."""
 
     spec: EnvSpec
+    # Of the environment, in one actor.
+    copies: int
     algo: AlgorithmSettings
     exploration: ExplorationSettings
     replay: sections.ReplaySection
@@ -104,6 +106,8 @@ class Plan(Workload, Setup):
 
     replay: sections.ReplaySection
     pacing: sections.PacingSection
+    # Whether actors may step fewer environments than `actors.envs`, if those are slow.
+    may_have_fewer_envs: bool
     # The content of `config.yaml`.
     text: str
     # For the start of the run: what was fitted and from what, and what has no effect.

@@ -8,7 +8,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from repertory.actors.settings import REMOTE, batched_suite
 from repertory.config.plan import transition_bytes
+from repertory.config.sections import DEFAULT_ENV_STEPS
 from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import (
     CriticSettings,
@@ -20,7 +22,8 @@ from repertory.protos.rows import stride_of
 from repertory.protos.spec import VECTOR, Leaf, Task
 
 # What a formula is given: `s.algo.lr` and every other setting, `s.task` with the `facts` below,
-# `s.machine`, `s.spec`, the algorithm's `s.family` and class `s.Settings`, and `s.default`.
+# `s.has_task`, `s.machine`, `s.spec`, the algorithm's `s.family` and class `s.Settings`, and
+# `s.default`.
 Inputs = Any
 
 MIN_CAMERA_SIDE = 48
@@ -31,7 +34,14 @@ MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
 FEW_ACTIONS, LONG_EPISODE, NARROW_OBS = 2, 500, 32
 HINDSIGHT_GOALS = 4
 RECENT_ROWS = 15_000
-CPU_BATCH, GPU_BATCH = 128, 1024
+BATCH = 128
+# The other defaults suit an actor with up to this many copies of the environment.
+FEW_COPIES = 128
+MAX_FITTED_ROWS = 10_000_000
+# Actors for each shard: free ones can each send an eighth of what it takes, and paced ones little.
+FREE_ACTORS_EACH, PACED_ACTORS_EACH = 8, 128
+# Together they pass more than one learner can read.
+MAX_FITTED_SHARDS = 4
 FINAL_EPSILON = 0.05
 ACTOR_CRITICS = ("sac", "td3", "ddpg")
 
@@ -68,6 +78,10 @@ def facts(task: Task) -> dict[str, Any]:
         "image_side": min((min(leaf.planes[1:]) for leaf in images), default=0),
         "camera": all(map(_is_from_a_camera, images)),
         "goals": not task.goals.obstacle,
+        "copies": task.copies,
+        "privileged": list(task.privileged),
+        "on_gpu": task.is_on_gpu,
+        "numbered": task.is_numbered,
     }
 
 
@@ -98,6 +112,12 @@ def _reads_images_itself(s: Inputs) -> bool:
 
 def on_gpu(s: Inputs) -> bool:
     return bool(s.machine.has_gpu and s.learner.device != "cpu")
+
+
+def crowding(s: Inputs) -> float:
+    """How many times an actor has more than few copies. The more there are, the less of each
+    one's episode a number of env steps covers."""
+    return max(1, (s.task.copies or s.actors.envs) / FEW_COPIES)
 
 
 def is_sample_efficient(s: Inputs) -> bool:
@@ -142,9 +162,71 @@ def _(s: Inputs) -> Any:
     return 3 if s.env.pixels else None
 
 
-@always("actors.envs", "eval.envs")
+@always("eval.envs")
 def _(s: Inputs) -> Any:
     return 1 if s.env.one_per_process else None
+
+
+def _can_use_privileged(s: Inputs) -> bool:
+    return has_critic(s) and not s.algo.has_memory
+
+
+@always("env.critic_only")
+def _(s: Inputs) -> Any:
+    if not (s.task.privileged and _can_use_privileged(s)):
+        return None
+    return [key for key in s.task.privileged if key not in s.env.ignore] or None
+
+
+@always("env.ignore")
+def _(s: Inputs) -> Any:
+    """A policy that had seen privileged observations could not be deployed."""
+    return s.task.privileged if s.task.privileged and not _can_use_privileged(s) else None
+
+
+# Workers.
+
+
+@always("actors.count")
+def _(s: Inputs) -> Any:
+    is_fixed = s.run.inline or not s.pacing.samples_per_insert
+    if s.has_task and s.task.on_gpu:  # One fills the card.
+        return 1
+    # Another number of actors might be another mix of tasks.
+    if is_fixed or (s.has_task and s.task.numbered):
+        is_batch = batched_suite(s.env.id) or (s.has_task and s.task.copies and not s.task.numbered)
+        return 1 if is_batch else 2
+    return None
+
+
+@always("actors.envs")
+def _(s: Inputs) -> Any:
+    if suite := batched_suite(s.env.id):
+        return suite.copies
+    if s.env.one_per_process:
+        return 1
+    is_alone = s.is_tuned and s.actors.count == "auto" and s.env.id != REMOTE
+    return 2 * s.default if is_alone else None
+
+
+@always("replay.shards")
+def _(s: Inputs) -> Any:
+    """A learner takes far less than one shard can pass, so `auto` actors never need a second."""
+    each = PACED_ACTORS_EACH if s.pacing.samples_per_insert else FREE_ACTORS_EACH
+    count = 1 if s.actors.count == "auto" or s.run.inline else s.actors.count
+    return min(math.ceil(count / each), MAX_FITTED_SHARDS) if count > each else None
+
+
+@tuned("run.env_steps")
+def _(s: Inputs) -> Any:
+    """Each copy gets as far as one of few would."""
+    if any(x is not None for x in (s.run.time_limit_s, s.run.stop_return, s.run.stop_success)):
+        return None
+    return _for_its_copies(s, DEFAULT_ENV_STEPS)
+
+
+def _for_its_copies(s: Inputs, usual: int) -> int | None:
+    return round(usual * crowding(s)) if crowding(s) > 1 else None
 
 
 # Exploration.
@@ -174,6 +256,11 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     is_decaying = issubclass(s.Settings, DQNSettings) and not s.algo.noisy
     return FINAL_EPSILON if is_decaying and s.exploration.kind != "none" else None
+
+
+@tuned("exploration.decay_env_steps")
+def _(s: Inputs) -> Any:
+    return None if s.exploration.final_scale is None else _for_its_copies(s, s.default)
 
 
 @tuned("exploration.hold_steps")
@@ -330,15 +417,17 @@ def _(s: Inputs) -> Any:
 
 @always("algo.batch_size")
 def _(s: Inputs) -> Any:
+    """The same on every machine: at one replay ratio, a larger batch means fewer updates."""
     if s.algo.has_memory:  # A sequence is many steps.
         return 16
     if not s.is_tuned:
         return None
-    if on_gpu(s):  # There an update's time goes to launching kernels, almost whatever their size.
-        return 256 if s.task.images else GPU_BATCH
     if s.task.images:
         return 64
-    return CPU_BATCH if s.family in ACTOR_CRITICS else None
+    usual = BATCH if s.family in ACTOR_CRITICS else s.default
+    # Many copies are a cheap simulator, whose steps are worth fewer updates each.
+    size = usual * 2 ** (math.floor(math.log2(crowding(s))) // 2)
+    return None if size == s.default else size
 
 
 @tuned("pacing.samples_per_insert")
@@ -363,22 +452,24 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     """Cheap env steps soon fill the buffer with behaviour that the policy has left behind. The old
     transitions keep the critic from forgetting what went wrong. No weight undoes the bias."""
-    if not is_locomotion(s):
-        return None
-    # A transition stays among the newest for as many updates on either machine.
-    return RECENT_ROWS * (GPU_BATCH // CPU_BATCH if on_gpu(s) else 1)
+    return round(RECENT_ROWS * crowding(s)) if is_locomotion(s) else None
 
 
 @always("replay.warmup_rows")
 def _(s: Inputs) -> Any:
+    rows = 2000 if s.is_tuned and is_sample_efficient(s) and not s.algo.has_memory else s.default
+    if s.is_tuned:
+        rows = _for_its_copies(s, rows) or rows
     if s.algo.has_memory:
-        return math.ceil(s.default / stride_of(s.algo.sequence_length))
-    return 2000 if s.is_tuned and is_sample_efficient(s) else None
+        rows = math.ceil(rows / stride_of(s.algo.sequence_length))
+    return None if rows == s.default else rows
 
 
 @always("replay.capacity")
 def _(s: Inputs) -> Any:
     rows = s.default
+    if s.is_tuned and not s.task.images:
+        rows = min(_for_its_copies(s, rows) or rows, MAX_FITTED_ROWS)
     if s.algo.has_memory:
         rows = max(math.ceil(rows / stride_of(s.algo.sequence_length)), s.replay.warmup_rows)
     if s.is_tuned and s.machine.free_bytes is not None and not s.replay.addresses:

@@ -22,10 +22,17 @@ from repertory.protos.support.settings import Section, ShapesNetworks
 
 def resolve(request: Request, task: Task, machine: Machine) -> Plan:
     values, built = _sections(request, task, machine)
+    # The task was looked at before the keys of its observation had been sorted.
+    if (spec := task.spec.hiding(built["env"].critic_only, built["env"].ignore)) != task.spec:
+        values, built = _sections(request, task := task._replace(spec=spec), machine)
     plan = Plan(
         **built,
         **Setup.facts(built),
         spec=task.spec,
+        copies=task.copies or built["actors"].envs,
+        may_have_fewer_envs=not (
+            values.is_given("actors", "envs") or task.is_numbered or task.copies
+        ),
         text=_as_file(request, values, built).text(),
         notes=tuple(_describe_fits(values)),
         warnings=(),
@@ -72,7 +79,10 @@ def _algorithm(request: Request, task: Task | None) -> str:
     layers = request.given, request.stored or {}, request.source
     given, stored, source = (_algorithm_name(each.get("algo", {}).get("name")) for each in layers)
     if not (name := given or stored or source):
-        return default_algorithm(task.spec) if task else "auto"
+        if not task:
+            return "auto"
+        is_sorted = "critic_only" in request.given.get("env", {})
+        return default_algorithm(task.spec.hiding(() if is_sorted else task.privileged))
     if name not in ALGORITHMS and ":" not in name:
         raise InputError(
             f"unknown algorithm {name!r}. Choose from: {', '.join(ALGORITHMS)}, or give your own "

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from repertory.actors.settings import EnvSettings, EvalSettings, ExplorationSettings
-from repertory.control.limits import MAX_ACTORS
+from repertory.control.limits import MAX_ACTORS, MAX_COPIES
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.support.settings import (
     AsKeyword,
@@ -48,7 +48,7 @@ class RunSection(Section):
     """The seed of every environment, network and sampler."""
     env_steps: Count | None = None
     """Finish at this many env steps, counted across resumes. With no limit of any kind, a run
-    finishes at 1,000,000."""
+    finishes at 1,000,000, or later with many copies."""
     time_limit_s: Annotated[Positive | None, Trait.ONE_INVOCATION] = None
     """Finish this many seconds after this invocation's first env step."""
     time_limit_spans_resumes: Annotated[bool, Trait.ONE_INVOCATION] = False
@@ -105,14 +105,17 @@ class ActorsSection(Reservation):
         ActorCount | Literal["auto"],
         AsKeyword,
         IdleWhen("env.id is remote", lambda plan: plan.is_remote),
-    ] = 2
-    """The number of actors (rollout workers), or `auto` to scale it to the learner's need."""
+    ] = "auto"
+    """The number of actors (rollout workers). `auto` adds them while the learner waits for data.
+    It needs Ray and pacing, and without them there are 2."""
     min_count: ActorCount = 1
     """The fewest actors, when `count` is `auto`."""
-    max_count: ActorCount = 8
-    """The most actors, when `count` is `auto`."""
-    envs: Annotated[Count, Field(le=4096)] = 8
-    """The number of environments that each actor steps. A `VectorEnv` brings its own number."""
+    max_count: ActorCount | None = None
+    """The most actors, when `count` is `auto`. Unset: as many as the cores and the memory of the
+    machine, or the free CPUs of the cluster, allow."""
+    envs: Annotated[Count, Field(le=MAX_COPIES)] = 8
+    """The number of environments that each actor steps, or the copies in a batched simulator that
+    is named by its id. A factory's batch brings its own number."""
     step_timeout_s: Positive = 60
     """The time limit for one step or reset of one environment, or for one update. A worker that
     exceeds it is replaced."""
@@ -123,7 +126,7 @@ class ActorsSection(Reservation):
 
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:
-        if self.min_count > self.max_count:
+        if self.max_count and self.min_count > self.max_count:
             raise ValueError("actors.min_count is above actors.max_count")
         return self
 

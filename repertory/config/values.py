@@ -170,7 +170,7 @@ class _Inputs:
     def __init__(
         self, values: Values, default: Any, is_tuned: bool, earlier: dict[str, Any]
     ) -> None:
-        self.default, self.is_tuned = default, is_tuned
+        self.default, self.is_tuned, self.has_task = default, is_tuned, bool(values.task)
         self.read: dict[str, Any] = {}
         self.Settings = values.kinds["algo"]
         self.family = (values.entry and values.entry.family) or values.algorithm

@@ -4,9 +4,12 @@ import itertools
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from repertory.backends.base import Backend
+from repertory.config.sections import ActorsSection
+from repertory.control.limits import MAX_ACTORS
 from repertory.driver.calls import LEAVING
 from repertory.driver.run import Run
-from repertory.driver.scaling import Autoscaler
+from repertory.driver.scaling import Autoscaler, Load
 from repertory.driver.supervisor import Slot, State, Supervisor
 
 if TYPE_CHECKING:
@@ -19,12 +22,15 @@ PENDING_AFTER_S = 3.0
 class ActorPool:
     """Keeps as many slots as the plan, `repertory scale` or the autoscaler asks for."""
 
-    def __init__(self, run: Run, supervisor: Supervisor) -> None:
+    def __init__(self, run: Run, supervisor: Supervisor, backend: Backend) -> None:
         self._run = run
+        self._backend = backend
         self._supervisor = supervisor
         self._slots: dict[Slot[ActorRole], None] = {}
         self._autoscaler: Autoscaler | None = None
         self.wanted = run.setup.first_actors
+        # The share of a turn for which actors have lately wanted a core.
+        self.busy_share = 1.0
 
     @property
     def size(self) -> int:
@@ -35,14 +41,29 @@ class ActorPool:
     def working(self) -> int:
         return len(self._supervisor.having("actor", State.WORKING))
 
+    @property
+    def is_autoscaled(self) -> bool:
+        return self._autoscaler is not None
+
+    @property
+    def has_grown(self) -> bool:
+        """Whether the autoscaler has added actors to the fewest."""
+        return self.is_autoscaled and self.working > self._settings.min_count
+
+    @property
+    def _settings(self) -> ActorsSection:
+        return self._run.plan.actors if self._run.has_plan else self._run.setup.actors
+
     def resize(self) -> None:
         if self._run.setup.is_remote:
             return
-        settings, commanded = self._run.setup.actors, self._run.commands.actors
+        settings, commanded = self._settings, self._run.commands.actors
         if (count := settings.count if commanded is None else commanded) != "auto":
             self._autoscaler, self.wanted = None, count
         elif self._autoscaler is None:
-            self._autoscaler = Autoscaler(settings.min_count, settings.max_count, self.wanted)
+            self._autoscaler = Autoscaler(
+                settings.min_count, min(self.wanted, settings.max_count or MAX_ACTORS)
+            )
             self.wanted = self._autoscaler.count
         if self.size > self.wanted:
             for slot in self._first_to_leave()[: self.size - self.wanted]:
@@ -54,16 +75,13 @@ class ActorPool:
                 self._slots[self._supervisor.add("actor", index)] = None
         self._run.scale_limits.note_fleet(self.working)
 
-    def autoscale(self, is_learning: bool, learner_waited_s: float, actor_paused_s: float) -> None:
+    def autoscale(self, can_judge: bool, learner_waited_s: float, actor_paused_s: float) -> None:
         """The times are running totals of each side's waits for the other."""
         if scaler := self._autoscaler:
-            working = self.working if is_learning and self._is_steady() else 0
-            scaler.observe(self._supervisor.now, working, learner_waited_s, actor_paused_s)
-            if scaler.count > self.wanted:
-                most = self._run.scale_limits.most()
-                self.wanted = max(self.wanted, int(min(scaler.count, most)))
-            else:
-                self.wanted = scaler.count
+            working = self.working if can_judge and self._is_steady() else 0
+            totals = self._run.limiter.env_steps, learner_waited_s, actor_paused_s
+            scaler.observe(Load(self._supervisor.now, working, *totals), self._most)
+            self.wanted = scaler.count
 
     def dismiss(self, slot: "Slot[ActorRole]") -> None:
         """The actor first writes its last transitions to the replay buffer."""
@@ -75,6 +93,19 @@ class ActorPool:
     def dismiss_all(self) -> None:
         for slot in list(self._slots):
             self.dismiss(slot)
+
+    def _most(self) -> float:
+        settings, limits = self._settings, self._run.scale_limits
+        if settings.max_count:
+            return min(settings.max_count, limits.most())
+        cluster = self._backend.cluster()
+        if self._backend.is_local:
+            cores = max((s.identity.cores for s in self._slots if s.identity), default=1)
+            return min(MAX_ACTORS, limits.most_worth_having(cores, self.busy_share))
+        # Only what is there already: an actor that is left pending may have a node rented for it.
+        each = settings.cpus or 1, settings.gpus, settings.memory_gb * 1e9
+        room = min(free // need for free, need in zip(cluster.available, each, strict=True) if need)
+        return min(MAX_ACTORS, self.working * bool(settings.cpus) + room)
 
     def _is_steady(self) -> bool:
         """Whether every actor is at work, or else waits for a node that may never come."""

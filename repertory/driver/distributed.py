@@ -135,8 +135,10 @@ class _Training:
             waiting_for = self._stalls.observe(fleet.supervisor.now, progress, self._waits())
             run.show(self._fleet_status(), waiting_for)
         self._poll(resting)
-        is_learning = self._learner.is_working and run.limiter.is_warm
-        fleet.pool.autoscale(is_learning, self._paused_s["learner"], self._paused_s["actor"])
+        is_held_up = resting or self._actors.blockages or run.state.env_steps_left <= 0
+        can_judge = self._learner.is_working and not is_held_up
+        fleet.pool.autoscale(can_judge, self._paused_s["learner"], self._paused_s["actor"])
+        run.limiter.hold_high(fleet.pool.has_grown)
 
     def _fleet_status(self) -> FleetStatus:
         return self._fleet.status(self._shards.in_service.values(), self._outside.status())

@@ -2,11 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from statistics import fmean
 
 from repertory.actors.envs.environments import ENDLESS_STEPS
-from repertory.actors.envs.episodes import Episode, TaskReport
+from repertory.actors.envs.episodes import NO_EPISODES, Episodes, TaskReport
 from repertory.actors.evaluator import Evaluation
 from repertory.config.plan import Workload
 from repertory.driver.weights import Version
@@ -48,7 +46,7 @@ class EvaluationSchedule:
         self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.
         self._expects_a_pass = False
         self._has_warned = False
-        self._training: list[Episode] = []
+        self._training = NO_EPISODES
         self._has_scored_training = self._has_training_passed = False
         self.best_return = -math.inf if best_return is None else best_return
         self._best_training = -math.inf if best_training_return is None else best_training_return
@@ -70,8 +68,8 @@ class EvaluationSchedule:
         self._started_at = env_steps
         return newest
 
-    def note_training(self, episodes: Sequence[Episode]) -> None:
-        if self._awaits_success and any(episode.success is not None for episode in episodes):
+    def note_training(self, episodes: Episodes) -> None:
+        if self._awaits_success and TaskReport.of(episodes).success_rate is not None:
             self._awaits_success = False
 
     def record(self, version: Version, evaluation: Evaluation) -> bool:
@@ -100,10 +98,10 @@ class EvaluationSchedule:
         self.best_return = max(score, self.best_return)
         return is_best
 
-    def record_training(self, version: Version, episodes: Sequence[Episode]) -> float | None:
+    def record_training(self, version: Version, episodes: Episodes) -> float | None:
         """As `record`, for a run without an evaluator: every `eval.episodes` of its training
         episodes make one score. Returns it, if it makes these the best weights so far."""
-        self._training += episodes
+        self._training = Episodes.join([self._training, episodes])
         if len(self._training) < self._settings.episodes:
             return None
         if not self._has_scored_training:
@@ -112,11 +110,8 @@ class EvaluationSchedule:
                 "No evaluator has joined, so --stop-return and the best policy go by training "
                 "returns, which include exploration"
             )
-        scored, self._training = self._training, []
-        score, rate = (
-            fmean(each.total_reward for each in scored),
-            TaskReport.of(scored).success_rate,
-        )
+        scored, self._training = self._training, NO_EPISODES
+        score, rate = float(scored.returns.mean()), TaskReport.of(scored).success_rate
         self._check_success_is_reported(rate)
         passed = self._mark_reached("training", score, rate or 0)
         if passed and self._has_training_passed:

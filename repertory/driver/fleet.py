@@ -36,7 +36,7 @@ class Fleet:
         self.evaluator: Slot[EvaluatorRole] | None = (
             None if run.setup.is_remote else supervisor.add("evaluator")
         )
-        self.pool = ActorPool(run, supervisor)
+        self.pool = ActorPool(run, supervisor, backend)
         self.placement = Placement(run.setup, backend, supervisor, self.pool)
         self._workers: tuple[WorkerStatus, ...] = ()
         self._changes_seen = -1

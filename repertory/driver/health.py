@@ -3,9 +3,8 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Sequence
 
-from repertory.actors.envs.episodes import Episode
+from repertory.actors.envs.episodes import Episodes
 from repertory.actors.evaluator import Evaluation
 from repertory.learner.settings import AlgorithmSettings, CriticSettings, DeterministicSettings
 from repertory.roles.messages import LearningReport
@@ -35,9 +34,9 @@ class HealthWatch:
         self._first, self._last = self._best, self._best
         self._first_training_returns: list[float] = []
 
-    def hear_training(self, episodes: Sequence[Episode]) -> None:
+    def hear_training(self, episodes: Episodes) -> None:
         if not self._last and len(self._first_training_returns) < FIRST_EPISODES:
-            self._first_training_returns += [episode.total_reward for episode in episodes]
+            self._first_training_returns += episodes.returns.tolist()
 
     def hear_learning(self, report: LearningReport) -> None:
         q, bound = report.metrics.get("q", 0.0), report.value_bound

@@ -45,6 +45,8 @@ class RateLimiter:
         self._earliest_origin = math.ceil(warmup_rows / max(1, rows_per_env_step)) * starts_empty
         self._origin_updates = self._late_env_steps = 0
         self._settled_env_steps = -1
+        # The env steps and the updates from which actors are held to the high end.
+        self._held_from: tuple[int, int] | None = None
 
     def count(self, env_steps: int = 0, updates: int = 0) -> None:
         self.env_steps += env_steps
@@ -69,6 +71,12 @@ class RateLimiter:
         # Transitions that actors still hold may yet make the buffer warm.
         self._settled_env_steps = env_steps_then if self.is_warm or not unstored_rows else -1
 
+    def hold_high(self, is_wanted: bool) -> None:
+        """Actors that were added because the learner waited must only end its wait. If they went on
+        to the low end, more cores would mean fewer updates for each env step."""
+        is_held = is_wanted and self.is_warm
+        self._held_from = (self._held_from or (self.env_steps, self.updates)) if is_held else None
+
     def observe_turn(self, updates: float) -> None:
         """Takes the number of updates that the learner can make in one turn."""
         self.turn_updates = max(1.0, updates)
@@ -79,8 +87,13 @@ class RateLimiter:
         if self._band is None:
             # Free actors still wait for a learner to exist, or they could spend the whole budget.
             return math.inf if self.updates else lead
-        updates = self.updates - self._origin_updates + LEAD_TURNS * self.turn_updates
-        return lead + updates / self._band[0]
+        updates = self.updates + LEAD_TURNS * self.turn_updates
+        allowed = lead + (updates - self._origin_updates) / self._band[0]
+        if self._held_from and self.is_warm:
+            steps_then, updates_then = self._held_from
+            earned = (updates - updates_then) / self._band[1]
+            return min(allowed, steps_then + in_flight + earned - self.env_steps)
+        return allowed
 
     def updates_allowed(self) -> float:
         """Further updates that keep the ratio under the band's high end."""

@@ -124,7 +124,8 @@ class Run:
         self.evaluations = EvaluationSchedule(plan, state.env_steps, *bests)
         self.statistics.note_algorithm(algo.name, algo.batch_size, plan.rows_per_env_step)
         self._health = HealthWatch(algo, bests[0])
-        self.plan = plan
+        state.settle_budget(plan.run.env_step_budget)
+        self.plan, self.most_actors = plan, max(1, plan.first_actors)
         self.parts = Parts.of(
             plan, self.access, state.totals().invocations, self.checkpointer.run_id
         )

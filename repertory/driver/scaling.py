@@ -1,6 +1,7 @@
 """How many actors a run has: the number that `--actors auto` wants, and the most that fit."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from repertory.config.plan import Setup
@@ -8,26 +9,32 @@ from repertory.machine import available_bytes
 from repertory.protos.support.errors import InputError
 
 WINDOW_S = 3.0
-# Grow when the learner waits for this share of its time.
-STARVED = 0.10
+# Grow when the learner waits for this share of its time, and by at most this factor.
+STARVED, MAX_GROWTH = 0.10, 4
 # Shrink only as far as leaves the others this busy. The gap to 1 is what prevents oscillation.
 TARGET_LOAD = 0.85
+# New actors must add this share of what the old ones each made. If not, they share something that
+# is used up, such as a server or the cores, and no more are tried for a while.
+LEAST_GAIN, RETRY_AFTER_S = 0.25, 120.0
 # Memory of its own that an actor takes with the smallest environment.
 LEAST_ACTOR_BYTES = 50e6
+# For actors that wait for their simulators. Each still costs the driver and Ray a little.
+MAX_ACTORS_PER_CORE = 16
 
 
-def wanted_actors(count: int, learner_wait: float, actor_pause: float, low: int, high: int) -> int:
+def wanted_actors(count: int, learner_wait: float, actor_pause: float) -> int:
     """The waits are shares of a window in which `count` actors were all at work."""
     if learner_wait > STARVED and actor_pause < STARVED:
-        wanted = min(2 * count, math.ceil(count / max(1 - learner_wait, 1e-3)))
-    else:
-        wanted = min(count, math.ceil(count * (1 - actor_pause) / TARGET_LOAD))
-    return max(low, min(high, wanted))
+        return math.ceil(count / max(1 - learner_wait, 1 / MAX_GROWTH))
+    return min(count, math.ceil(count * (1 - actor_pause) / TARGET_LOAD))
 
 
-class _Totals(NamedTuple):
+class Load(NamedTuple):
+    """The actors at work, which is 0 while the fleet cannot be judged, and running totals."""
+
     at: float
     working: int
+    env_steps: int
     learner_waited_s: float
     actor_paused_s: float
 
@@ -36,23 +43,34 @@ class Autoscaler:
     """Sets `count` from how long each side has waited for the other, in windows in which the
     number of actors at work did not change."""
 
-    def __init__(self, low: int, high: int, count: int) -> None:
-        self.count = max(low, min(high, count))
-        self._limits = low, high
-        self._start: _Totals | None = None
+    def __init__(self, low: int, count: int) -> None:
+        self.count = max(low, count)
+        self._low = low
+        self._start: Load | None = None
+        # Before the last growth: the actors, and their env steps a second.
+        self._before: tuple[int, float] | None = None
+        self._retry_at = 0.0
 
-    def observe(
-        self, now: float, working: int, learner_waited_s: float, actor_paused_s: float
-    ) -> None:
-        """The two times are running totals. `working` is 0 while the fleet cannot be judged."""
-        end = _Totals(now, working, learner_waited_s, actor_paused_s)
-        if (start := self._start) is None or not working or working != start.working:
-            self._start = end
-        elif (span_s := now - start.at) >= WINDOW_S:
-            learner_wait = (learner_waited_s - start.learner_waited_s) / span_s
-            actor_pause = (actor_paused_s - start.actor_paused_s) / span_s
-            self.count = wanted_actors(working, learner_wait, actor_pause, *self._limits)
-            self._start = end
+    def observe(self, load: Load, most: Callable[[], float]) -> None:
+        if (start := self._start) is None or not load.working or load.working != start.working:
+            self._start = load
+        elif (span_s := load.at - start.at) >= WINDOW_S:
+            self._start, (before, self._before) = load, (self._before, None)
+            rate, learner_wait, actor_pause = (
+                (now - then) / span_s for now, then in zip(load[2:], start[2:], strict=True)
+            )
+            wanted = wanted_actors(load.working, learner_wait, actor_pause)
+            if before and actor_pause < STARVED and not _has_paid(*before, load.working, rate):
+                wanted, self._retry_at = before[0], load.at + RETRY_AFTER_S
+            elif wanted > load.working:
+                room = most() if rate and load.at >= self._retry_at else 0
+                wanted = max(load.working, int(min(wanted, room)))
+                self._before = (load.working, rate) if wanted > load.working else None
+            self.count = max(self._low, wanted)
+
+
+def _has_paid(actors_before: int, rate_before: float, actors: int, rate: float) -> bool:
+    return rate - rate_before >= LEAST_GAIN * (actors - actors_before) * rate_before / actors_before
 
 
 class ScaleLimits:
@@ -75,6 +93,12 @@ class ScaleLimits:
         if not self._is_local:
             return float("inf")
         return self._live_actors + available_bytes() // self._actor_bytes
+
+    def most_worth_having(self, cores: int, busy_share: float) -> float:
+        """On one machine, for actors that each want a core for `busy_share` of their time. They
+        leave half of the free memory to the replay buffer."""
+        by_cores = round(cores / max(busy_share, 1 / MAX_ACTORS_PER_CORE))
+        return min(by_cores, (self._live_actors + self.most()) // 2)
 
     def check(self, actors: int | Literal["auto"]) -> None:
         if self._setup.run.inline:

@@ -30,7 +30,7 @@ class RunState:
     """The counters and the phase of one invocation. Only its methods change them."""
 
     def __init__(self, setup: Setup, totals: Totals, clock: Clock) -> None:
-        self._budget = setup.run.env_step_budget or inf
+        self.budget = setup.run.env_step_budget
         self._totals = totals
         self._clock = clock
         self._wall_origin = clock.now() - totals.wall_s
@@ -46,7 +46,7 @@ class RunState:
 
     @property
     def env_steps_left(self) -> float:
-        return self._budget - self._totals.env_steps
+        return (self.budget or inf) - self._totals.env_steps
 
     @property
     def updates(self) -> int:
@@ -63,6 +63,10 @@ class RunState:
         """A copy of all counters as they are now."""
         changed = {"wall_s": self.wall_s, "restarts": dict(self._totals.restarts)}
         return self._totals.model_copy(update=changed)
+
+    def settle_budget(self, env_steps: int | None) -> None:
+        """Without a limit from the user, it follows the task."""
+        self.budget = env_steps
 
     def note_first_step(self) -> None:
         """The time limit counts from the first call."""

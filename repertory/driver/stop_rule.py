@@ -62,7 +62,7 @@ class StopRule:
     def completion(self, is_settled: bool) -> Ending | None:
         """The budget's ending, once the learner has made the updates that it owes."""
         if self._state.env_steps_left <= 0 and self._state.phase is Phase.RUNNING and is_settled:
-            reason = f"reached {self._settings.env_step_budget:,} env steps"
+            reason = f"reached {self._state.budget:,} env steps"
             if self._was_spent:
                 reason += (
                     f" earlier: it has {self._state.env_steps:,}, and --env-steps counts them all"
@@ -79,7 +79,7 @@ class StopRule:
         """Of the whole run, earlier invocations included, from 1 to 0: by env steps or by the
         clock, whichever is lower."""
         shares = [1.0]
-        if budget := self._settings.env_step_budget:
+        if budget := self._state.budget:
             shares.append(self._state.env_steps_left / budget)
         if limit_s := self._limit_s:
             shares.append(self._limit_left_s() / (self._earlier_s + (1 - _CLOCK_GRACE) * limit_s))

@@ -1,11 +1,10 @@
 """Running statistics of the workers' reports. They are for show: no decision reads them."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from statistics import fmean
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from repertory.actors.envs.episodes import Episode, TaskReport
+from repertory.actors.envs.episodes import NO_EPISODES, Episodes, TaskReport
 from repertory.monitor.status import WAITS, Measures, Moment, Record
 from repertory.protos.replay_pb2 import ShardStats
 from repertory.result import EvaluationReport
@@ -33,11 +32,12 @@ class Statistics:
         self._rollout = RolloutReport()
         self._learning: LearningReport | None = None
         self._shards: Mapping[int, ShardStats | None] = {}
-        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
+        self._recent = NO_EPISODES
+        self._recent_means: tuple[float | None, float | None, TaskReport] | None = None
         self._waited_s = dict.fromkeys(WAITS, 0.0)
         self._marks: deque[_Mark] = deque()
         self._policy_lag_updates = self._dropped_episodes = self._lost_rows = 0
-        self._unrecorded: deque[Episode] = deque(maxlen=_MAX_PENDING)
+        self._unrecorded = NO_EPISODES
         self._episodes_recorded_at = 0
         self._reports_success = False
         self._records: deque[Record] = deque(maxlen=_MAX_PENDING)
@@ -55,8 +55,10 @@ class Statistics:
         self._dropped_episodes += len(report.faults)
         if report.policy_updates is not None:
             self._policy_lag_updates = now.updates - report.policy_updates
-        self._recent += report.episodes
-        self._unrecorded += report.episodes
+        if episodes := report.episodes:
+            self._recent = Episodes.join([self._recent, episodes])[-RECENT_EPISODES:]
+            self._unrecorded = Episodes.join([self._unrecorded, episodes])[-_MAX_PENDING:]
+            self._recent_means = None
         if now.env_steps - self._episodes_recorded_at >= EPISODE_RECORD_GROWTH * now.env_steps:
             self.record_episodes(now)
 
@@ -86,12 +88,11 @@ class Statistics:
         """Records the mean of the episodes that have ended since the last such record."""
         if episodes := self._unrecorded:
             values = {
-                "episode_return": fmean(episode.total_reward for episode in episodes),
-                "episode_length": fmean(episode.length for episode in episodes),
+                "episode_return": float(episodes.returns.mean()),
+                "episode_length": float(episodes.lengths.mean()),
             }
             self.record(now, values | _reported("episode", self._task_report(episodes)))
-            episodes.clear()
-            self._episodes_recorded_at = now.env_steps
+            self._unrecorded, self._episodes_recorded_at = NO_EPISODES, now.env_steps
 
     def take_records(self) -> tuple[Record, ...]:
         records = tuple(self._records)
@@ -110,7 +111,7 @@ class Statistics:
             marks.popleft()
         then = marks[0]
         span_s = max(now.wall_s - then.at.wall_s, 1e-9)
-        recent, task = self._recent, self._task_report(self._recent)
+        mean_return, mean_length, task = self._recent_means = self._recent_means or self._means()
         return Measures(
             algorithm=self._algorithm,
             batch_size=self._batch_size,
@@ -118,8 +119,8 @@ class Statistics:
             device=learning.device if learning else None,
             env_steps_per_s=(now.env_steps - then.at.env_steps) / span_s,
             updates_per_s=(now.updates - then.at.updates) / span_s,
-            episode_return=fmean(episode.total_reward for episode in recent) if recent else None,
-            episode_length=fmean(episode.length for episode in recent) if recent else None,
+            episode_return=mean_return,
+            episode_length=mean_length,
             episode_success_rate=task.success_rate,
             episode_info=task.info,
             learning=learning.metrics if learning else {},
@@ -133,7 +134,12 @@ class Statistics:
             lost_rows=self._lost_rows,
         )
 
-    def _task_report(self, episodes: Sequence[Episode]) -> TaskReport:
+    def _means(self) -> tuple[float | None, float | None, TaskReport]:
+        if not (recent := self._recent):
+            return None, None, TaskReport(None, {})
+        return float(recent.returns.mean()), float(recent.lengths.mean()), self._task_report(recent)
+
+    def _task_report(self, episodes: Episodes) -> TaskReport:
         """Once a task has spoken of success, its silence means failure."""
         report = TaskReport.of(episodes)
         self._reports_success = self._reports_success or report.success_rate is not None

@@ -16,6 +16,7 @@ from repertory.actors.policy_state import PolicyState
 from repertory.adders import actors_adder
 from repertory.learner.acting import RolloutPolicy
 from repertory.learner.networks.users import import_networks
+from repertory.machine import core_wait_s
 from repertory.memory import require_room_for_actor
 from repertory.protos.data import Weights
 from repertory.protos.support.errors import InputError
@@ -43,7 +44,8 @@ class QueuedWriter(Writer, Protocol):
 
 class ActorRole:
     """An actor, which collects transitions in turns. `links` are for shards in this process. Others
-    come with each order. An outside actor reaches no shard, and brings a `writer`."""
+    come with each order. An outside actor reaches no shard, and brings a `writer`.
+    `copies` takes the place of `actors.envs`."""
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class ActorRole:
         life: int = 0,
         links: dict[int, Link] | None = None,
         writer: QueuedWriter | None = None,
+        copies: int | None = None,
     ) -> None:
         rng = plan.rng("actor", index, life)
         require_room_for_actor(plan)
@@ -59,11 +62,9 @@ class ActorRole:
         purpose = Purpose(index, first_copy_index=plan.first_copy_index(index))
         expected = Expected(plan.spec, "the first actor")
         self._policy_updates: int | None = None
-        self._adds_noise = plan.exploration.kind != "none"
-        self._has_ended_episode = False
         self._connections = Connections(plan.access, links)
         self._error: str | None = None
-        envs = Environments(plan.env, plan.actors.envs, rng, purpose, expected)
+        envs = Environments(plan.env, copies or plan.actors.envs, rng, purpose, expected)
         with closed_on_error(envs):
             self._writer: QueuedWriter = writer or ReplayWriter(
                 self._connections.links, index % plan.replay.shards, plan.row_origin
@@ -87,7 +88,7 @@ class ActorRole:
             self._policy.load(weights.arrays)
             self._actor.policy, self._policy_updates = self._policy, weights.updates
         report = RolloutReport(policy_updates=self._policy_updates)
-        started = time.monotonic()
+        started, busy_s = time.monotonic(), _busy_s()
         try:
             with suppress(StepAbandoned):
                 self._collect(order, report, started + order.duration_s)
@@ -102,6 +103,7 @@ class ActorRole:
         report.waited_s += _wait_until(is_sent, SEND_WAIT_S)
         self._complete(order, report)
         report.elapsed_s = time.monotonic() - started
+        report.busy_share = (_busy_s() - busy_s) / max(report.elapsed_s - report.waited_s, 1e-9)
         return report
 
     def leave(self) -> LastRows:
@@ -116,29 +118,36 @@ class ActorRole:
 
     def _collect(self, order: RolloutOrder, report: RolloutReport, deadline: float) -> None:
         while report.env_steps < order.max_env_steps and time.monotonic() < deadline:
-            had_ended_episode = self._has_ended_episode
-            steps = self._actor.step(order.run_env_steps + report.env_steps, order.noise_multiplier)
+            had_ended_episode = self._actor.envs.finished_episodes > 0
+            now, left = (
+                order.run_env_steps + report.env_steps,
+                order.max_env_steps - report.env_steps,
+            )
+            steps = self._actor.step(now, order.noise_multiplier, left)
             if steps is None:
                 report.waited_s += _wait_until(self._writer.has_room, SEND_WAIT_S)
             else:
                 report.env_steps += steps
                 # A `VectorEnv` may reset only in the step after the one that ends an episode.
                 report.has_passed_a_reset = had_ended_episode
-                self._has_ended_episode = had_ended_episode or bool(self._actor.envs.episodes)
 
     def _complete(self, order: RolloutOrder, report: RolloutReport) -> None:
         """Moves into the report what has gathered during the turn."""
         envs, writer = self._actor.envs, self._writer
-        if self._adds_noise:
+        if self._actor.explorer.adds_noise:
             scales = self._actor.explorer.scales(order.run_env_steps)
             report.noise_scale = float(scales.mean()) * order.noise_multiplier
-        report.episodes, envs.episodes = envs.episodes, []
+        report.episodes = envs.take_episodes()
         report.rows, self._actor.rows = self._actor.rows, 0
         report.faults, envs.faults = envs.faults, []
         report.lost_rows, writer.lost_rows = writer.lost_rows, 0
         report.unstored_rows = writer.unstored_rows
         report.unreachable = self._connections.unreachable()
         report.latencies = self._connections.take_latencies()
+
+
+def _busy_s() -> float:
+    return time.process_time() + core_wait_s()
 
 
 def _wait_until(condition: Callable[[], bool], timeout_s: float) -> float:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from repertory.actors.envs.episodes import Episode
+from repertory.actors.envs.episodes import NO_EPISODES, Episodes
 from repertory.protos.data import Arrays
 
 # How long a role that leaves waits for the shards to take its last transitions or priorities.
@@ -60,7 +60,9 @@ class RolloutReport:
     rows: int = 0
     elapsed_s: float = 0.0
     waited_s: float = 0.0
-    episodes: list[Episode] = field(default_factory=list)
+    # Of the rest of its time, the share in which it wanted a core, and not a simulator's answer.
+    busy_share: float = 1.0
+    episodes: Episodes = NO_EPISODES
     # Whether an environment has got past the end of an episode, in this actor's life.
     has_passed_a_reset: bool = False
     faults: list[str] = field(default_factory=list)

@@ -69,3 +69,9 @@ def evaluator(env_id, episodes, envs=10, cap=10_000, training=(1, 1), **env):
 
 def score(evaluator, policy, actors=1):
     return next(filter(None, evaluator.evaluation(policy, actors)))
+
+
+def results(envs):
+    """Each finished episode's return and length."""
+    episodes = envs.take_episodes()
+    return list(zip(episodes.returns.tolist(), episodes.lengths.tolist(), strict=True))

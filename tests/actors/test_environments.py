@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from repertory.actors.actor import MIN_ROWS_PER_SEND
 from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.encoding import ObservationEncoder
 from repertory.actors.envs.environments import Environments
@@ -10,7 +11,15 @@ from repertory.actors.envs.faults import FaultyEpisodesError
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import blank_rows
 from repertory.protos.support.errors import InputError
-from tests.actors.support import collect, environments, evaluator, make_actor, score, spec_of
+from tests.actors.support import (
+    collect,
+    environments,
+    evaluator,
+    make_actor,
+    results,
+    score,
+    spec_of,
+)
 from tests.envs import OBSERVATIONS, UNIT
 
 
@@ -32,7 +41,7 @@ def test_no_row_spans_two_episodes_in_any_autoreset_mode(mode, n_step):
         steps = [tuple(row) for row in obs[own, :2]]
         assert steps == [divmod(count, length) for count in range(len(steps))]
         np.testing.assert_array_equal(next_obs[own, 1], np.minimum(obs[own, 1] + n_step, length))
-    assert {(e.total_reward, e.length) for e in envs.episodes} == {(3, 3), (5, 5)}
+    assert set(results(envs)) == {(3, 3), (5, 5)}
 
 
 def test_a_reused_observation_array_is_copied():
@@ -43,9 +52,9 @@ def test_a_reused_observation_array_is_copied():
 
 def test_an_endless_env_still_sends_rows_and_evaluation_stops_at_its_cap():
     actor, writer = make_actor(environments("Counter", length=-1), n_step=3)
-    for _ in range(600):
+    for _ in range(MIN_ROWS_PER_SEND):
         actor.step(0)
-    assert len(writer[0]["reward"]) == 510
+    assert len(writer[0]["reward"]) == MIN_ROWS_PER_SEND - 2
     result = score(
         evaluator("tests.envs:Counter", 3, envs=2, cap=7, kwargs={"length": -1}), Still()
     )
@@ -211,7 +220,7 @@ def test_kwargs_wrappers_and_a_step_limit_apply():
     )
     rows, _ = collect(envs, 3)
     assert rows["obs.vector"][:, 4].tolist() == [0, 1, 2]
-    assert envs.episodes[0][1:3] == (-1.5, 3)
+    assert results(envs)[0] == (-1.5, 3)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from repertory.actors.envs.environments import Environments
 from repertory.actors.envs.episodes import TaskReport
 from repertory.actors.settings import EnvSettings
 from repertory.protos.support.errors import InputError
-from tests.actors.support import collect, evaluator, score, users_env
+from tests.actors.support import collect, evaluator, results, score, users_env
 
 
 def relay_rows(rows):
@@ -28,7 +28,7 @@ def test_each_agents_steps_make_rows_of_their_own(listed, vanish):
     ]
     assert counted == 36 and relay_rows(rows) == sorted(one_episode * 4)
     np.testing.assert_array_equal(rows["obs.vector"][:, 0], rows["next_obs.vector"][:, 0])
-    assert [(e.total_reward, e.length) for e in envs.episodes] == [(6, 7)] * 4
+    assert results(envs) == [(6, 7)] * 4
 
 
 def test_a_reused_stream_starts_its_own_stack_of_frames():
@@ -41,7 +41,7 @@ def test_a_step_limit_truncates_every_agent():
     envs = users_env("Relay", env={"max_episode_steps": 3})
     rows, _ = collect(envs, 3, gamma=0.5)
     assert relay_rows(rows) == [(0, 0, 1, 0.5), (0, 1, 1, 0.5), (0, 2, 1, 0), (1, 0, 2, 0.5)]
-    assert [(e.total_reward, e.length) for e in envs.episodes] == [(2.5, 3)]
+    assert results(envs) == [(2.5, 3)]
 
 
 class ByMask:
@@ -63,8 +63,9 @@ def test_a_real_one_steps_and_repeats_for_a_seed():
     first, second = map(build, ["mpe2.simple_spread_v4:parallel_env", "mpe2:mpe/simple_spread-v4"])
     rows = [collect(envs, 25)[0] for envs in (first, second)]
     np.testing.assert_array_equal(rows[0]["obs.vector"], rows[1]["obs.vector"])
-    assert (len(rows[0]["reward"]), len(first.episodes)) == (150, 2)
-    total = sum(episode.total_reward for episode in first.episodes)
+    episodes = first.take_episodes()
+    assert (len(rows[0]["reward"]), len(episodes)) == (150, 2)
+    total = episodes.returns.sum()
     assert 3 * total == pytest.approx(rows[0]["reward"].sum(), rel=1e-5)
 
 

@@ -100,14 +100,15 @@ def test_a_simulator_of_tensors_gets_tensors_and_its_final_observations_are_used
     rows, _ = collect(envs, 4)
     np.testing.assert_array_equal(rows["next_obs.vector"], rows["obs.vector"] + 1)
     np.testing.assert_array_equal(rows["reward"], rows["action"][:, 0].clip(0, 1))
-    assert TaskReport.of(envs.episodes).success_rate == pytest.approx(1 / 3)
+    assert TaskReport.of(envs.take_episodes()).success_rate == pytest.approx(1 / 3)
 
 
 def test_a_final_observation_is_needed_only_where_it_would_be_bootstrapped_from():
     rows, _ = collect(users_env("TensorBatch"), 4)
     np.testing.assert_array_equal(rows["discount"] == 0, rows["obs.vector"][:, 0] == 1)
-    with pytest.raises(InputError, match=r'must give info\["final_obs"\]'):
-        collect(users_env("TensorBatch", truncates=True), 4)
+    rows, counted = collect(users_env("TensorBatch", truncates=True), 4)
+    assert counted == 12
+    assert (rows["obs.vector"].tolist(), rows["next_obs.vector"].tolist()) == ([[0]] * 6, [[1]] * 6)
 
 
 def test_an_undeclared_autoreset_mode_is_refused_except_under_format_1():
@@ -160,7 +161,7 @@ def test_each_copy_gets_its_own_kwargs_and_dotted_keys_nest(monkeypatch):
 def test_a_longer_limit_takes_the_place_of_a_factorys_registered_one(caplog):
     envs = users_env("noting", env={"max_episode_steps": 230})
     collect(envs, 230)
-    assert [episode.length for episode in envs.episodes] == [230] and not caplog.text
+    assert envs.take_episodes().lengths.tolist() == [230] and not caplog.text
     collect(custom({"max_episode_steps": 9}, step=lambda _: (OBS, 0, False, True, {})), 1)
     assert "truncated an episode after 1 steps" in caplog.text
 
@@ -189,7 +190,7 @@ def test_what_the_task_reports_is_read_from_the_last_step(caplog):
     envs = users_env("Privileged", env={"ignore": "note", "info_keys": keys})
     rows, _ = collect(envs, 40)
     misses = abs(rows["action"][:, 0] - rows["obs.vector"][:, 0])
-    report = TaskReport.of(envs.episodes)
+    report = TaskReport.of(envs.take_episodes())
     assert report == (np.mean(misses < 0.3), {"stats.miss": pytest.approx(misses.mean())})
     assert [("'name'" in line, "'absent'" in line) for line in caplog.messages] == [(1, 0), (0, 1)]
 

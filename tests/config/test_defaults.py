@@ -50,9 +50,9 @@ def test_plain_defaults_are_those_that_the_settings_list():
     assert plan.algo == SACSettings(name="sac")
 
 
-def test_a_gpu_gets_wider_networks_and_larger_batches_unless_it_is_not_used():
+def test_a_gpu_gets_wider_networks_and_as_many_updates_unless_it_is_not_used():
     on_cpu, on_gpu = fitted().algo, fitted(machine=GPU).algo
-    assert on_gpu.batch_size > on_cpu.batch_size
+    assert on_gpu.batch_size == on_cpu.batch_size
     assert min(on_gpu.critic_hidden) > max(on_cpu.critic_hidden or on_cpu.hidden)
     assert fitted(machine=GPU, learner={"device": "cpu"}).algo == on_cpu
 
@@ -96,7 +96,8 @@ def test_giving_any_defaults_own_value_changes_nothing(case):
 
 def test_the_start_says_what_was_fitted_and_from_what():
     notes = fitted(steps=200, algo={"lr": 0.002}).notes
-    assert "algo.gamma=0.975" in notes[0] and "(from task.episode_steps=200)" in notes[0]
+    (line,) = (line for line in notes if "algo.gamma=0.975" in line)
+    assert "(from task.episode_steps=200)" in line
     assert "algo.final_lr=0.0002 (from algo.lr=0.002)" in notes
 
 

@@ -1,6 +1,6 @@
 import itertools
 
-from repertory.actors.envs.episodes import Episode
+from repertory.actors.envs.episodes import Episodes
 from repertory.actors.evaluator import Evaluation
 from repertory.driver.evaluations import EvaluationSchedule
 from repertory.driver.weights import Version
@@ -83,8 +83,7 @@ def test_training_returns_stand_in_only_until_there_has_been_an_evaluation():
     version = Version(Weights(1, 1, {}), 0)
 
     def play(schedule, *returns):
-        episodes = [Episode(0, each, 1, False) for each in returns]
-        return [schedule.record_training(version, [each]) for each in episodes]
+        return [schedule.record_training(version, Episodes.of([each])) for each in returns]
 
     schedule = EvaluationSchedule(config, 0, None, best_training_return=2)
     assert play(schedule, 1, 1, 8, 4, 3, 3, 5, 5) == [None, None, None, 6, *[None] * 4]

@@ -5,7 +5,7 @@ import pytest
 
 import repertory
 from repertory import Config
-from repertory.actors.envs.episodes import Episode
+from repertory.actors.envs.episodes import Episodes
 from repertory.actors.evaluator import Evaluation
 from repertory.driver.health import HealthWatch
 from repertory.roles.messages import LearningReport
@@ -84,7 +84,7 @@ def test_a_last_policy_far_below_the_best_is_named_in_any_run(
     means, earlier_best, training, caplog
 ):
     health = watch(earlier_best=earlier_best)
-    health.hear_training([Episode(0, each, 1, False) for each in training])
+    health.hear_training(Episodes.of(training))
     score(health, means, updates_each=10)
     health.hear_end()
     assert "far below the best" in caplog.text

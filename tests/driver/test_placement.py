@@ -42,7 +42,8 @@ def test_a_gpu_learner_without_a_gpu_node_says_what_is_missing(play):
 
 
 def test_one_actor_makes_room_for_a_learner_whose_node_was_lost(play):
-    world = play((4, "lose_node", 1000, "node1"), nodes=nodes(2, 1), eval={"labels": "role=stable"})
+    settings = {"eval": {"labels": "role=stable"}, "actors": {"count": 2}}
+    world = play((4, "lose_node", 1000, "node1"), nodes=nodes(2, 1), **settings)
     assert (world.restarts, world.last.fleet.actors, world.last.fleet.pending_actors) == (
         {"learner": 1},
         1,
@@ -61,7 +62,10 @@ def test_no_actor_is_dismissed_where_that_would_make_no_room(play, needs):
         )
     }
     world = play(
-        (4, "lose_node", 14, "special"), nodes=nodes(2 + ("replay" in needs)) | special, **needs
+        (4, "lose_node", 14, "special"),
+        nodes=nodes(2 + ("replay" in needs)) | special,
+        actors={"count": 2},
+        **needs,
     )
     assert (world.error, dismissals(world)) == (None, 0)
 
@@ -71,11 +75,16 @@ def test_auto_goes_on_past_an_actor_that_no_node_can_take(play):
         (25, "slow_down", "learner", 250),
         nodes=nodes(4),
         **STARVING,
-        actors={"count": "auto"},
+        actors={"max_count": 6},
         run={"time_limit_s": 60},
     )
     assert world.status_at(24).fleet[:2] == (3, 3)
     assert world.last.fleet[:2] == (1, 0)
+
+
+def test_by_default_no_actor_is_left_to_wait_for_a_node(play):
+    world = play(nodes=nodes(4), **STARVING)
+    assert world.last.fleet[:2] == (3, 0) and dismissals(world) == 0
 
 
 def test_scale_auto_starts_from_the_present_count_and_a_number_ends_it(play):
@@ -83,7 +92,7 @@ def test_scale_auto_starts_from_the_present_count_and_a_number_ends_it(play):
         (2, "scale", "auto"),
         (25, "scale", 3),
         **STARVING,
-        actors={"max_count": 6},
+        actors={"count": 2, "max_count": 6},
         run={"time_limit_s": 30},
     )
     assert [world.status_at(at_s).fleet.actors for at_s in (3, 24, 29)] == [2, 6, 3]

@@ -54,7 +54,7 @@ def test_the_actor_count_settles_without_oscillating(needed, count):
     for _ in range(40):
         demand = needed * rng.uniform(0.95, 1.05)
         waits = max(0, 1 - counts[-1] / demand), max(0, 1 - demand / counts[-1])
-        counts.append(wanted_actors(counts[-1], *waits, 1, 100))
+        counts.append(min(100, max(1, wanted_actors(counts[-1], *waits))))
     assert counts in (sorted(counts), sorted(counts, reverse=True))
     assert min(100, 0.85 * needed) <= counts[-1] <= max(1, 1.25 * needed + 1)
 

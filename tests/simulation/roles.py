@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from repertory.actors.envs.episodes import Episode
+from repertory.actors.envs.episodes import Episodes
 from repertory.actors.evaluator import Evaluation
 from repertory.protos.actions import BoxActions
 from repertory.protos.data import blank_rows
@@ -43,9 +43,9 @@ class Role:
 
 
 class ActorRole(Role):
-    def __init__(self, plan, index, life=0, links=None, writer=None):
+    def __init__(self, plan, index, life=0, links=None, writer=None, copies=None):
         self._env = self.worker.world.scenario.env
-        self._envs = plan.actors.envs
+        self._envs = copies or plan.actors.envs
         self._steps = self._turns = 0
         self._updates = None
         self._held, self._shards = [], {}
@@ -65,14 +65,15 @@ class ActorRole(Role):
         batches *= len(self._held) < MAX_HELD_ROWS
         if batches and env.fault == "hangs":
             raise HangError
-        before = self._steps
+        before, ended = self._steps, 0
         if batches and env.fault == "second reset" and before + batches >= env.length:
             batches, report.error = env.length - 1 - before, "the second reset broke"
-            report.episodes.append(Episode(0, 1.0, env.length, False))
+            ended = 1
             worker.harm()
         self._steps += batches
-        ended = self._steps // env.length - before // env.length
-        report.episodes += [Episode(0, 1.0, env.length, False)] * min(ended, 3)
+        ended += self._steps // env.length - before // env.length
+        if ended:
+            report.episodes = Episodes.of([1.0] * min(ended, 3), env.length)
         report.has_passed_a_reset = bool(batches) and self._steps > env.length
         report.env_steps, report.policy_updates = batches * self._envs, self._updates
         report.elapsed_s = worker.spend(env.step_s, steps=report.env_steps)

@@ -263,7 +263,8 @@ class Roster:
 
 
 def _require_same_task(task: Task, plan: RolloutPlan, role: str) -> None:
-    require_same_spaces(task.spec, plan.spec, "the run")
+    spec = task.spec.hiding(plan.env.critic_only, plan.env.ignore)
+    require_same_spaces(spec, plan.spec, "the run")
     if task.spec.mask != plan.spec.mask:
         own, runs = (each.mask.name if each.mask else "none" for each in (task.spec, plan.spec))
         raise InputError(f"the action mask is {own}, and that of the run is {runs}")

@@ -1,14 +1,14 @@
 """The gateway's messages, to and from their Python forms. What a caller sends is checked here."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
-from repertory.actors.envs.episodes import Episode
+from repertory.actors.envs.episodes import Episodes
 from repertory.actors.evaluator import Evaluation
 from repertory.learner.sizes import row_schema
 from repertory.protos import gateway_pb2 as pb
@@ -87,9 +87,13 @@ def write_batch(rows: Rows, report: RolloutReport) -> pb.Batch:
         policy_updates=report.policy_updates,
     )
     write_rows(batch.columns, rows)
-    for each in report.episodes:
+    episodes = report.episodes
+    for at, success in enumerate(episodes.success):
         batch.episodes.add(
-            total_reward=each.total_reward, length=each.length, success=each.success, info=each.info
+            total_reward=episodes.returns[at],
+            length=episodes.lengths[at],
+            success=None if np.isnan(success) else success,
+            info={key: each[at] for key, each in episodes.info.items() if not np.isnan(each[at])},
         )
     return batch
 
@@ -97,28 +101,26 @@ def write_batch(rows: Rows, report: RolloutReport) -> pb.Batch:
 def read_batch(batch: pb.Batch, plan: RolloutPlan) -> Delivery:
     if rows := read_rows(batch.columns):
         _check_rows(rows, plan)
-    keys = plan.env.info_keys
-    episodes = [
-        Episode(
-            0,
-            _figure(each.total_reward, "an episode's return"),
-            each.length,
-            False,
-            _figure(each.success, "a success", 0, 1) if each.HasField("success") else None,
-            _reported(each.info, keys),
-        )
-        for each in batch.episodes
-    ]
     report = RolloutReport(
         env_steps=int(_figure(batch.env_steps, "env_steps", 0, MAX_BATCH_ENV_STEPS)),
         rows=count_rows(rows),
         elapsed_s=_figure(batch.elapsed_s, "elapsed_s", 0),
-        episodes=episodes,
+        episodes=_read_episodes(batch.episodes, plan.env.info_keys),
         faults=[plain(line) for line in batch.faults],
         noise_scale=_figure(batch.noise_scale, "noise_scale", 0),
         policy_updates=batch.policy_updates if batch.HasField("policy_updates") else None,
     )
     return Delivery(rows if report.rows else {}, report)
+
+
+def _read_episodes(sent: Sequence[pb.EpisodeReport], keys: Collection[str]) -> Episodes:
+    infos = [_reported(each.info, keys) for each in sent]
+    return Episodes.of(
+        [_figure(each.total_reward, "an episode's return") for each in sent],
+        [_figure(each.length, "an episode's length", 0, 2**62) for each in sent],
+        [_figure(e.success, "a success", 0, 1) if e.HasField("success") else np.nan for e in sent],
+        {key: np.array([info.get(key, np.nan) for info in infos]) for key in keys},
+    )
 
 
 def write_score(tag: int, evaluation: Evaluation) -> pb.Score:

@@ -29,6 +29,9 @@ TURN_S, MAX_TURN_S = 0.25, 1.0
 # Each turn costs the driver, Ray and a shard a few milliseconds, so large fleets take longer ones.
 FLEET_TURNS_PER_S = 16
 MIN_GRANT = 256
+# Stepping copies for this long makes the policy's call cheap beside them. With a slow simulator,
+# more copies would only make each episode take longer.
+ROUND_S = 0.004
 # An idle actor sends nothing, so one that holds transitions gets an empty order after this long.
 FLUSH_AFTER_S, FLUSH_AFTER_S_WHILE_COLD = 5.0, 0.5
 # Where episodes are long or never end, this much time in turns with steps forgives failures.
@@ -41,6 +44,7 @@ class _Actor:
     """What is known of one worker."""
 
     least_grant: int
+    copies: int
     steps_per_s: float = 0.0
     orders: int = 0
     granted: int = 0
@@ -70,7 +74,7 @@ class ActorController:
         self._published: Weights | None = None
         self._published_version = -1
         self._least_grants = self._orders = self._turns = 0
-        self._heard_at = 0.0
+        self._heard_at = self._steps_per_s = 0.0
         self._has_measured_memory = not fleet.backend.is_local
         self.blockages = Blockages(stall_limit(run.plan.cluster))
         # Sums over the actors.
@@ -107,11 +111,18 @@ class ActorController:
 
     def _start(self, slot: ActorSlot) -> None:
         def started() -> None:
-            self._actors[slot], self._idle[slot] = _Actor(MIN_GRANT), None
-            self._least_grants += MIN_GRANT
+            self._actors[slot], self._idle[slot] = _Actor(least, copies), None
+            self._least_grants += least
 
-        plan = self._run.parts.rollout
-        self._supervisor.start(slot, lambda Role: Role(plan, slot.index, slot.life), started)
+        plan, copies = self._run.parts.rollout, self._run.plan.copies
+        if self._run.plan.may_have_fewer_envs and self._pool.is_autoscaled and self._steps_per_s:
+            copies = min(copies, math.ceil(self._steps_per_s * ROUND_S))
+        least = max(
+            copies, min(MIN_GRANT, math.ceil(2 * self._turn_s * self._steps_per_s) or MIN_GRANT)
+        )
+        self._supervisor.start(
+            slot, lambda Role: Role(plan, slot.index, slot.life, None, None, copies), started
+        )
 
     def _forget(self, slot: ActorSlot) -> None:
         if actor := self._actors.pop(slot, None):
@@ -228,10 +239,11 @@ class ActorController:
     def _note_speed(self, slot: ActorSlot, report: RolloutReport) -> None:
         actor = self._actors[slot]
         actor.productive_s += report.elapsed_s
-        actor.steps_per_s = report.env_steps / report.elapsed_s
+        actor.steps_per_s = self._steps_per_s = report.env_steps / report.elapsed_s
+        self._pool.busy_share += (min(1, report.busy_share) - self._pool.busy_share) / 4
         # Small orders waste calls, unless the environment is so slow that they fill a turn.
         two_turns = 2 * self._turn_s * actor.steps_per_s
-        least = math.ceil(min(MIN_GRANT, max(two_turns, self._run.plan.actors.envs)))
+        least = math.ceil(max(min(MIN_GRANT, two_turns), actor.copies))
         self._least_grants += least - actor.least_grant
         actor.least_grant = least
         if not self._has_measured_memory and actor.productive_s > MEASURE_MEMORY_AFTER_S:

@@ -1,0 +1,106 @@
+"""Reads success and other numbers from the `info` of episodes' last steps."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from repertory.actors.envs.calls import as_number
+from repertory.actors.envs.encoding import from_tensor
+from repertory.protos.support.errors import InputError, warn_once
+
+SUCCESS_KEYS = ("is_success", "success")
+
+Info = Mapping[str, Any]
+
+
+class Reported(NamedTuple):
+    """Every array is [E], with NaN for an episode that did not say."""
+
+    success: np.ndarray
+    info: dict[str, np.ndarray]
+
+
+def read_each(episodes: Sequence[Sequence[Info]], keys: Sequence[str]) -> Reported:
+    """Each episode has the last `info` of each of its agents."""
+    success = np.array([read_success(infos) for infos in episodes], np.float64)
+    columns = {key: np.array([_mean(infos, key) for infos in episodes]) for key in keys}
+    _warn_of_gaps(columns, episodes[0][0])
+    return Reported(success, columns)
+
+
+def read_columns(
+    info: Info, copies: np.ndarray, count: int, keys: Sequence[str]
+) -> Reported | None:
+    """From the `info` of a batch of `count`. None unless it holds these keys as plain arrays."""
+    found = {key: _column(info, key, copies, count) for key in (*SUCCESS_KEYS, *keys)}
+    columns = {key: values for key, values in found.items() if values is not None}
+    if len(columns) < len(found):
+        return None
+    first, second = (columns[key] for key in SUCCESS_KEYS)
+    reported = {key: columns[key] for key in keys}
+    _warn_of_gaps(reported, info)
+    return Reported(abs(np.sign(np.where(first == first, first, second))), reported)
+
+
+def read_success(infos: Sequence[Info]) -> float | None:
+    """`infos` has the last `info` of each agent."""
+    flags = [_first_number(info, SUCCESS_KEYS) for info in infos]
+    return None if flags.count(None) == len(flags) else fmean(bool(flag) for flag in flags)
+
+
+def _column(info: Any, key: str, copies: np.ndarray, count: int) -> np.ndarray | None:
+    if not isinstance(info, Mapping):
+        return None
+    outer, dot, inner = key.partition(".")
+    name = outer if dot and key not in info else key
+    if info.get(name) is None:
+        return np.full(len(copies), np.nan)
+    if name != key:
+        values = _column(info[name], inner, copies, count)
+    elif isinstance(given := from_tensor(info[key]), np.ndarray) and given.dtype.kind in "biuf":
+        is_one_each = given.shape[:1] == (count,) and given.size == count
+        values = given.ravel()[copies].astype(np.float64) if is_one_each else None
+    else:
+        values = None
+    if values is None:
+        return None
+    is_present = np.asarray(from_tensor(info[f"_{name}"]))[copies] if f"_{name}" in info else True
+    return np.where(is_present & np.isfinite(values), values, np.nan)
+
+
+def _mean(infos: Sequence[Info], key: str) -> float:
+    numbers = [each for info in infos if (each := _first_number(info, [key])) is not None]
+    return fmean(numbers) if numbers else math.nan
+
+
+def _warn_of_gaps(columns: dict[str, np.ndarray], example: Info) -> None:
+    for key, values in columns.items():
+        if np.isnan(values).any():
+            has = ", ".join(list(map(str, example))[:20]) or "nothing"
+            warn_once(
+                f"env.info_keys: an episode ended with no finite number for {key!r} in its last "
+                f"info, which has: {has}",
+                topic=f"info {key}",
+            )
+
+
+def _first_number(info: Info, keys: Iterable[str]) -> float | None:
+    for key in keys:
+        if (value := _look_up(info, key)) is not None:
+            try:
+                number = float(as_number(value, key))
+            except InputError:
+                continue
+            if math.isfinite(number):
+                return number
+    return None
+
+
+def _look_up(info: Any, key: str) -> Any:
+    if not isinstance(info, Mapping):
+        return None
+    outer, dot, inner = key.partition(".")
+    return _look_up(info.get(outer), inner) if dot and key not in info else info.get(key)
