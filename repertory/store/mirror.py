@@ -81,6 +81,8 @@ class Mirror:
         self._synced = Manifest()
         # The versions of which the mirror is known to have plain copies.
         self._copied: dict[str, Entry] = {}
+        # The chunks that the mirror held at the start, and its manifest did not list.
+        self._strays: set[str] = set()
         try:
             self._fs, root = fsspec.core.url_to_fs(uri)
         except (ValueError, ImportError, OSError) as error:
@@ -120,6 +122,13 @@ class Mirror:
             if not resume and (CONFIG in there.names or there.has_results()):
                 raise InputError(f"checkpoint.mirror {self.uri} holds a run: add --resume")
             self._is_behind = self._is_ahead(storage)
+            self._strays = set(matching(CHUNK, storage.sizes)) - storage.manifest.files.keys()
+            if (
+                self._strays
+                and not self._is_behind
+                and (own := _replay_files(self._directory.path))
+            ):
+                self._strays &= own  # The directory's later saves have replaced the others.
         if self._is_behind:
             identity.id = storage.manifest.run_id or identity.id
         with self._refusing("write to"):
@@ -326,6 +335,8 @@ class Mirror:
         files = sender.files
         absent = set(storage.contents().names) - files.keys()
         shared = {name for name in before.files if self._is_synced(storage, name)}
+        if REPLAY_MANIFEST not in before.files:  # Then no later save is known to follow from them.
+            shared -= set(matching(CHUNK, absent)) if REPLAY_MANIFEST in files else set()
         staying = not_replaced(absent & shared, before, files, checkpoints_kept)
         for name in *staying, *matching(_KEEPSAKES, absent):
             files[name] = before.files[name]
@@ -349,6 +360,10 @@ class Mirror:
         sender.write_plain_copies(self._copied)
         write_atomically(self._directory.path / SYNCED, text, durable=False)
         needed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
+        # An earlier invocation's upload was cut short, and its directory may have lost these since.
+        for key in sorted((self._strays & storage.sizes.keys()) - needed - gone):
+            storage.copy([(key, storage.sizes[key])], f"{aside}/{key}")
+        self._strays = set()
         storage.remove({*gone, *matching(rf"{PART}|{CHUNK}(\.partial)?", storage.sizes)} - needed)
 
     @contextmanager

@@ -9,8 +9,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from repertory import InputError, load_config
 from repertory.store.archive import write_archive
-from repertory.store.contents import SYNCED
+from repertory.store.contents import REPLAY_MANIFEST, SYNCED
+from repertory.store.directory import dump_manifest, load_manifest
 from repertory.store.mirror import MirrorError
+from repertory.store.mirror_storage import MANIFEST, Manifest
 from repertory.store.saved_replay import SavedReplay
 from tests.replay.support import numbered
 from tests.store.support import (
@@ -322,3 +324,28 @@ def test_a_chunk_that_another_node_never_got_is_not_taken_for_replaced(tmp_path)
     train(tmp_path / "there", mirror, 200)
     train(here, mirror, uploads=False)
     assert sound in snapshot(here).values()
+
+
+@pytest.mark.parametrize("lost", ["the upload's end", "the replay buffer's manifest"])
+def test_a_chunk_that_only_the_mirror_has_and_nothing_lists_is_set_aside(tmp_path, lost):
+    mirrored, run = tmp_path / "mirror", tmp_path / "run"
+    with opened(run, mirrored) as (directory, mirror):
+        advance(directory, 100)
+        upload(directory, mirror)
+        shutil.rmtree(run / "checkpoints/replay", ignore_errors=True)
+        save_replay(run, 0)
+        (chunk,) = (run / "checkpoints/replay").glob("rows-*")
+        data = chunk.read_bytes()
+        if lost == "the upload's end":
+            put(mirrored, chunk.relative_to(run), data)
+        else:
+            upload(directory, mirror)
+            manifest = Manifest(**load_manifest((mirrored / MANIFEST).read_bytes(), run, dict))
+            del manifest.files[REPLAY_MANIFEST]
+            (mirrored / REPLAY_MANIFEST).unlink()
+            put(mirrored, MANIFEST, dump_manifest(manifest.model_dump(mode="json")))
+    with opened(run, mirrored) as (directory, mirror):
+        shutil.rmtree(run / "checkpoints/replay")
+        save_replay(run, 10)
+        upload(directory, mirror)
+    assert data in snapshot(mirrored).values()
