@@ -66,6 +66,11 @@ class Placement:
     def place_evaluator(self) -> None:
         self._place("evaluator")
 
+    def resume_wait_for_evaluator(self) -> None:
+        """No node was sought for a lost one while the run took its last reports."""
+        if self._supervisor.having("evaluator", State.ABSENT):
+            self._unplaced_since.pop("evaluator", None)
+
     def waits(self, *roles: str) -> Iterator[Wait]:
         for role in roles:
             if (since := self._unplaced_since.get(role)) is not None:

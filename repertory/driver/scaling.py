@@ -60,7 +60,8 @@ class Autoscaler:
                 (now - then) / span_s for now, then in zip(load[2:], start[2:], strict=True)
             )
             wanted = wanted_actors(load.working, learner_wait, actor_pause)
-            if before and actor_pause < STARVED and not _has_paid(*before, load.working, rate):
+            has_grown = before and load.working > before[0] and actor_pause < STARVED
+            if before and has_grown and not _has_paid(*before, load.working, rate):
                 wanted, self._retry_at = before[0], load.at + RETRY_AFTER_S
             elif wanted > load.working:
                 room = most() if rate and load.at >= self._retry_at else 0

@@ -57,9 +57,11 @@ class WindUp:
                     self._overlap_last_evaluation()
         finally:
             run.commit()
+            lacks_last_score = self._evaluator.owes_last
             try:
                 self._save_replay()
-                self._await_last_evaluation()
+                if lacks_last_score:
+                    self._await_last_evaluation()
             finally:
                 self._evaluator.dismiss()
                 run.wait_for_replay()
@@ -82,6 +84,7 @@ class WindUp:
         if self._evaluator.can_evaluate and (last := run.last_version_to_evaluate()):
             self._evaluator.close_with(last)
             supervisor.heal_only("evaluator")
+            self._fleet.placement.resume_wait_for_evaluator()
         left_s = began_at + LAST_REPORTS_WAIT_S - supervisor.now
         self._wait(self._have_actors_reported, left_s, "the actors' last reports")
 
@@ -105,7 +108,7 @@ class WindUp:
         if evaluator.owes_last:
             what = run.announce_last_evaluation()
             self._wait(lambda: not evaluator.owes_last, math.inf, what)
-            run.commit()
+        run.commit()
 
     def _dismiss_writers(self) -> None:
         """Actors send the shards their last transitions, and the learner its last priorities."""

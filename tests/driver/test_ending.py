@@ -110,3 +110,9 @@ def test_an_outside_actor_that_returns_after_the_last_save_is_confirmed_nothing(
     (dialer,) = world.dialers
     saved = {number for rows in world.checks.saved_rows() for number in rows}
     assert world.clock.time > 13 and dialer.confirmed[-1] in saved
+
+
+def test_a_last_evaluation_that_ends_while_actors_leave_is_saved(play):
+    settings = {"run": {"time_limit_s": 5}, "eval": {"every_env_steps": 10**9}}
+    world = play((4.8, "delay_replies", "actor", 3), evaluation_s=4, **settings)
+    assert checkpoint(world).totals.eval_return == world.last.totals.updates > 0
