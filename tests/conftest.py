@@ -4,11 +4,13 @@ import gc
 import os
 import socket
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from repertory.protos.support.errors import forget_warnings
+from tests.card import emulated_card
 
 HAS_GPU, _is_available = torch.cuda.is_available(), torch.cuda.is_available
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -27,10 +29,7 @@ def pytest_collection_finish(session):
 
 
 def pytest_runtest_setup(item):
-    needs_gpu = bool(item.get_closest_marker("cuda"))
-    if needs_gpu and not HAS_GPU:
-        pytest.skip("needs a GPU")
-    _show_gpu(needs_gpu)
+    _show_gpu(HAS_GPU and bool(item.get_closest_marker("cuda")))
     forget_warnings()
     starts_ray = bool(item.get_closest_marker("ray"))
     os.environ["TEST_IS_MARKED_RAY"] = "1" * starts_ray
@@ -38,6 +37,14 @@ def pytest_runtest_setup(item):
         pytest.fail("this test starts Ray: run it under scripts/sealed", pytrace=False)
     if item.get_closest_marker("sealed") and not _is_sealed():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs scripts/sealed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that is marked `cuda` gets the real card, or else the emulated one."""
+    is_emulated = item.get_closest_marker("cuda") and not HAS_GPU
+    with emulated_card() if is_emulated else nullcontext():
+        return (yield)
 
 
 def _show_gpu(shown):

@@ -1,0 +1,39 @@
+"""An emulated CUDA card with real values, which are kept in the CPU's memory.
+
+    with emulated_card() as card:
+        total = torch.ones(3, device="cuda").sum().item()
+        assert len(card.waits) == 1
+
+It keeps CUDA's rules about devices, waits, generators and graphs, in the thread that enters it. It
+has none of CUDA's kernels, rounding or timing, and all its work is done at once.
+"""
+
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest import mock
+
+import torch
+
+from tests.card.memory import CUDA, Card, PythonCalls
+from tests.card.runtime import Runtime
+
+
+@contextmanager
+def emulated_card(total_bytes=16 * 2**30):
+    card = Card()
+    runtime = Runtime(card, total_bytes)
+    real_device = torch._C.TensorBase.device.__get__
+    properties = {
+        "device": lambda tensor: CUDA if card.holds(tensor) else real_device(tensor),
+        "is_cuda": lambda tensor: card.holds(tensor),
+        "is_cpu": lambda tensor: tensor.device.type == "cpu",
+    }
+    with ExitStack() as stack:
+        patch = partial(mock.patch.object, create=True)
+        for name, getter in properties.items():
+            stack.enter_context(patch(torch.Tensor, name, property(getter)))
+        for owner, name, value in runtime.replacements():
+            stack.enter_context(patch(owner, name, value))
+        stack.enter_context(card)
+        stack.enter_context(PythonCalls(card))
+        yield card
