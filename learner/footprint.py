@@ -70,6 +70,11 @@ class Footprint(NamedTuple):
         return self.state_bytes + self.gradient_bytes + self.batch_bytes
 
     @property
+    def graph_bytes(self) -> int:
+        """On a GPU, at any size: the graphs' pool, and their check's two copies of the state."""
+        return self.batch_bytes + self.gradient_bytes + 2 * self.state_bytes
+
+    @property
     def recording_bytes(self) -> int:
         return RECORDING_COPIES * self.learner_bytes
 

@@ -12,7 +12,7 @@ from repertory.learner.algorithm import Due, Metrics, Outcome
 from repertory.learner.attributes import LOOSE
 from repertory.learner.footprint import MAX_RECORDING_BYTES, footprint
 from repertory.learner.parts import Parts
-from repertory.learner.precision import Bfloat16Products
+from repertory.learner.precision import Bfloat16Products, tf32_products
 from repertory.learner.recording.recorded import Recorded
 from repertory.learner.settings import AlgorithmSettings
 from repertory.learner.sources.source import BatchSource, Survey, importance_weights
@@ -85,8 +85,7 @@ class Learner:
         self._is_calibrated = False
         self._largest_reward = 0.0
         self._graphs, self._bf16 = graphs, bf16
-        # The `meta` device, on which tests look for stray CPU tensors, has no generator.
-        self.generator = torch.Generator("cpu" if device.type == "meta" else device)
+        self.generator = torch.Generator(device)
         self.generator.manual_seed(seed)
         self._beta = torch.full((), settings.beta, device=device)
         self._parts = parts = Parts(spec, settings, device, self.generator, seed + 1)
@@ -116,7 +115,8 @@ class Learner:
         policy_period = self.algorithm.policy_period
         numbers = 1, policy_period, policy_period * self.settings.target_period
         singles: list[Launch] = [(self._due(number),) for number in numbers]
-        self.update.rehearse(dict.fromkeys([*singles, self._long_launch]))
+        with tf32_products(self.device):
+            self.update.rehearse(dict.fromkeys([*singles, self._long_launch]))
 
     def drop_source(self) -> None:
         """Frees the source's memory, to make room for the next."""
@@ -144,8 +144,9 @@ class Learner:
                 launch = launch[:1]
             launches.append(launch)
             self.updates += len(launch)
-        for outcome in self.update.call_each(launches):
-            self._metrics |= outcome.metrics
+        with tf32_products(self.device):
+            for outcome in self.update.call_each(launches):
+                self._metrics |= outcome.metrics
         return made
 
     def follow_run(self, share_left: float) -> None:
@@ -179,6 +180,8 @@ class Learner:
 
     def metrics(self) -> dict[str, float]:
         """Of the latest updates, with Q in the environment's units. Waits for the device."""
+        for scaler in self._parts.scalers.values():
+            scaler.name_outlier()
         values = {name: float(tensor) for name, tensor in self._metrics.items()}
         for name, value in values.items():
             if not math.isfinite(value):

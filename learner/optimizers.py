@@ -75,7 +75,7 @@ class TorchOptimizer:
     def __init__(self, flat: Tensor, lr: float, settings: AlgorithmSettings) -> None:
         kind = _TORCH_OPTIMIZERS[settings.optimizer]
         accepted = inspect.signature(kind).parameters
-        wanted = {"fused": not flat.is_meta, "capturable": flat.is_cuda}
+        wanted = {"fused": True, "capturable": flat.is_cuda}
         speed = {name: value for name, value in wanted.items() if name in accepted}
         self._flat, before = flat, flat.clone()
         try:

@@ -1,6 +1,7 @@
-"""Wide matrix products and convolutions in bfloat16, for a GPU's tensor cores."""
+"""Matrix products and convolutions in TF32 or bfloat16, for a GPU's tensor cores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,23 @@ from torch.overrides import TorchFunctionMode
 MIN_WIDTH = 64
 # Where each product takes its weight.
 _WEIGHT_AT: dict[Callable[..., Tensor], int] = {F.linear: 1, torch.baddbmm: 2}
+
+
+@contextmanager
+def tf32_products(device: torch.device) -> Iterator[None]:
+    """On a GPU, float32 products round their operands to 10 bits, as convolutions do by default.
+    The switch is the whole process's, so it goes back for a user's own code."""
+    matmul = torch.backends.cuda.matmul
+    if device.type != "cuda" or (before := matmul.fp32_precision) == "tf32":
+        yield
+        return
+    # The older switch sets both of torch's, which raises where it finds that they disagree.
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
 
 
 class Bfloat16Products(TorchFunctionMode):

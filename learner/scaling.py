@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from repertory.learner.networks.layers import Observation
 from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.sources.source import upload
 from repertory.protos.data import Arrays
 from repertory.protos.spec import Layout, Leaf
 from repertory.protos.support.errors import warn_once
@@ -22,6 +23,8 @@ OUTLIER_RATIO = 100.0
 RARE_SHARE = 0.02
 # A reward is no outlier once it has come more often than this.
 RARE_REWARDS = 2
+# An outlier is in the survey, or known only by its size.
+_SEEN, _UNSEEN = 1, 2
 
 
 class ObservationScaler(nn.Module):
@@ -51,6 +54,7 @@ class ObservationScaler(nn.Module):
         is_real = [leaf.kind == "real" for leaf in layout.vector_leaves for _ in range(leaf.width)]
         self._layout, self._vector = layout, layout.vector
         self._normalize = normalize and any(is_real)
+        self._outlier: Tensor | None = None  # its kind or 0, its column, and its value
         self.images = nn.ModuleDict(
             {
                 name: _ImageScaler(
@@ -90,8 +94,8 @@ class ObservationScaler(nn.Module):
         if not self._normalize:
             return
         values = self._without_outliers(obs[self._vector].double())
-        if peaks and not values.is_meta:
-            self._name_unseen_outliers(values, torch.tensor(peaks[self._vector]).to(values))
+        if peaks:
+            self._note_unseen_outliers(values, upload(peaks[self._vector], values.device).double())
         mean = values.mean(0)
         variance = (values - mean).square_().mean(0)
         self.count += count
@@ -115,38 +119,45 @@ class ObservationScaler(nn.Module):
 
     def _without_outliers(self, values: Tensor) -> Tensor:
         """[N, D], with the median in place of each."""
-        if values.is_meta:
-            return values
         known = self._deviation()
         is_suspect = ((values - self.mean).abs().amax(0) > OUTLIER_RATIO * known) & self.is_real
-        columns = is_suspect.nonzero()[:, 0]
+        # A CPU sorts the suspects alone. On a GPU, the host would have to wait to learn which.
+        is_sorted = is_suspect.nonzero()[:, 0] if values.is_cpu else slice(None)
+        columns = torch.arange(len(known), device=known.device)[is_sorted]
         if not len(columns):
             return values
         suspects = values[:, columns]
         median = suspects.median(0).values
         distances = (suspects - median).abs()
-        # Most values of a sparse element are the median itself, and say nothing of its size.
-        usual = distances.where(distances > 0, torch.nan).nanquantile(0.9, 0, interpolation="lower")
-        is_far = distances > OUTLIER_RATIO * usual.maximum(known[columns])
-        is_outlier = is_far & (is_far.double().mean(0) < RARE_SHARE)
-        for row, column in is_outlier.nonzero()[:1].tolist():
-            self._warn(int(columns[column]), f"{suspects[row, column]:g}")
+        is_far = distances > OUTLIER_RATIO * _usual(distances).maximum(known[columns])
+        is_outlier = is_far & (is_far.double().mean(0) < RARE_SHARE) & is_suspect[columns]
+        self._note_outlier(_SEEN, is_outlier, columns.expand_as(suspects), suspects)
         values[:, columns] = torch.where(is_outlier, median, suspects)
         return values
 
-    def _name_unseen_outliers(self, values: Tensor, peaks: Tensor) -> None:
+    def _note_unseen_outliers(self, values: Tensor, peaks: Tensor) -> None:
         # A sample says too little of the size of an element that is mostly 0.
         is_dense = (values != 0).double().mean(0) > 0.5
         is_far = is_dense & (peaks > OUTLIER_RATIO * values.abs().amax(0))
-        for (column,) in is_far.nonzero()[:1].tolist():
-            self._warn(column, f"of size {peaks[column]:g}")
+        self._note_outlier(_UNSEEN, is_far, torch.arange(len(peaks), device=peaks.device), peaks)
 
-    def _warn(self, column: int, value: str) -> None:
-        warn_once(
-            f"{self._name(column)} has an outlier, {value}, which is left out of the "
-            "observation's statistics",
-            topic="observation outlier",
-        )
+    def _note_outlier(self, kind: int, is_outlier: Tensor, columns: Tensor, values: Tensor) -> None:
+        """Keeps the first on the device, for `name_outlier`."""
+        kinds = is_outlier.flatten().double() * kind
+        notes = torch.stack([kinds, columns.flatten().double(), values.flatten()], 1)
+        note, earlier = notes.index_select(0, kinds.argmax()[None])[0], self._outlier
+        self._outlier = note if earlier is None else torch.where(earlier[0] > 0, earlier, note)
+
+    def name_outlier(self) -> None:
+        """Warns of the first one since the last call, if there was one. Waits for the device."""
+        note, self._outlier = self._outlier, None
+        kind, column, value = (0, 0, 0) if note is None else note.tolist()
+        if kind:
+            warn_once(
+                f"{self._name(int(column))} has an outlier, {'of size ' * (kind == _UNSEEN)}"
+                f"{value:g}, which is left out of the observation's statistics",
+                topic="observation outlier",
+            )
 
     def _name(self, column: int) -> str:
         column %= len(self.mean) // self._layout.frame_stack
@@ -155,6 +166,14 @@ class ObservationScaler(nn.Module):
                 break
             column -= leaf.width
         return leaf.name + "".join(f"[{i}]" for i in np.unravel_index(column, leaf.shape))
+
+
+def _usual(distances: Tensor) -> Tensor:
+    """[N, D] → [D]: the 90th percentile of those above 0, or NaN. Most values of a sparse element
+    are the median itself, and say nothing of its size."""
+    is_counted = distances > 0
+    ranks = (0.9 * (is_counted.sum(0, keepdim=True) - 1).clamp(min=0).double()).long()
+    return distances.where(is_counted, torch.nan).sort(0).values.gather(0, ranks)[0]
 
 
 class _ImageScaler(nn.Module):

@@ -57,7 +57,7 @@ class CategoricalValues:
         self._grid = torch.linspace(0, 1, settings.atoms, device=device)
         self._reward_scale = reward_scale
         # Updates are recorded before there are data, and cannot run on a range of no width.
-        self.calibrate(torch.zeros(1), torch.zeros(1))
+        self.calibrate(*torch.zeros(2, 1, device=device))
 
     def _atoms(self) -> Tensor:
         low, high = self.ends * self._reward_scale
@@ -90,11 +90,11 @@ class CategoricalValues:
 
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:
         """Covers 0, every single reward, and twice the value of the behaviour that gave them."""
-        typical = float(reward.mean() / (1 - discount.mean()).clamp(min=1e-3))
-        seen = 0.0, 2 * typical, float(reward.min()), float(reward.max())
-        low, high = (min(seen), max(seen)) if any(seen) else BLIND_RANGE
-        width = high - low
-        found = torch.tensor([low, high], device=self.ends.device)
+        typical = reward.mean() / (1 - discount.mean()).clamp(min=1e-3)
+        seen = torch.stack([torch.zeros_like(typical), 2 * typical, reward.min(), reward.max()])
+        extremes = zip((seen.min(), seen.max()), BLIND_RANGE, strict=True)
+        found = torch.stack([end.where(seen.any(), blind) for end, blind in extremes])
+        width = found[1] - found[0]
         self.ends.copy_(torch.where(self._is_free, found, self.ends))
         # The one end that the user gave may lie beyond the other that was found.
         self.ends += self._outwards * (width - (self.ends[1] - self.ends[0])).clamp(min=0)

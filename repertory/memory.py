@@ -76,13 +76,14 @@ def other_needs(plan: Workload, sizes: Footprint) -> list[Need]:
     ]
 
 
-def learner_needs(plan: Workload, sizes: Footprint) -> list[Need]:
+def learner_needs(plan: Workload, sizes: Footprint, on_gpu: bool = False) -> list[Need]:
     """On the learner's device."""
     networks, batch = sizes.state_bytes + sizes.gradient_bytes, plan.algo.batch_size
-    is_recorded = plan.learner.graphs and sizes.recording_bytes <= MAX_RECORDING_BYTES
+    tape_bytes = sizes.recording_bytes * (sizes.recording_bytes <= MAX_RECORDING_BYTES)
+    recorded_bytes = sizes.graph_bytes + tape_bytes * plan.learner.fuse if on_gpu else tape_bytes
     return [
         Need(
-            sizes.recording_bytes * is_recorded,
+            recorded_bytes * plan.learner.graphs,
             "recorded updates",
             "algo.batch_size or algo.hidden",
         ),

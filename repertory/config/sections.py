@@ -147,6 +147,9 @@ class LearnerSection(Reservation):
     shards: `true`, `false`, or `auto` for wherever the copy fits."""
     bf16: bool = False
     """Run wide layers and convolutions in bfloat16. It pays for large networks on a GPU."""
+    fuse: bool = False
+    """On a GPU, fuse an update's small operations into compiled kernels. Try `repertory gpu`
+    first."""
     publish_every_s: Annotated[Positive, Field(le=5)] = 0.15
     """Seconds between broadcasts of the policy's weights to the actors."""
     cpus: NonNegative = 1

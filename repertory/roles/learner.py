@@ -176,7 +176,7 @@ def _reserve_memory(plan: LearnerPlan, device: torch.device, rows_to_come: int) 
     """Refuses what does not fit. Returns the device's bytes that the buffer must leave free."""
     spec, on_gpu = plan.spec, device.type == "cuda"
     sizes = footprint(spec, plan.algo, count_user_weights(spec, plan.algo))
-    needs = memory.learner_needs(plan, sizes)
+    needs = memory.learner_needs(plan, sizes, on_gpu)
     on_host = [] if on_gpu else needs
     if plan.run.inline:
         on_host = on_host + memory.other_needs(plan, sizes)

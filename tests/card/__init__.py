@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 
+from repertory.learner.recording import cuda, reach
 from tests.card.memory import CUDA, Card, PythonCalls
 from tests.card.runtime import Runtime
 
@@ -34,6 +35,14 @@ def emulated_card(total_bytes=16 * 2**30):
             stack.enter_context(patch(torch.Tensor, name, property(getter)))
         for owner, name, value in runtime.replacements():
             stack.enter_context(patch(owner, name, value))
+        # Streams and graphs are one card's.
+        stack.enter_context(patch(cuda, "_shared", cuda._Shared()))
+        stack.enter_context(patch(reach, "module_author", partial(_author, reach.module_author)))
         stack.enter_context(card)
         stack.enter_context(PythonCalls(card))
         yield card
+
+
+def _author(module_author, module):
+    """The watch on users' code must not take the card for a part of it."""
+    return "us" if module.startswith(__name__) else module_author(module)

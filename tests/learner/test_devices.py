@@ -2,57 +2,48 @@
 
 import gc
 import weakref
-from contextlib import contextmanager
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from benchmarks import graphs
 from repertory.learner import values
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.recording.cuda import REHEARSALS, capture
-from repertory.learner.recording.playback import Replay
+from tests.card import emulated_card
+from tests.card.runtime import Graph
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, trained
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 
 
-class OnMetaOnly(TorchDispatchMode):
-    """A CPU tensor in a graph is read once, at capture, even where CUDA accepts it."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
-        assert all(tensor.is_meta for tensor in tensors), f"{op} has a CPU tensor"
-        return result
-
-
-def update_on_meta(name, **options):
-    """`meta` tensors have no values, so reading one fails too."""
-    learner, _ = make_learner(name, device="meta", graphs=False, target_period=2, **options)
-    learner._is_calibrated = True  # That alone reads values, once.
-    learner.source.ready(0)
-    with OnMetaOnly():
+def first_updates(name, **options):
+    """The card, with what has happened on it from the first survey on."""
+    with emulated_card() as card:
+        learner, _ = make_learner(name, device="cuda", graphs=False, target_period=2, **options)
+        card.waits.clear()
         assert learner.step(4) == 4
+    return card
 
 
 @pytest.mark.parametrize(
     ("name", "resident"), [*((name, 0.5) for name in ALGORITHMS), ("sac", None), ("rainbow", 0.0)]
 )
-def test_an_update_and_its_draw_stay_on_the_device(name, resident):
-    update_on_meta(name, leaves=(VECTOR, IMAGE), resident=resident, batches=4, bf16=bool(resident))
+def test_surveys_draws_and_updates_stay_on_the_device_and_never_wait(name, resident):
+    options = {"leaves": (VECTOR, IMAGE), "resident": resident, "bf16": bool(resident)}
+    card = first_updates(name, batches=4, **options)
+    assert (card.waits, card.strays) == ([], [])
 
 
-@pytest.mark.parametrize("stray", [lambda: torch.ones(()), lambda: torch.arange(3)])
-def test_a_missing_device_is_caught_on_meta(monkeypatch, stray):
-    loss = values.td_loss
-    monkeypatch.setattr(values, "td_loss", lambda *args: loss(*args) * stray().sum())
-    with pytest.raises(AssertionError, match="has a CPU tensor"):
-        update_on_meta("td3", resident=0.0)
+def test_a_stray_cpu_tensor_and_a_wait_in_an_update_are_caught(monkeypatch):
+    def with_factor(factor, loss=values.td_loss):
+        monkeypatch.setattr(values, "td_loss", lambda *args: loss(*args) * factor(args[0]))
+        return first_updates("td3", resident=0.0)
+
+    assert "aten.mul.Tensor" in with_factor(lambda q: torch.ones(())).strays
+    assert len(with_factor(lambda q: q.max().item()).waits) == 4
+    with pytest.raises(RuntimeError, match="same device"):
+        with_factor(lambda q: torch.ones(q.shape))
 
 
 def test_bf16_takes_the_wide_products_both_ways_and_leaves_values_in_float32():
@@ -89,93 +80,74 @@ def test_a_learner_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
-class FakeGenerator:
-    def __init__(self, state=None):
-        self.state = state or SimpleNamespace(capturing=False)
-
-    def clone_state(self):
-        return FakeGenerator()
-
-    def graphsafe_set_state(self, other):
-        self.state = other.state
-
-
-class FakeCuda:
-    """Keeps the books as torch 2.11 does: a `capture_end` that fails closes none of them."""
-
-    def __init__(self):
-        self.default_generators = [FakeGenerator()]
-        self.current = self.home = mock.Mock()
-        self.sync_mode, self.is_capturing, self.is_broken, self.open_pools = 0, False, False, set()
-        self._generators = [*self.default_generators]
-        self.Stream, self.synchronize, self.replay = mock.Mock, mock.Mock(), mock.Mock()
-        self.CUDAGraph = lambda: self
-        self.current_stream = lambda: self.current
-        self.current_device = lambda: 0
-        self.graph_pool_handle = lambda: (0, 1)
-        self.get_sync_debug_mode = lambda: self.sync_mode
-        self.register_generator_state = self._generators.append
-
-    def set_sync_debug_mode(self, mode):
-        self.sync_mode = mode
-
-    @contextmanager
-    def stream(self, stream):
-        self.current = stream
-        try:
-            yield
-        finally:
-            self.current = self.home
-
-    def capture_begin(self, pool, capture_error_mode):
-        assert self.current is not self.home
-        self.is_capturing, self.open_pools = True, {pool}
-        for generator in self._generators:
-            generator.state.capturing = True
-
-    def capture_end(self):
-        self.is_capturing = False
-        if self.is_broken:
-            raise RuntimeError("operation failed due to a previous error during capture")
-        self.open_pools = set()
-        for generator in self._generators:
-            generator.state.capturing = False
-
-
 @pytest.mark.parametrize("fault", [None, "raises", "breaks silently"])
-def test_a_capture_leaves_cuda_as_it_found_it(monkeypatch, fault):
-    cuda, generator, calls = FakeCuda(), FakeGenerator(), []
-    monkeypatch.setattr(torch, "cuda", cuda)
-    end_pool = lambda device, pool: cuda.open_pools.remove(pool)  # noqa: E731
-    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end_pool, raising=False)
-
+def test_a_capture_leaves_cuda_as_it_found_it(fault):
     def function():
-        calls.append((cuda.is_capturing, cuda.sync_mode, gc.isenabled()))
-        cuda.is_broken = cuda.is_capturing and bool(fault)
-        if cuda.is_broken and fault == "raises":
-            raise RuntimeError("the first cause")
-        return len(calls)
+        calls.append((bool(card.capture), card.sync_mode, gc.isenabled()))
+        if card.capture and fault:
+            card.capture.is_broken = True
+            if fault == "raises":
+                raise RuntimeError("the first cause")
+        return torch.ones(2, device="cuda")
 
-    if fault:
-        with pytest.raises(RuntimeError, match="first cause" if fault == "raises" else "previous"):
-            capture(function, generator)
-    else:
-        assert capture(function, generator) == (cuda.replay, REHEARSALS + 1)
-    assert calls == [(False, "error", True)] * REHEARSALS + [(True, 0, False)]
-    assert cuda.current is cuda.home and gc.isenabled()
-    assert not (cuda.is_capturing or cuda.open_pools)
-    assert not any(each.state.capturing for each in (generator, *cuda.default_generators))
+    with emulated_card() as card:
+        generator, calls = torch.Generator("cuda"), []
+        if fault:
+            with pytest.raises(RuntimeError, match="first" if fault == "raises" else "previous"):
+                capture(function, generator)
+        else:
+            launch, result = capture(function, generator)
+            launch()
+            assert result.tolist() == [1, 1]
+        assert torch.cuda.current_stream() is torch.cuda.default_stream() and gc.isenabled()
+    assert calls == [(False, 2, True)] * REHEARSALS + [(True, 0, False)]
+    assert not (card.capture or card.runtime.open_pools or card.sync_mode)
+    assert not (generator.is_captured or card.default_generator.is_captured)
 
 
-def test_the_command_for_a_gpu_fails_when_a_recording_is_wrong(monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("REPERTORY_KERNELS", "torch")  # As on a GPU, nothing is compiled.
-    monkeypatch.chdir(tmp_path)
-    arguments = ["--check", "--only", "td3", "HalfCheetah"]
-    graphs.main(arguments)
-    assert "| True |" in capsys.readouterr().out
-    monkeypatch.setattr(
-        "repertory.learner.recording.recorded.compile_tape",
-        lambda tape, result, target: Replay([], result),
-    )
-    with pytest.raises(SystemExit, match="td3 on HalfCheetah"):
-        graphs.main(arguments)
+@pytest.mark.cuda
+def test_graphs_share_a_pool_and_keep_their_results():
+    x, generator = torch.ones(3, device="cuda"), torch.Generator("cuda")
+    for _ in range(2):  # The first pool has ended with its graphs.
+        first, doubled = capture(lambda: (x + 1).clone(), generator)
+        second, tripled = capture(lambda: x * 3, generator)
+        second()
+        first()
+        assert (doubled.tolist(), tripled.tolist()) == ([2] * 3, [3] * 3)
+        assert first.__self__.pool() == second.__self__.pool()
+        del first, second
+        gc.collect()
+
+
+def test_a_learners_graphs_have_one_stream_and_one_pool():
+    with emulated_card() as card:
+        learner = trained("td3", 2, device="cuda", launch_updates=2)
+    (graphs,) = card.runtime.pools.values()
+    assert len(graphs) == len(learner.update._recordings) > 1
+    assert len({graph().stream for graph in graphs}) == 1
+
+
+@pytest.mark.parametrize("version", ["2.13.0+cu130", "2.14.0a0+4fdf77b", "3.0.0"])
+def test_graphs_draw_afresh_with_and_without_register_generator_state(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    with emulated_card() as card:
+        if not version.startswith("2.13"):
+            monkeypatch.delattr(Graph, "register_generator_state")
+            card.runtime.registers_lazily = True
+        generator = torch.Generator("cuda")
+        launch, noise = capture(
+            lambda: torch.rand(1, device="cuda", generator=generator), generator
+        )
+        assert len({launch() or noise.item() for _ in range(3)}) == 3
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("graphs", [False, True])
+def test_tf32_is_on_in_a_gpus_updates_alone(graphs, monkeypatch):
+    matmul, loss, seen = torch.backends.cuda.matmul, values.td_loss, set()
+    before = matmul.fp32_precision
+    monkeypatch.setattr(values, "td_loss", lambda *args: seen.add(matmul.allow_tf32) or loss(*args))
+    trained("ddpg", 1, device="cuda", graphs=graphs, launch_updates=1)
+    assert seen == {True} and (matmul.fp32_precision, matmul.allow_tf32) == (before, False)
+    trained("ddpg", 1, graphs=False)
+    assert seen == {True, False}

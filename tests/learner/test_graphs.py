@@ -11,6 +11,15 @@ from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, t
 
 CASES = [(name, leaves) for name in ALGORITHMS for leaves in [(VECTOR,), (VECTOR, IMAGE)]]
 OPTIONS = {"batches": 4, "target_period": 3, "max_grad_norm": 1, "layer_norm": True}
+# The emulated card is slow. It takes short launches, and each algorithm in one of the six ways.
+HAS_GPU = torch.cuda.is_available()
+ON_GPU = {"device": "cuda", "launch_updates": None if HAS_GPU else 2}
+WAYS = [(leaves, alpha) for alpha in (None, 0.0, 0.5) for leaves in [(VECTOR,), (VECTOR, IMAGE)]]
+GPU_CASES = [
+    (name, *way)
+    for number, name in enumerate(ALGORITHMS)
+    for way in (WAYS if HAS_GPU else [WAYS[number % len(WAYS)]])
+]
 
 
 @pytest.mark.parametrize(("name", "leaves"), CASES)
@@ -93,10 +102,9 @@ def test_an_update_that_cannot_be_replayed_warns_and_runs_eagerly(module, reside
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("name", "leaves"), CASES)
-@pytest.mark.parametrize("resident", [None, 0.0, 0.5])
+@pytest.mark.parametrize(("name", "leaves", "resident"), GPU_CASES)
 def test_a_cuda_graph_gives_the_same_results_as_eager_updates(name, leaves, resident):
-    options = {"leaves": leaves, "device": "cuda", "resident": resident, "batches": 12}
+    options = {"leaves": leaves, "resident": resident, "batches": 12} | ON_GPU
     graphed = made(name, [12], **options)
     eager = made(name, [12], graphs=False, **options).state()
     assert graphed.update.enabled
@@ -105,9 +113,9 @@ def test_a_cuda_graph_gives_the_same_results_as_eager_updates(name, leaves, resi
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ALGORITHMS if HAS_GPU else ["td3", "rainbow"])
 def test_cuda_steps_do_not_synchronise(name):
-    learner, replay = make_learner(name, device="cuda", **OPTIONS)
+    learner, replay = make_learner(name, **OPTIONS | ON_GPU)
     for _ in range(12):
         learner.step()
     torch.cuda.set_sync_debug_mode("error")
@@ -123,7 +131,7 @@ def test_cuda_steps_do_not_synchronise(name):
 @pytest.mark.cuda
 @pytest.mark.parametrize("resident", [0.0, 0.5])
 def test_taking_in_rows_and_drawing_them_do_not_synchronise(resident):
-    learner = made("rainbow", [1, 40], leaves=(VECTOR, IMAGE), device="cuda", resident=resident)
+    learner = made("rainbow", [1, 40], leaves=(VECTOR, IMAGE), resident=resident, **ON_GPU)
     tail = made_up_tail(spec_for("rainbow", (VECTOR, IMAGE)), 100)._replace(oldest=100, first=300)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -136,20 +144,31 @@ def test_taking_in_rows_and_drawing_them_do_not_synchronise(resident):
 @pytest.mark.cuda
 @pytest.mark.parametrize("module", ["Branching", "BreaksCaptures"])
 def test_a_module_that_synchronises_falls_back_on_cuda(module, caplog):
-    assert trained("td3", device="cuda", policy=f"tests.networks:{module}").metrics()
+    assert trained("td3", policy=f"tests.networks:{module}", **ON_GPU).metrics()
     assert "Updates run eagerly" in caplog.text
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
-    assert trained("td3", device="cuda").update.enabled
+    assert trained("td3", **ON_GPU).update.enabled
+
+
+@pytest.mark.cuda
+def test_dropout_and_batch_norm_replay_on_cuda():
+    states = []
+    for graphs in True, False:
+        torch.manual_seed(0)
+        learner = trained("td3", 8, policy="tests.networks:Fancy", graphs=graphs, **ON_GPU)
+        assert learner.update.enabled == graphs
+        states.append(learner.weights())
+    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.cuda
 def test_bf16_products_can_be_captured():
     sizes = {"hidden": (64, 64), "leaves": (VECTOR, IMAGE), "resident": 0.0}
-    assert made("sac", [12], device="cuda", bf16=True, **sizes).update.enabled
+    assert made("sac", [12], bf16=True, **sizes | ON_GPU).update.enabled
 
 
 @pytest.mark.cuda
 def test_state_moves_between_devices():
-    on_gpu, (on_cpu, _) = trained("sac", device="cuda"), make_learner("sac")
+    on_gpu, (on_cpu, _) = trained("sac", **ON_GPU), make_learner("sac")
     on_cpu.restore(on_gpu.state())
     assert same(on_cpu.weights(), on_gpu.weights())

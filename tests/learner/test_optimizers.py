@@ -27,11 +27,12 @@ def test_adam_equals_torchs_class_to_the_bit_with_the_same_state(kind, kwargs):
     )
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(("size", "chunks"), [(1, 1), (40_000, 20), (144_386, 36), (10**7, 36)])
 def test_off_the_cpu_adam_spreads_a_network_over_the_blocks_of_one_launch(
     size, chunks, monkeypatch
 ):
-    flat, calls = torch.zeros(size, device="meta"), []
+    flat, calls = torch.zeros(size, device="cuda"), []
     flat.grad = torch.zeros_like(flat)
     monkeypatch.setattr(torch, "_fused_adam_", lambda *lists, **_: calls.append(lists))
     make_optimizer(flat, 0.1, settings_for("td3")).step()

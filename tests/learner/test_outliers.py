@@ -25,11 +25,13 @@ def test_one_huge_observation_changes_no_statistic(when, column, caplog):
     clean, glitched = ObservationScaler(SENSORS, True), ObservationScaler(SENSORS, True)
     for seed in range(4):
         clean.observe({"vector": survey(seed)}, 1000)
+    clean.name_outlier()
     assert not caplog.text and clean.gain[2] == pytest.approx(2e-5, rel=0.01)
     for seed in range(4):
         values = survey(seed)
         values[500, column] = -1e6 if seed == when else values[500, column]
         glitched.observe({"vector": values}, 1000)
+    glitched.name_outlier()
     torch.testing.assert_close(glitched.gain, clean.gain, rtol=0.01, atol=0)
     assert f"obs['arm'][{column}] has an outlier, -1e+06" in caplog.text
 
@@ -39,11 +41,26 @@ def test_an_outlier_that_the_sample_misses_is_named_too(role, caplog):
     scaler, peaks = ObservationScaler(SENSORS, True), ObservationPeaks()
     peaks.add({f"{role}.vector": np.float32([[5, 1e3, 1e5]])})
     scaler.observe({"vector": survey(0)}, 1000, peaks.take())
+    scaler.name_outlier()
     assert not caplog.text
     for row in [-1e6, 0, 0], [1, 1, 1]:
         peaks.add({f"{role}.vector": np.float32([row])})
     scaler.observe({"vector": survey(1)}, 1000, peaks.take())
+    scaler.name_outlier()
     assert "obs['arm'][0] has an outlier, of size 1e+06" in caplog.text and not peaks.take()
+
+
+@pytest.mark.cuda
+def test_a_gpu_leaves_out_the_same_outliers_and_names_the_first(caplog):
+    on_cpu, on_gpu = (ObservationScaler(SENSORS, True).to(each) for each in ("cpu", "cuda"))
+    for seed in range(4):
+        values = survey(seed)
+        values[500, seed % 2] += 1e6 * seed
+        on_cpu.observe({"vector": values}, 1000)
+        on_gpu.observe({"vector": values.cuda()}, 1000)
+    on_gpu.name_outlier()
+    torch.testing.assert_close(on_gpu.gain.cpu(), on_cpu.gain)
+    assert "obs['arm'][1] has an outlier, 1e+06" in caplog.text
 
 
 def observe(scaler, largest, rewards):

@@ -12,9 +12,8 @@ import torch
 
 from repertory.learner.acting import ActingPolicy
 from repertory.learner.algorithms import ALGORITHMS
-from repertory.learner.recording import recorded
-from repertory.learner.recording.playback import record
 from repertory.learner.recording.tape import UsersTape
+from tests.card import emulated_card
 from tests.learner import awkward
 from tests.learner.support import make_learner, same, spec_for
 
@@ -91,18 +90,13 @@ def test_a_hook_that_the_algorithm_does_not_lead_to_is_not_trusted(caplog):
 
 @pytest.mark.parametrize("name", ["KeepsItsLastRewards", "DrawsFromTorch", "CountsInAClosure"])
 def test_the_path_for_a_gpu_undoes_the_calls_that_a_capture_makes(name, monkeypatch):
-    def capture(function, generator):
-        function()
-        replay = record(function, None)
-        return replay, replay.result
-
-    monkeypatch.setattr(recorded, "capture", capture)
     monkeypatch.setattr(awkward, "LATE", 20)
-    learner = learner_for(name, launch_updates=4)
-    learner.update._on_gpu, learner.update._max_tape_bytes = True, 0
-    state = train(learner, 40).state()
-    assert learner.update.enabled == (awkward.CASES[name] is awkward.FAST)
-    assert same(state, train(learner_for(name, graphs=False), 40).state())
+    with emulated_card():
+        learner = learner_for(name, device="cuda", launch_updates=2)
+        state = train(learner, 40).state()
+        # A graph would freeze the number that `DrawsFromTorch` draws on the CPU.
+        assert learner.update.enabled == (name == "KeepsItsLastRewards")
+        assert same(state, train(learner_for(name, device="cuda", graphs=False), 40).state())
 
 
 def test_a_cpu_tensor_is_an_obstacle_on_a_gpu():
