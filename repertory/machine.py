@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -10,10 +12,14 @@ from typing import NamedTuple
 
 import psutil
 
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, warn_once
 
 # A sweep gives each of its runs the same number of bytes by this, so that their defaults agree.
 MEMORY_SHARE_VARIABLE = "REPERTORY_MEMORY_SHARE"
+# By these it gives each run a card, and the bytes that it may take there.
+VISIBLE_CARDS_VARIABLE, CARD_SHARE_VARIABLE = "CUDA_VISIBLE_DEVICES", "REPERTORY_GPU_SHARE"
+_CARD_FILES = ("/dev/nvidiactl", "/dev/dxg")
+_PROBE, _PROBE_WAIT_S = (sys.executable, "-P", "-m", "repertory.roles.devices"), 120
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Beyond this, an update's products are too small to gain.
 MAX_AUTO_THREADS = 8
@@ -25,17 +31,32 @@ class Machine(NamedTuple):
     free_bytes: int | None = None
 
 
-def this_machine() -> Machine:
-    return Machine(_has_gpu(), int(os.environ.get(MEMORY_SHARE_VARIABLE) or available_bytes()))
+def this_machine(has_gpu: bool | None = None) -> Machine:
+    """`has_gpu` is the learner's answer, where it has been asked."""
+    free_bytes = int(os.environ.get(MEMORY_SHARE_VARIABLE) or available_bytes())
+    return Machine(bool(usable_cards(most=1)) if has_gpu is None else has_gpu, free_bytes)
 
 
-def _has_gpu() -> bool:
-    # Importing torch would cost the driver seconds on every machine that has no NVIDIA driver.
-    if not any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/dxg")):
-        return False
-    import torch
+def has_card() -> bool:
+    """Whether an NVIDIA card shows here, usable or not. Torch would take seconds to say."""
+    is_hidden = os.environ.get(VISIBLE_CARDS_VARIABLE) in ("", "-1")
+    return not is_hidden and any(Path(name).exists() for name in _CARD_FILES)
 
-    return torch.cuda.device_count() > 0
+
+def usable_cards(most: int = 64) -> dict[str, int]:
+    """The free bytes of each, by its name in `CUDA_VISIBLE_DEVICES`. The learner's probe runs in a
+    process of its own, since CUDA keeps memory on every card that a process has touched."""
+    if not has_card():
+        return {}
+    try:
+        output = subprocess.check_output([*_PROBE, str(most)], text=True, timeout=_PROBE_WAIT_S)
+        sizes = [int(word) for word in output.strip().rpartition("\n")[2].split()]
+    except (subprocess.SubprocessError, OSError, ValueError) as error:
+        warn_once(f"This machine's GPU is left out of the plan, since its probe failed: {error}")
+        return {}
+    visible = os.environ.get(VISIBLE_CARDS_VARIABLE)
+    names = visible.split(",") if visible else map(str, range(len(sizes)))
+    return {name.strip(): size for name, size in zip(names, sizes, strict=False) if size}
 
 
 def available_bytes() -> int:

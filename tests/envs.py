@@ -327,3 +327,12 @@ class Spotlight(gym.Env):
         picture = np.zeros((40, 60, 3), np.uint8)
         picture[:, 30:, 0] = 255
         return picture[:, :: self.side]
+
+
+class NotesItsCard(Counter):
+    """Leaves a file in `folder`, named by the card and the share of it that its process has."""
+
+    def __init__(self, folder):
+        super().__init__()
+        card = map(os.environ.get, ["CUDA_VISIBLE_DEVICES", "REPERTORY_GPU_SHARE"])
+        Path(folder, "{}-{}.card".format(*card)).touch()

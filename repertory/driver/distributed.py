@@ -20,7 +20,7 @@ from repertory.driver.stalls import StallWatch, Wait, stall_limit
 from repertory.driver.state import Phase
 from repertory.driver.supervisor import POLL_S, Slot, State
 from repertory.driver.wind_up import WindUp
-from repertory.machine import Machine, this_machine
+from repertory.machine import Machine, has_card, this_machine
 from repertory.monitor.status import FleetStatus
 from repertory.protos.spec import Task
 from repertory.protos.support.errors import RunFailedError
@@ -39,7 +39,7 @@ def run_distributed(run: Run, backend: Backend) -> None:
 
 class _Start:
     """The stage of a run until there is a plan. Environments are built on workers only, so an actor
-    is asked for the spaces, or an outside one declares them."""
+    is asked for the spaces, or an outside one declares them. The learner is asked about its GPU."""
 
     def __init__(self, run: Run, fleet: Fleet, stalls: StallWatch, is_local: bool) -> None:
         self._run = run
@@ -47,17 +47,26 @@ class _Start:
         self._stalls = stalls
         self._is_local = is_local
         self._prober: Slot[ActorRole] | None = None
+        self._task: Task | None = None
+        # None until the learner has said. Where there is no card, the plan need not wait for it.
+        may_have_gpu = fleet.placement.learner_on_gpu and (not is_local or has_card())
+        self._has_gpu: bool | None = None if may_have_gpu else False
+        self._has_asked_learner = False
         fleet.supervisor.watch("actor", self._forget)
+        fleet.supervisor.watch("learner", self._forget_learner)
 
     def play(self) -> bool:
         """Returns whether the run goes on."""
         run, fleet, supervisor = self._run, self._fleet, self._fleet.supervisor
         while not run.has_plan and run.tick():
             fleet.fill()
+            if self._has_gpu is None:
+                self._ask_learner()
             if run.setup.is_remote and (task := run.stored_task):
                 self._settle(task)
             elif run.setup.is_remote:
-                run.roster.settle(self._settle)
+                if self._has_gpu is not None:
+                    run.roster.settle(self._settle)
             elif not self._prober and (empty := supervisor.having("actor", State.EMPTY)):
                 self._probe(next(iter(empty)))
             if run.is_status_due:
@@ -69,11 +78,26 @@ class _Start:
         self._prober, env, supervisor = slot, self._run.setup.env, self._fleet.supervisor
         supervisor.call(slot, lambda actor: actor.probe(env), supervisor.startup, self._settle)
 
+    def _ask_learner(self) -> None:
+        slot, supervisor = self._fleet.learner, self._fleet.supervisor
+        if slot.state is State.EMPTY and not self._has_asked_learner:
+            self._has_asked_learner, required = True, self._run.setup.learner.device == "cuda"
+            supervisor.call(slot, lambda r: r.finds_gpu(required), supervisor.startup, self._hear)
+
+    def _hear(self, has_gpu: bool) -> None:
+        self._has_gpu = has_gpu
+        if self._task:
+            self._settle(self._task)
+
     def _settle(self, task: Task) -> None:
-        machine = (
-            this_machine() if self._is_local else Machine(self._fleet.placement.learner_on_gpu)
-        )
-        self._run.settle_plan(task, machine, shares_machine=self._is_local)
+        """Once both answers are in."""
+        self._task, has_gpu = task, self._has_gpu
+        if has_gpu is not None and not self._run.has_plan:
+            machine = this_machine(has_gpu) if self._is_local else Machine(has_gpu)
+            self._run.settle_plan(task, machine, shares_machine=self._is_local)
+
+    def _forget_learner(self, slot: object) -> None:
+        self._has_asked_learner = False
 
     def _forget(self, slot: "Slot[ActorRole]") -> None:
         if slot is self._prober:
@@ -81,6 +105,8 @@ class _Start:
 
     def _waits(self) -> Iterator[Wait]:
         yield from self._fleet.placement.waits("learner", "shard", "actor")
+        if self._has_gpu is None:
+            yield from self._fleet.arrivals("learner")
         if self._run.setup.is_remote:
             yield absence(self._run, "an outside actor to join", 0, self._fleet.supervisor.now)
         elif self._prober:

@@ -79,6 +79,11 @@ class LearnerRole:
         elif initial_networks is not None:
             self._learner.adopt_networks(initial_networks)
 
+    @staticmethod
+    def finds_gpu(required: bool) -> bool:
+        """What a learner in this process will find. The plan is fitted to it."""
+        return has_usable_gpu(required)
+
     @torch_defaults()
     def run(self, order: LearningOrder) -> LearningReport:
         self._connections.follow(order.shards)

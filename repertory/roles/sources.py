@@ -1,5 +1,6 @@
 """Chooses where batches come from: a copy of the replay buffer if one fits, or else the shards."""
 
+import os
 import socket
 from collections.abc import Mapping
 
@@ -13,7 +14,7 @@ from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
 from repertory.learner.sources.resident import ResidentReplay
 from repertory.learner.sources.source import BatchSource
 from repertory.learner.sources.streamed import StreamedReplay, batches_per_sample
-from repertory.machine import available_bytes
+from repertory.machine import CARD_SHARE_VARIABLE, available_bytes
 from repertory.memory import in_units
 from repertory.protos.data import Rows
 from repertory.protos.replay_pb2 import ShardStats
@@ -167,7 +168,7 @@ def free_bytes(device: torch.device, gpu_share: float) -> int:
     free, total = torch.cuda.mem_get_info()
     # What torch has cached, from an earlier run in this process, is free to it too.
     free += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return min(free, int(total * gpu_share))
+    return min(free, int(total * gpu_share), int(os.environ.get(CARD_SHARE_VARIABLE) or total))
 
 
 def _is_here(address: str) -> bool:

@@ -21,9 +21,10 @@ from repertory.config.plan import Setup
 from repertory.config.resolver import resolve_setup
 from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
-from repertory.machine import MEMORY_SHARE_VARIABLE, available_bytes, usable_cores
+from repertory.machine import MEMORY_SHARE_VARIABLE, available_bytes, usable_cards, usable_cores
 from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory
+from repertory.studies.cards import deal_cards
 from repertory.studies.groups import SWEEP_FILES
 from repertory.studies.trials import Trial, claim_folder, memory_share
 
@@ -52,14 +53,16 @@ def run_sweep(folder: Path, trials: Sequence[Trial], jobs: int | None) -> list[T
             logger.info("All %d runs have finished already", len(trials))
             return []
         stack.enter_context(signals.watching())
-        variables, fitting = _prepare(waiting, signals, stack)
+        variables, fitting, is_here = _prepare(waiting, signals, stack)
         jobs = min(jobs or fitting, len(waiting))
         done = len(trials) - len(waiting)
         logger.info("%d runs, of which %d have finished. %d at once", len(trials), done, jobs)
         if jobs > 1 and any(trial.config.metrics.port for trial in waiting):
             raise InputError("runs side by side cannot share metrics.port. Leave it unset")
         variables[MEMORY_SHARE_VARIABLE] = str(memory_share(folder, available_bytes() // jobs))
-        failed = _Pool(variables, jobs, signals).play(waiting)
+        wants_cards = is_here and any(trial.config.learner.device != "cpu" for trial in waiting)
+        places = deal_cards(usable_cards() if wants_cards else {}, jobs)
+        failed = _Pool([variables | place for place in places], signals).play(waiting)
     if signals.received:
         raise SystemExit(128 + signals.received[0])
     return failed
@@ -67,19 +70,21 @@ def run_sweep(folder: Path, trials: Sequence[Trial], jobs: int | None) -> list[T
 
 def _prepare(
     trials: Sequence[Trial], signals: SignalWatch, stack: ExitStack
-) -> tuple[dict[str, str], int]:
-    """Starts what the runs share. Returns their environment variables, and how many fit."""
+) -> tuple[dict[str, str], int, bool]:
+    """Starts what the runs share. Returns their environment variables, how many fit, and whether
+    they learn on this machine."""
     variables = stack.enter_context(closing(Reaper())).environment
     setups = [resolve_setup(load_request(trial.config, run={"resume": False})) for trial in trials]
     on_ray = next((setup for setup in setups if not setup.run.inline), None)
     if on_ray is None:
-        return variables, min(map(_fitting_here, setups))
+        return variables, min(map(_fitting_here, setups)), True
     from repertory.backends.ray.cluster import connect
 
     backend = stack.enter_context(connect(on_ray, on_started=signals.install))
     if not backend.is_local:
-        return variables, min(_fitting_on(backend.cluster(), setup) for setup in setups)
-    return variables | {SHARED_RAY_VARIABLE: backend.address}, min(map(_fitting_here, setups))
+        return variables, min(_fitting_on(backend.cluster(), setup) for setup in setups), False
+    shared = {SHARED_RAY_VARIABLE: backend.address}
+    return variables | shared, min(map(_fitting_here, setups)), True
 
 
 def _fitting_here(setup: Setup) -> int:
@@ -105,24 +110,25 @@ def _fitting_on(cluster: Cluster, setup: Setup) -> int:
 
 
 class _Pool:
-    """Keeps `jobs` runs going. Each has its own session, so signals reach it only from here."""
+    """Keeps a run going in each of `places`, which are environment variables. Each run has its own
+    session, so signals reach it only from here."""
 
-    def __init__(self, variables: dict[str, str], jobs: int, signals: SignalWatch) -> None:
-        self._environment = os.environ | variables
-        self._jobs = jobs
+    def __init__(self, places: list[dict[str, str]], signals: SignalWatch) -> None:
+        self._free_places = deque(places)
+        self._jobs = len(places)
         self._signals = signals
-        self._live: dict[subprocess.Popen[bytes], Trial] = {}
+        self._live: dict[subprocess.Popen[bytes], tuple[Trial, dict[str, str]]] = {}
         self._failed: list[Trial] = []
 
     def play(self, trials: Sequence[Trial]) -> list[Trial]:
         waiting = deque(trials)
         while (waiting or self._live) and not self._signals.received:
-            while waiting and len(self._live) < self._jobs:
+            while waiting and self._free_places:
                 self._start(waiting.popleft())
             self._poll()
         if self._live:
             logger.info("Stopping. The same command goes on from here")
-        for process, trial in self._live.items():
+        for process, (trial, _) in self._live.items():
             trial.interruption_mark.touch()
             process.send_signal(signal.SIGTERM)
         deadline = time.monotonic() + STOP_WAIT_S
@@ -144,14 +150,14 @@ class _Pool:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env=self._environment,
+                    env=os.environ | self._free_places[0],
                     start_new_session=True,
                 )
         except OSError as error:
             self._failed.append(trial)
             logger.warning("%s could not start: %s", trial.name, error)
         else:
-            self._live[process] = trial
+            self._live[process] = trial, self._free_places.popleft()
             logger.info(
                 "%s %s", "Resumed" if trial.directory.holds_a_run() else "Began", trial.name
             )
@@ -159,7 +165,8 @@ class _Pool:
     def _poll(self) -> None:
         time.sleep(_POLL_S)
         for process in [each for each in self._live if each.poll() is not None]:
-            trial = self._live.pop(process)
+            trial, place = self._live.pop(process)
+            self._free_places.append(place)
             if not process.returncode:
                 trial.interruption_mark.unlink(missing_ok=True)
             if process.returncode and not self._signals.received:

@@ -183,7 +183,7 @@ class Runtime:
             "set_sync_debug_mode": self._set_sync_mode,
             "memory_allocated": self._used_bytes,
             "memory_reserved": self._used_bytes,
-            "mem_get_info": lambda: (self._total_bytes - self._used_bytes(), self._total_bytes),
+            "mem_get_info": self._free_and_total_bytes,
         }
         yield from ((torch.cuda, name, function) for name, function in functions.items())
         yield torch, "Generator", AnyGenerator("Generator", (), {})
@@ -196,6 +196,9 @@ class Runtime:
 
     def _set_sync_mode(self, mode):
         self.card.sync_mode = _SYNC_MODES.get(mode, mode)
+
+    def _free_and_total_bytes(self, device=None):
+        return self._total_bytes - self._used_bytes(), self._total_bytes
 
     def _used_bytes(self, device=None):
         return sum(storage.nbytes() for storage in self.card.storages)

@@ -5,8 +5,10 @@ import pytest
 from repertory.backends.base import Node, Resources
 from repertory.driver import scaling
 from repertory.driver.placement import matches
+from repertory.driver.run import Run
 from repertory.protos.support.errors import InputError
 from tests.plans import setup_for
+from tests.simulation.roles import LearnerRole
 from tests.simulation.scenarios import Env, nodes
 
 STARVING = {"env": Env(step_s=0.05), "replay": {"warmup_rows": 40}}
@@ -39,6 +41,22 @@ def test_a_gpu_learner_without_a_gpu_node_says_what_is_missing(play):
     assert "it needs 1 CPU, 1 GPU, 0.0 GB on one node. The cluster has 2 CPU, 0 GPU" in str(
         world.error
     )
+
+
+@pytest.mark.parametrize("is_usable", [True, False])
+@pytest.mark.parametrize("place", ["cluster", "card here", "no card here"])
+def test_the_plan_is_for_the_gpu_that_the_learner_finds(play, monkeypatch, place, is_usable):
+    def settle_plan(run, task, machine, settle=Run.settle_plan, **options):
+        planned.append(machine.has_gpu)
+        settle(run, task, machine, **options)
+
+    asked, planned, has_card = [], [], place != "no card here"
+    monkeypatch.setattr(Run, "settle_plan", settle_plan)
+    monkeypatch.setattr(LearnerRole, "finds_gpu", lambda required: asked.append(1) or is_usable)
+    monkeypatch.setattr("repertory.driver.distributed.has_card", lambda: has_card)
+    cluster = nodes(4) | {"gpu": Node(Resources(1, 1, 8e9), {})}
+    world = play(nodes=cluster if place == "cluster" else None, run={"time_limit_s": 5})
+    assert (world.error, len(asked), planned) == (None, has_card, [has_card and is_usable])
 
 
 def test_one_actor_makes_room_for_a_learner_whose_node_was_lost(play):

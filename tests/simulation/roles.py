@@ -114,6 +114,10 @@ class LearnerRole(Role):
         self._updates = int(snapshot["updates"]) if snapshot else 0
         self.worker.spend(0.3)
 
+    @staticmethod
+    def finds_gpu(required):
+        return True
+
     def run(self, order):
         worker, world = self.worker, self.worker.world
         cut_off, updates = self._unreachable(order.shards), 0

@@ -14,6 +14,7 @@ from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory, write_output
 from repertory.store.journal import parse_records
 from repertory.studies import sweeping
+from repertory.studies.cards import deal_cards
 from repertory.studies.trials import claim_folder, plan_trials
 from tests.plans import setup_for
 from tests.system.support import COUNTER, ROOT, cli, train_inline
@@ -52,6 +53,35 @@ def test_every_combination_gets_one_folder_however_it_is_typed(tmp_path):
 def test_a_bad_sweep_is_refused_before_anything_trains(tmp_path, seeds, variations, given, words):
     with pytest.raises(InputError, match=words):
         names(tmp_path, seeds, *variations, given=GIVEN | given)
+
+
+@pytest.mark.parametrize(
+    ("free", "jobs", "dealt"),
+    [
+        ({}, 2, [(), ()]),
+        ({"0": 60, "1": 60}, 3, [("0", "30"), ("1", "60"), ("0", "30")]),
+        ({"0": 10, "1": 80}, 2, [("1", "40"), ("1", "40")]),
+    ],
+)
+def test_cards_are_dealt_out_and_shared_by_their_free_memory(free, jobs, dealt):
+    assert [tuple(place.values()) for place in deal_cards(free, jobs)] == dealt
+
+
+@pytest.mark.ray
+def test_each_runs_workers_see_the_card_that_it_was_dealt(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweeping, "usable_cards", lambda: {"98": 500, "99": 700})
+    monkeypatch.chdir(ROOT)
+    given = {
+        "env": {"id": "tests.envs:NotesItsCard", "kwargs": {"folder": str(tmp_path)}},
+        "run": {"env_steps": 64},
+        "actors": {"count": 1, "envs": 1},
+        "algo": {"hidden": (4,), "batch_size": 4},
+        "learner": {"graphs": False},
+        "replay": {"warmup_rows": 16},
+    }
+    trials = plan_trials(None, given, "0,1", (), tmp_path / "sweep")
+    assert not sweeping.run_sweep(tmp_path / "sweep", trials, jobs=2)
+    assert {path.stem for path in tmp_path.glob("*.card")} == {"98-500", "99-700"}
 
 
 def test_each_run_has_a_mirror_of_its_own(tmp_path):

@@ -249,7 +249,7 @@ with embedded_ray(setup_for(env="any", actors={"count": 1})):
     import ray
     from repertory.backends.ray.worker import RayWorker
 
-    worker = ray.remote(num_cpus=0)(RayWorker).remote("shard", [], "name", {})
+    worker = ray.remote(num_cpus=0)(RayWorker).remote("shard", [], "name", {}, {})
     ray.get(worker.__ray_call__.remote(lambda _: threading.Timer(999, print).start()), timeout=90)
     pid = ray.get(worker.hello.remote(), timeout=90).pid
     del worker

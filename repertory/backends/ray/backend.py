@@ -34,6 +34,7 @@ from repertory.backends.base import (
 from repertory.backends.clock import SystemClock
 from repertory.backends.ray import compat
 from repertory.backends.ray.worker import RayWorker
+from repertory.machine import CARD_SHARE_VARIABLE, VISIBLE_CARDS_VARIABLE
 from repertory.protos.support import references
 from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.protos.transport import Access
@@ -71,6 +72,9 @@ class RayBackend:
         # On one machine, workers import from wherever the driver does.
         folders = [*references.first_folders, *sys.path] if is_local else []
         self._import_paths = [str(Path(folder).resolve()) for folder in folders]
+        # A sweep's Ray starts workers with the sweep's environment, which lacks this run's card.
+        dealt = VISIBLE_CARDS_VARIABLE, CARD_SHARE_VARIABLE
+        self._variables = {k: v for k, v in os.environ.items() if is_local and k in dealt}
         self._prefix = f"{os.urandom(8).hex()}-"
         self._names = (f"{self._prefix}{number}" for number in itertools.count())
         self._processes: dict[Handle, _Process] = {}
@@ -89,7 +93,9 @@ class RayBackend:
         name = next(self._names)
         try:
             options = self._worker_class.options(**_options(request))
-            actor = options.remote(role, self._import_paths, name, self._definitions)
+            actor = options.remote(
+                role, self._import_paths, name, self._definitions, self._variables
+            )
             self._processes[name] = _Process(actor)
         except ValueError as error:
             raise InputError(f"Ray refuses the placement of the {role}: {error}") from None

@@ -1,5 +1,6 @@
 """The class of the Ray actors that host roles."""
 
+import os
 import signal
 from collections.abc import Mapping
 
@@ -18,8 +19,14 @@ class RayWorker(Worker):
     heartbeats."""
 
     def __init__(
-        self, role: str, import_paths: list[str], name: str, packed: Mapping[str, bytes]
+        self,
+        role: str,
+        import_paths: list[str],
+        name: str,
+        packed: Mapping[str, bytes],
+        variables: Mapping[str, str],
     ) -> None:
+        os.environ.update(variables)
         super().__init__(role, import_paths)
         definitions.receive(packed)
         self._name = name
