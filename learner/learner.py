@@ -77,6 +77,7 @@ class Learner:
         seed: int,
         graphs: bool = True,
         bf16: bool = False,
+        fuse: bool = False,
         launch_updates: int | None = None,
     ) -> None:
         self.settings = settings
@@ -84,7 +85,7 @@ class Learner:
         self.updates = 0
         self._is_calibrated = False
         self._largest_reward = 0.0
-        self._graphs, self._bf16 = graphs, bf16
+        self._graphs, self._bf16, self._fuse = graphs, bf16, fuse
         self.generator = torch.Generator(device)
         self.generator.manual_seed(seed)
         self._beta = torch.full((), settings.beta, device=device)
@@ -110,7 +111,7 @@ class Learner:
         update = _Update(source, self._parts, self._beta, self.generator, self._bf16)
         parts = self._parts
         users_root = (parts.algorithm, parts.averages) if parts.has_users_code else None
-        options = self._graphs, "Updates", users_root, self._tape_bytes
+        options = self._graphs, "Updates", users_root, self._tape_bytes, self._fuse
         self.update = Recorded(update, self.generator, *options)
         policy_period = self.algorithm.policy_period
         numbers = 1, policy_period, policy_period * self.settings.target_period

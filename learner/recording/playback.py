@@ -86,10 +86,13 @@ class Replay(Generic[T]):
     """Repeats a recorded function on the same memory. The tensors of its result are the same
     objects each time, with new values."""
 
-    def __init__(self, steps: list[Call], result: T, draws: DrawQueue | None = None) -> None:
+    def __init__(
+        self, steps: list[Call], result: T, draws: DrawQueue | None = None, memory: object = None
+    ) -> None:
         self.steps = steps
         self.result = result
         self.draws = draws
+        self._memory = memory  # What the steps know only by its addresses.
 
     def __call__(self) -> T:
         if self.draws:

@@ -43,6 +43,10 @@ _CHECK_ELEMENTS = 2**20
 _TOO_LARGE = "eager torch, since a recording would take too much memory"
 
 
+class _NotFusedError(Exception):
+    """Fused kernels fail on this GPU, where a plain graph may not."""
+
+
 class _Trace(NamedTuple):
     """One eager call. `slots` are where it has left tensors for Python to find."""
 
@@ -74,6 +78,8 @@ class Recorded(Generic[K, T]):
     A check is a real eager call, which is undone and replayed. If anything is amiss, the eager
     call stands. So users' code, which is all that `users_root` leads to, is never run for a trial
     that would move its Python state on. A result is overwritten by the next call with its key.
+
+    With `fuse`, a graph holds the tape's fused kernels, for as long as those pass the checks.
     """
 
     def __init__(
@@ -84,6 +90,7 @@ class Recorded(Generic[K, T]):
         subject: str,
         users_root: object = None,
         max_tape_bytes: float = math.inf,
+        fuse: bool = False,
     ) -> None:
         self.enabled = enabled
         self._function, self._generator, self._subject = function, generator, subject
@@ -93,7 +100,8 @@ class Recorded(Generic[K, T]):
         self._setbacks = 0
         self._on_gpu = generator.device.type == "cuda"
         self._target, self._method = (None, "CUDA graphs") if self._on_gpu else find_target()
-        self._max_tape_bytes = 0 if self._on_gpu else max_tape_bytes
+        self.is_fused = fuse and enabled and self._on_gpu
+        self._max_tape_bytes = max_tape_bytes if self.is_fused or not self._on_gpu else 0
         self._eager_method = "eager torch"
         if enabled and max_tape_bytes <= 0 and not self._on_gpu:
             self.enabled, self._eager_method = False, _TOO_LARGE
@@ -101,7 +109,8 @@ class Recorded(Generic[K, T]):
     @property
     def method(self) -> str:
         """How the calls run, in words that follow "as"."""
-        return self._method if self.enabled else self._eager_method
+        recorded = self._method + " of fused kernels" * self.is_fused
+        return recorded if self.enabled else self._eager_method
 
     def rehearse(self, keys: Iterable[K]) -> None:
         """Records our own code ahead of its first call, and changes nothing."""
@@ -181,7 +190,9 @@ class Recorded(Generic[K, T]):
         tape, result, slots, transcript = trace
         if tape.obstacle:
             raise NotReplayableError(tape.obstacle)
-        if self._on_gpu:
+        if self.is_fused:
+            replay = _fuse(tape, (result, [slot.tensor for slot in slots]), self._generator)
+        elif self._on_gpu:
 
             def run() -> tuple[T, list[Tensor]]:
                 return self._function(key), [slot.holder[slot.key] for slot in slots]
@@ -215,7 +226,8 @@ class Recorded(Generic[K, T]):
         for storage, (now, old) in before.storages.items():
             excesses.append(_excess(old, after.storages[storage][1], now))
         if not all(excess <= 0 for excess in excesses):
-            raise NotReplayableError("a replay differs from the eager call")
+            kind = _NotFusedError if self.is_fused else NotReplayableError
+            raise kind("a replay differs from the eager call")
         gap = next((gap for gap in CHECK_GAPS if recording.uses <= gap + 1), CHECK_GAPS[-1])
         recording.next_check = recording.uses + gap if self._python else math.inf
 
@@ -229,6 +241,9 @@ class Recorded(Generic[K, T]):
     def _try(self, step: Callable[[], None]) -> bool:
         try:
             step()
+        except _NotFusedError as error:
+            self.is_fused, self._max_tape_bytes, self._recordings = False, 0, {}
+            warn_once(f"{self._subject} run as plain CUDA graphs: cannot fuse them ({error})")
         except MemoryError:
             self._eager_method = _TOO_LARGE
             self.enabled, self._recordings, self._python = False, {}, None
@@ -244,6 +259,19 @@ class Recorded(Generic[K, T]):
         if self._setbacks >= MAX_SETBACKS or not may_pass:
             self.enabled = False
             warn_once(f"{self._subject} run eagerly, and slower: cannot replay them ({cause})")
+
+
+def _fuse(tape: Tape, result: T, generator: torch.Generator) -> Replay[T]:
+    if tape.is_full:
+        raise _NotFusedError("it would take too much memory")
+    try:
+        from repertory.learner.recording.gpu.program import FusedProgram
+
+        program = FusedProgram(tape.operations, tensors(result))
+        launch, _ = capture(program, generator)
+    except Exception as error:
+        raise _NotFusedError(str(error).partition("\n")[0]) from None
+    return Replay([launch], result, memory=program)
 
 
 def _require_same(transcript: list[str], recorded: list[str]) -> None:

@@ -69,10 +69,8 @@ class LearnerRole:
                 plan, self._connections.links, device, rows_to_come, rng, reserved_bytes, demos
             )
             source, self._source_choice = self._sources.choose()
-            options = plan.learner
-            self._learner = Learner(
-                plan.spec, algo, source, seed=seed, graphs=options.graphs, bf16=options.bf16
-            )
+            options = plan.learner.model_dump(include={"graphs", "bf16", "fuse"})
+            self._learner = Learner(plan.spec, algo, source, seed=seed, **options)
         self._call_updates = 1
         if snapshot is not None:
             self._learner.restore(migrate.learner_state(snapshot, self._learner.trained_elements()))

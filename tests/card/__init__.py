@@ -9,12 +9,14 @@ has none of CUDA's kernels, rounding or timing, and all its work is done at once
 """
 
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
 
 from repertory.learner.recording import cuda, reach
+from repertory.learner.recording.gpu import driver as kernel_driver
+from tests.card.driver import Driver
 from tests.card.memory import CUDA, Card, PythonCalls
 from tests.card.runtime import Runtime
 
@@ -23,6 +25,12 @@ from tests.card.runtime import Runtime
 def emulated_card(total_bytes=16 * 2**30):
     card = Card()
     runtime = Runtime(card, total_bytes)
+    card.driver = Driver(card)
+    kernels = {
+        "_library": lambda: card.driver,
+        "to_ptx": str,
+        "_load": cache(kernel_driver._load.__wrapped__),
+    }
     real_device = torch._C.TensorBase.device.__get__
     properties = {
         "device": lambda tensor: CUDA if card.holds(tensor) else real_device(tensor),
@@ -38,6 +46,7 @@ def emulated_card(total_bytes=16 * 2**30):
         # Streams and graphs are one card's.
         stack.enter_context(patch(cuda, "_shared", cuda._Shared()))
         stack.enter_context(patch(reach, "module_author", partial(_author, reach.module_author)))
+        stack.enter_context(mock.patch.multiple(kernel_driver, **kernels))
         stack.enter_context(card)
         stack.enter_context(PythonCalls(card))
         yield card

@@ -15,7 +15,7 @@ from repertory.protos.spec import EnvSpec, Leaf
 VECTOR = Leaf(path=(), kind="real", shape=(5,))
 IMAGE = Leaf(path=(), kind="image", shape=(2, 8, 8), dtype="uint8", peak=255)
 BATCH = 16
-OPTIONS = {"graphs", "bf16", "launch_updates"}
+OPTIONS = {"graphs", "bf16", "fuse", "launch_updates"}
 # Every algorithm on a vector, and one of each class with an image too.
 CASES = [(name, (VECTOR,)) for name in ALGORITHMS]
 CASES += [(name, (VECTOR, IMAGE)) for name in ("td3", "sac", "d4pg", "rainbow")]

@@ -68,6 +68,7 @@ def test_cards_are_dealt_out_and_shared_by_their_free_memory(free, jobs, dealt):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_each_runs_workers_see_the_card_that_it_was_dealt(tmp_path, monkeypatch):
     monkeypatch.setattr(sweeping, "usable_cards", lambda: {"98": 500, "99": 700})
     monkeypatch.chdir(ROOT)

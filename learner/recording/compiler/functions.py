@@ -54,6 +54,17 @@ def expm1(x: Expr) -> Expr:
     return rest * scale + (scale - 1)
 
 
+def exp2_of_double(x: Expr) -> Expr:
+    """2ˣ, in float64."""
+    x = clamp(x, -1100, 1100)
+    whole = apply("floor", x + 0.5)
+    rest = _polynomial((x - whole) * math.log(2), [1 / math.factorial(n) for n in range(14)])
+    half = whole.to(torch.int64) >> 1
+    for exponent in half, whole.to(torch.int64) - half:
+        rest *= ((exponent + 1023) << 52).reinterpret(torch.float64)
+    return rest
+
+
 def log(x: Expr) -> Expr:
     is_tiny = x < 2**-126
     bits = _bits(where(is_tiny, x * 2**23, x))

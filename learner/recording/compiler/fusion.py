@@ -68,7 +68,7 @@ def _meet_elementwise(writer: Statement, other: Statement) -> bool:
 def fuse(steps: Sequence[Statement | TorchStep]) -> list[Kernel | TorchStep]:
     """Each statement joins the first kernel that can take it, no earlier than those it needs."""
     order: list[Kernel | TorchStep] = []
-    hazards = _Hazards()
+    hazards = Hazards()
     after_torch = 0
     for step in _needed(steps):
         reads, writes = step.reads, step.writes if isinstance(step, TorchStep) else [step.target]
@@ -101,7 +101,7 @@ def _join(statement: Statement, order: list[Kernel | TorchStep], last_needed: in
     return kernel
 
 
-class _Hazards:
+class Hazards:
     """Which kernels and torch steps have read and written each buffer so far."""
 
     def __init__(self) -> None:

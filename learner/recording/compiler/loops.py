@@ -20,7 +20,7 @@ _SHORT_BODY, _VECTORS_AT_ONCE = 6, 4
 def generate_loops(kernel: Kernel, target: Target) -> Function:
     """The kept axes are the outer loops and the reduced axes the inner ones. One of them, the
     cheapest, goes in vectors."""
-    kernel = _flattened(kernel)
+    kernel = flattened(kernel)
     function, shape, reduced = Function(), kernel.statements[0].shape, sorted(kernel.reduced)
     axis = min(_vector_axes(kernel), key=lambda axis: _cost(kernel, axis, target.lanes))
     width = _width(kernel, axis, target.lanes)
@@ -40,18 +40,18 @@ def generate_loops(kernel: Kernel, target: Target) -> Function:
 
     for outer_count in nest(kept, 1):
         totals = {
-            statement: function.variable(_identity(statement, width))
+            statement: function.variable(identity(statement, width))
             for statement in kernel.statements
             if statement.reduced
         }
         for count in nest(reduced, outer_count):
             lanes = Lanes(function, position, axis, count, width)
             for statement in kernel.statements:
-                _run(statement, function, lanes, totals.get(statement))
+                run_statement(statement, function, lanes, totals.get(statement))
             lanes.flush(kernel.stored)
         lanes = Lanes(function, position, axis, outer_count, 1 if axis in reduced else width)
         for statement, total in totals.items():
-            if not _is_running(statement):
+            if not is_running(statement):
                 value = function.get(total)
                 value = function.fold(str(statement.combine), value) if axis in reduced else value
                 lanes.assign(statement.target, value)
@@ -59,23 +59,25 @@ def generate_loops(kernel: Kernel, target: Target) -> Function:
     return function
 
 
-def _run(statement: Statement, function: Function, lanes: Lanes, total: Vector | None) -> None:
+def run_statement(
+    statement: Statement, function: Function, lanes: Lanes, total: Vector | None
+) -> None:
     value, combine = lanes.evaluate(statement), statement.combine
     if combine and total:
-        value = function.apply("select", lanes.active, value, _identity(statement, lanes.width))
+        value = function.apply("select", lanes.active, value, identity(statement, lanes.width))
         function.set(total, value := function.apply(combine, function.get(total), value))
-        if not _is_running(statement):
+        if not is_running(statement):
             return
     elif combine:
         value = function.apply(combine, lanes.load(statement.target), value)
     lanes.assign(statement.target, value)
 
 
-def _is_running(statement: Statement) -> bool:
+def is_running(statement: Statement) -> bool:
     return any(statement.target.strides[axis] for axis in statement.reduced)
 
 
-def _identity(statement: Statement, width: int) -> Vector:
+def identity(statement: Statement, width: int) -> Vector:
     dtype, is_max = statement.target.dtype, statement.combine == "max"
     if statement.combine == "add":
         return splat(0, dtype, width)
@@ -92,7 +94,7 @@ def _views(kernel: Kernel) -> set[View]:
     return {view for view in views if view.buffer}
 
 
-def _flattened(kernel: Kernel) -> Kernel:
+def flattened(kernel: Kernel) -> Kernel:
     """Joins neighbouring axes that are contiguous in every view, and adds a last one of length 1,
     for kernels that cannot use vectors."""
     shape, reduced = list(kernel.statements[0].shape), kernel.reduced
@@ -128,7 +130,7 @@ def _lanes_collide(statement: Statement, axis: int) -> bool:
         return False
     if statement.target.lookup:
         return statement.target.strides[axis] == 0
-    return axis in statement.reduced and _is_running(statement)
+    return axis in statement.reduced and is_running(statement)
 
 
 def _cost(kernel: Kernel, axis: int, lanes: int) -> float:

@@ -25,6 +25,8 @@ _IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blo
 class Lowering:
     """Lowers the operations of one tape. Tensors with one storage get one buffer."""
 
+    device_type = "cpu"
+
     def __init__(self) -> None:
         self._buffers: dict[int, Buffer] = {}
 
@@ -61,7 +63,7 @@ class Lowering:
             return [self._operand(item) for item in value]
         if not isinstance(value, Tensor):
             return value
-        if value.dtype not in TYPES or not value.is_cpu or not value.numel():
+        if value.dtype not in TYPES or value.device.type != self.device_type or not value.numel():
             raise UnsupportedError("an empty or unusual tensor")
         if value.is_neg():
             raise UnsupportedError("a view whose memory has the other sign")

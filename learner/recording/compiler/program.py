@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from repertory.learner.recording.compiler.expressions import Statement, UnsupportedError
-from repertory.learner.recording.compiler.fusion import Kernel, TorchStep, fuse
+from repertory.learner.recording.compiler.fusion import Kernel
 from repertory.learner.recording.compiler.ir import Function
 from repertory.learner.recording.compiler.jit import Jit, jit_for
 from repertory.learner.recording.compiler.listing import TimedSteps, describe, wanted_listing
 from repertory.learner.recording.compiler.loops import generate_loops
-from repertory.learner.recording.compiler.lowering import Lowering
+from repertory.learner.recording.compiler.planning import plan_kernels
 from repertory.learner.recording.compiler.products import generate_product
 from repertory.learner.recording.compiler.signature import kernel_signature, tape_signature
 from repertory.learner.recording.compiler.targets import Target
@@ -23,7 +22,6 @@ from repertory.learner.recording.compiler.views import View, aligned_zeros, plac
 from repertory.learner.recording.operations import (
     Operation,
     address,
-    addresses,
     in_sequence,
     repeat_in_torch,
     tensors,
@@ -168,28 +166,3 @@ def _load(kernel: Kernel, target: Target) -> tuple[int, list[View]]:
 
 def generate(kernel: Kernel, target: Target) -> Function:
     return (generate_product if kernel.statements[0].factors else generate_loops)(kernel, target)
-
-
-def plan_kernels(
-    operations: Sequence[Operation], results: Sequence[Tensor]
-) -> list[Kernel | TorchStep]:
-    """The fused kernels and torch's steps, in running order."""
-    lowering = Lowering()
-    steps: list[Statement | TorchStep] = []
-    made: set[int] = set()
-    visible = list(results)
-    for operation in operations:
-        inputs = operation.inputs
-        visible += [tensor for tensor in inputs if address(tensor) not in made]
-        made |= addresses(operation.outputs) - addresses(inputs)
-        if not operation.computes:
-            continue
-        try:
-            steps += lowering.lower(operation)
-        except UnsupportedError:
-            visible += tensors((inputs, operation.outputs))
-            reads, writes = ([*map(lowering.view, each)] for each in (inputs, operation.written))
-            steps.append(TorchStep(operation, reads, writes))
-    for tensor in visible:
-        lowering.buffer(tensor).is_scratch = False
-    return fuse(steps)
