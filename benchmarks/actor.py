@@ -6,12 +6,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.made_up import resident_replay
 from benchmarks.report import report
 from benchmarks.shards import ACCESS, shard
 from benchmarks.timing import rates
 from repertory import load_config
 from repertory.learner.learner import Learner
+from repertory.learner.tuning.made_up import resident_replay
 from repertory.protos.data import Weights
 from repertory.roles.actor import ActorRole
 from repertory.roles.messages import RolloutOrder

@@ -15,7 +15,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import eventually
 from benchmarks.shards import cheetah_rows
@@ -27,6 +26,7 @@ from repertory.driver.assembly import Assembly
 from repertory.driver.distributed import run_distributed
 from repertory.driver.run import Run
 from repertory.driver.signals import SignalWatch
+from repertory.learner.tuning.made_up import HALF_CHEETAH
 from repertory.protos.spec import Task
 from repertory.replay_server.client.links import RemoteLink
 from repertory.roles.messages import Answer, Identity, RolloutOrder, RolloutReport

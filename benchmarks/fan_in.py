@@ -10,11 +10,11 @@ from contextlib import ExitStack
 import psutil
 import torch
 
-from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.report import report
 from benchmarks.runs import eventually
 from benchmarks.shards import ACCESS, cheetah_rows, shard
 from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
+from repertory.learner.tuning.made_up import HALF_CHEETAH
 from repertory.protos.data import count_bytes
 from repertory.protos.rows import Schema
 from repertory.replay_server.client.links import RemoteLink

@@ -13,12 +13,12 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.made_up import ATARI, HALF_CHEETAH, made_up_tail
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun
 from repertory.actors.adders.n_step import NStepAdder
 from repertory.actors.envs.environments import Step
 from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
+from repertory.learner.tuning.made_up import ATARI, HALF_CHEETAH, made_up_tail
 from repertory.protos.data import Rows, count_rows
 from repertory.protos.rows import Schema
 from repertory.protos.support.settings import ReturnSettings

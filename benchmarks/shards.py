@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 import numpy as np
 import psutil
 
-from benchmarks.made_up import HALF_CHEETAH
 from benchmarks.runs import COMMAND
+from repertory.learner.tuning.made_up import HALF_CHEETAH
 from repertory.protos.data import Rows, blank_rows
 from repertory.protos.transport import Access
 from repertory.replay_server.client.links import RemoteLink

@@ -10,9 +10,9 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.graphs import CHEETAH_SAC, make_learner, train
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import LiveRun
+from repertory.learner.tuning.trials import Trial, make_learner, train
 
 ARGUMENTS = (
     "--env HalfCheetah-v5 --algo sac --actors 1 --time-limit 600 --set actors.envs=16 "
@@ -24,7 +24,7 @@ ROUNDS, ROUND_S, ALONE_UPDATES, RLLIB_S = 7, 5.0, 200, 20.0
 
 def our_rates() -> tuple[float, float]:
     """They take turns, so that drift hits both alike. A stopped driver gives no orders."""
-    alone, rounds = partial(train, make_learner(CHEETAH_SAC, "cpu")), []
+    alone, rounds = partial(train, make_learner(Trial(), "cpu")), []
     alone(ALONE_UPDATES)
     with LiveRun(ARGUMENTS.split(), scratch_run("whole-run")) as run:
         run.until_learning()

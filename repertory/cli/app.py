@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from repertory.cli import actor, control, policies, replay, studies, tls, train
+from repertory.cli import actor, control, gpu, policies, replay, studies, tls, train
 
 app = typer.Typer(
     help="Distributed actor-learner training for off-policy reinforcement learning.",
@@ -54,6 +54,7 @@ app.command("eval")(policies.evaluate)
 app.command()(policies.export)
 app.command()(policies.record)
 app.command()(studies.plot)
+app.command()(gpu.gpu)
 app.command()(replay.replay_server)
 app.command()(tls.certificate)
 app.command()(tls.ray_tls)

@@ -1,18 +1,15 @@
-"""The one probe of whether a GPU is usable: the learner's own.
+"""Whether the learner gets a GPU. Plans and sweeps ask here too, so that they agree with it.
 
 As a program, it prints the free bytes of each of the first N cards, or 0 for one that is unusable.
 """
 
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
+from repertory.learner.probe import gpu_problem
 from repertory.machine import has_card
 from repertory.protos.support.errors import InputError, warn_once
-
-_CARDS = Path("/proc/driver/nvidia/gpus")
 
 
 def has_usable_gpu(required: bool) -> bool:
@@ -29,24 +26,7 @@ def has_usable_gpu(required: bool) -> bool:
 def _problem(device: str) -> str | None:
     if not (has_card() or torch.cuda.is_available()):
         return f"torch {torch.__version__} finds no usable GPU on the learner's machine"
-    try:
-        # Only a kernel shows a card that is too old for this build. Its start also says what is
-        # wrong with a driver, or that the build is for CPUs, which `is_available` keeps to itself.
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        return f"torch {torch.__version__} cannot run on the learner's {_card_name()}: {cause}"
-    return None
-
-
-def _card_name() -> str:
-    """From the kernel's module, which answers where CUDA does not."""
-    names = set()
-    with suppress(OSError):
-        for file in _CARDS.glob("*/information"):
-            fields = (line.partition(":") for line in file.read_text().splitlines())
-            names |= {value.strip() for key, _, value in fields if key == "Model"}
-    return " or ".join(sorted(names)) or "GPU"
+    return gpu_problem(device)
 
 
 def main(most: int) -> None:

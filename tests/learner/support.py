@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from benchmarks.made_up import random_actions, resident_replay
 from repertory.learner.algorithms import ALGORITHMS, find_entry
 from repertory.learner.learner import Learner
 from repertory.learner.sources.streamed import StreamedReplay
+from repertory.learner.tuning.made_up import random_actions, resident_replay
 from repertory.protos.actions import BoxActions, DiscreteActions, NestedActions
 from repertory.protos.data import Sample, blank_rows
 from repertory.protos.rows import Schema

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.made_up import made_up_tail
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.recording.tape import Tape
+from repertory.learner.tuning.made_up import made_up_tail
 from tests.learner.support import IMAGE, VECTOR, make_learner, same, spec_for, trained
 
 CASES = [(name, leaves) for name in ALGORITHMS for leaves in [(VECTOR,), (VECTOR, IMAGE)]]

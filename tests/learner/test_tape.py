@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.made_up import resident_replay
 from repertory.learner.acting import ActingPolicy, RolloutPolicy
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.learner.learner import Learner
@@ -23,6 +22,7 @@ from repertory.learner.recording.compiler.targets import host_targets
 from repertory.learner.recording.operations import torch_steps
 from repertory.learner.recording.playback import NotReplayableError, find_target, record
 from repertory.learner.recording.tape import Tape
+from repertory.learner.tuning.made_up import resident_replay
 from repertory.protos.data import Recency, blank_rows
 from repertory.protos.support.errors import InputError
 from tests.learner.support import (
@@ -243,7 +243,8 @@ def test_a_bare_process_with_a_cold_cache_gives_the_same_bits_as_one_that_reads_
     """It has no compiler on its path, and can import no Ray, gRPC or Gymnasium."""
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'gymnasium', 'google']));"
-        "import numpy, benchmarks.graphs, tests.conftest, tests.learner.test_graphs as tests;"
+        "import numpy, repertory.learner.tuning.__main__, tests.conftest;"
+        "import tests.learner.test_graphs as tests;"
         "learner = tests.trained('sac', 9); assert learner.update.enabled;"
         "assert 'torch._dynamo' not in sys.modules;"
         "numpy.savez(sys.argv[1], **learner.state())"

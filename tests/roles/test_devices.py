@@ -22,6 +22,7 @@ def old_card(monkeypatch):
         return ones(*args, **kwargs)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch, "ones", failing)
 
 
@@ -41,7 +42,7 @@ def card_files(monkeypatch, tmp_path):
     """What NVIDIA's kernel module shows, whether or not torch can use the card."""
     (folder := tmp_path / "gpus" / "0000:01:00.0").mkdir(parents=True)
     (folder / "information").write_text("Model: \t\t Tesla T4\nIRQ: 5\n")
-    monkeypatch.setattr(devices, "_CARDS", folder.parent)
+    monkeypatch.setattr("repertory.learner.probe._CARDS", folder.parent)
     monkeypatch.setattr(machine, "_CARD_FILES", [folder])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.made_up import HALF_CHEETAH
+from repertory.learner.tuning.made_up import HALF_CHEETAH
 from repertory.replay_server.client.links import LocalLink
 from repertory.replay_server.shard import Shard
 from repertory.store.archive import write_archive

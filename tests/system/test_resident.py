@@ -47,9 +47,11 @@ def test_bf16_reaches_the_learner_and_a_card_without_it_is_refused(tmp_path, mon
 @pytest.mark.cuda
 @pytest.mark.parametrize("resident", [True, False])
 def test_a_run_learns_on_a_gpu_and_resumes_on_the_cpu(tmp_path, caplog, resident):
-    replay, gpu = {"prioritized": True}, {"device": "cuda", "resident": resident}
+    replay, gpu = {"prioritized": True}, {"device": "cuda", "resident": resident, "fuse": resident}
+    caplog.set_level("INFO", "repertory")
     first = train_inline(tmp_path, learner=gpu, replay=replay)
-    assert "eagerly" not in caplog.text
+    assert "eagerly" not in caplog.text and "cannot fuse" not in caplog.text
+    assert "CUDA graphs" + " of fused kernels" * resident in caplog.text
     assert len(np.unique(saved_rows(tmp_path)["priority"])) > 100
     more = {"resume": True, "env_steps": 2048}
     assert train_inline(tmp_path, run=more, learner={"device": "cpu"}).updates > first.updates

@@ -6,7 +6,7 @@ import torch
 from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
 from repertory.learner.sources.resident import ResidentReplay
 from repertory.protos.actions import BoxActions, DiscreteActions, NestedActions
-from repertory.protos.data import Recency, ReplayCopy, Tail
+from repertory.protos.data import Recency, ReplayCopy, Rows, Tail
 from repertory.protos.rows import Schema
 from repertory.protos.spec import EnvSpec, Leaf
 
@@ -44,7 +44,8 @@ def random_actions(spec: EnvSpec, count: int, rng: np.random.Generator) -> np.nd
 def made_up_tail(spec: EnvSpec, count: int) -> Tail:
     """Random numbers, and frames that move through the stacks as those of one episode do."""
     rng, schema = np.random.default_rng(0), Schema.for_env(spec)
-    rows, frames = {}, {}
+    rows: Rows = {}
+    frames: dict[int, bytes] = {}
     for column in schema:
         shape = count, *column.shape
         if column.is_image:
@@ -77,6 +78,9 @@ class OneTail:
 
     def can_send(self, shard: int) -> bool:
         return False
+
+    def send(self, shard: int, numbers: np.ndarray, priorities: np.ndarray, highest: float) -> None:
+        """There is no shard to take them."""
 
 
 def resident_replay(
