@@ -193,3 +193,16 @@ def test_a_batch_that_no_shard_can_send_is_refused(tmp_path):
 def test_categories_beyond_any_row_are_refused():
     with pytest.raises(InputError, match=r"1,000,000,000,000 one-hot columns.* at most 33,554,432"):
         spec_of(spaces.Discrete(np.int64(10**12)), spaces.Discrete(2))
+
+
+@pytest.mark.parametrize("width", [256, 8192])
+def test_a_gpus_graphs_are_counted_at_any_size(width):
+    def needed(**learner):
+        plan = plain_parts(repertory.Config(env="Unused-v0", learner=learner), spec)
+        return memory.total_bytes(memory.learner_needs(plan.learner, sizes, on_gpu=True))
+
+    spec = spec_for("td3")
+    sizes = footprint(spec, settings_for("td3", hidden=(width, width)))
+    assert needed() - needed(graphs=False) > 2 * sizes.state_bytes + sizes.batch_bytes
+    # A tape that would pass its limit is not kept.
+    assert (needed(fuse=True) > needed()) == (width == 256)
