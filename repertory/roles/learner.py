@@ -69,15 +69,18 @@ class LearnerRole:
                 plan, self._connections.links, device, rows_to_come, rng, reserved_bytes, demos
             )
             source, self._source_choice = self._sources.choose()
-            options = plan.learner
-            self._learner = Learner(
-                plan.spec, algo, source, seed=seed, graphs=options.graphs, bf16=options.bf16
-            )
+            options = plan.learner.model_dump(include={"graphs", "bf16", "fuse"})
+            self._learner = Learner(plan.spec, algo, source, seed=seed, **options)
         self._call_updates = 1
         if snapshot is not None:
             self._learner.restore(migrate.learner_state(snapshot, self._learner.trained_elements()))
         elif initial_networks is not None:
             self._learner.adopt_networks(initial_networks)
+
+    @staticmethod
+    def finds_gpu(required: bool) -> bool:
+        """What a learner in this process will find. The plan is fitted to it."""
+        return has_usable_gpu(required)
 
     @torch_defaults()
     def run(self, order: LearningOrder) -> LearningReport:
@@ -176,7 +179,7 @@ def _reserve_memory(plan: LearnerPlan, device: torch.device, rows_to_come: int) 
     """Refuses what does not fit. Returns the device's bytes that the buffer must leave free."""
     spec, on_gpu = plan.spec, device.type == "cuda"
     sizes = footprint(spec, plan.algo, count_user_weights(spec, plan.algo))
-    needs = memory.learner_needs(plan, sizes)
+    needs = memory.learner_needs(plan, sizes, on_gpu)
     on_host = [] if on_gpu else needs
     if plan.run.inline:
         on_host = on_host + memory.other_needs(plan, sizes)

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from benchmarks.made_up import random_actions, resident_replay
 from repertory.learner.algorithms import ALGORITHMS, find_entry
 from repertory.learner.learner import Learner
 from repertory.learner.sources.streamed import StreamedReplay
+from repertory.learner.tuning.made_up import random_actions, resident_replay
 from repertory.protos.actions import BoxActions, DiscreteActions, NestedActions
 from repertory.protos.data import Sample, blank_rows
 from repertory.protos.rows import Schema
@@ -15,7 +15,7 @@ from repertory.protos.spec import EnvSpec, Leaf
 VECTOR = Leaf(path=(), kind="real", shape=(5,))
 IMAGE = Leaf(path=(), kind="image", shape=(2, 8, 8), dtype="uint8", peak=255)
 BATCH = 16
-OPTIONS = {"graphs", "bf16", "launch_updates"}
+OPTIONS = {"graphs", "bf16", "fuse", "launch_updates"}
 # Every algorithm on a vector, and one of each class with an image too.
 CASES = [(name, (VECTOR,)) for name in ALGORITHMS]
 CASES += [(name, (VECTOR, IMAGE)) for name in ("td3", "sac", "d4pg", "rainbow")]
