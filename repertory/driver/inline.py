@@ -66,7 +66,8 @@ class _InlineSchedule:
         run = self._run
         self._waiting_for = "the environments to be built"
         with self._backend.calling(self._is_interrupted):
-            run.settle_plan(ActorRole.probe(run.setup.env), this_machine())
+            machine = this_machine(False if run.setup.learner.device == "cpu" else None)
+            run.settle_plan(ActorRole.probe(run.setup.env), machine)
         if not run.tick():
             return False
         self._build_shards()
