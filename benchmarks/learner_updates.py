@@ -36,7 +36,7 @@ CASES: list[dict[str, Any]] = [
 ]
 
 
-def make_role(algo: dict[str, object], graphs: bool = True) -> LearnerRole:
+def make_role(algo: dict[str, object], graphs: bool = True, threads: int = 1) -> LearnerRole:
     is_discrete, rng = algo["name"] in ("dqn", "rainbow"), np.random.default_rng(0)
     box = BoxActions(shape=(ACTIONS,), dtype="float32", low=(-1,) * ACTIONS, high=(1,) * ACTIONS)
     leaves = (Leaf(path=(), kind="real", shape=(OBS,)),)
@@ -46,7 +46,12 @@ def make_role(algo: dict[str, object], graphs: bool = True) -> LearnerRole:
     rows["discount"] = np.full(ROWS, 0.97, np.float32)
     if is_discrete:
         rows["action"] = rng.integers(ACTIONS, size=ROWS)
-    config = Config(env="none", algo=algo, replay={"capacity": ROWS}, learner={"graphs": graphs})
+    config = Config(
+        env="none",
+        algo=algo,
+        replay={"capacity": ROWS},
+        learner={"graphs": graphs, "threads": threads},
+    )
     shard = Shard(ROWS, config.replay.exponent, rng)
     shard.insert("benchmark", 0, rows)
     plan = plain_parts(config, spec).learner

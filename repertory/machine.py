@@ -16,6 +16,8 @@ from repertory.protos.support.errors import InputError, warn_once
 
 # A sweep gives each of its runs the same number of bytes by this, so that their defaults agree.
 MEMORY_SHARE_VARIABLE = "REPERTORY_MEMORY_SHARE"
+# And by this the cores that each may fill with actors.
+CORE_SHARE_VARIABLE = "REPERTORY_CORE_SHARE"
 # By these it gives each run a card, and the bytes that it may take there.
 VISIBLE_CARDS_VARIABLE, CARD_SHARE_VARIABLE = "CUDA_VISIBLE_DEVICES", "REPERTORY_GPU_SHARE"
 _CARD_FILES = ("/dev/nvidiactl", "/dev/dxg")
@@ -105,9 +107,17 @@ def spare_cores(cores: int, actors: int) -> int:
     return cores - actors - 2
 
 
+def core_share() -> float:
+    return float(os.environ.get(CORE_SHARE_VARIABLE) or math.inf)
+
+
+def physical_cores() -> int:
+    return max(1, usable_cores() // _hyperthreads())
+
+
 def learner_threads(cores: int, actors: int) -> int:
-    """For a learner that shares its machine with every other role. Its threads wait for one
-    another, so one thread without a core of its own slows them all."""
+    """Torch's, for a learner that shares its machine with every other role. They wait for one
+    another, so one without a core of its own slows them all."""
     free = (1 + spare_cores(cores, actors)) // _hyperthreads()
     return max(1, min(free, MAX_AUTO_THREADS))
 

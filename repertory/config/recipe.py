@@ -205,7 +205,7 @@ def _(s: Inputs) -> Any:
         return suite.copies
     if s.env.one_per_process:
         return 1
-    is_alone = s.is_tuned and s.actors.count == "auto" and s.env.id != REMOTE
+    is_alone = s.is_tuned and s.actors.count == "auto" and not s.task.copies and s.env.id != REMOTE
     return 2 * s.default if is_alone else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from repertory.actors.settings import batched_suite
 from repertory.config import rules
 from repertory.config.files import ConfigFile
 from repertory.config.layers import Fit
@@ -142,6 +143,8 @@ def _describe_fits(values: Values) -> Iterator[str]:
 
     def is_telling(whole_name: str, value: Any) -> bool:
         """Most inputs are switches in their usual place."""
+        if whole_name in ("env.id", "actors.count"):
+            return whole_name == "actors.count" or bool(batched_suite(value))
         if not values.is_setting(whole_name) or isinstance(value, float | list):
             return bool(value)
         return bool(value and value != values.default(*whole_name.split(".")))

@@ -139,9 +139,9 @@ class LearnerSection(Reservation):
     device: Annotated[Literal["auto", "cpu", "cuda"], AsKeyword] = "auto"
     """Where the learner runs. `auto` takes a GPU if any node has one."""
     threads: Annotated[ThreadCount | Literal["auto"], AsKeyword, Trait.INCIDENTAL] = "auto"
-    """The number of threads of a learner on a CPU. More help only large networks on idle cores.
-    `auto` is `cpus` on a cluster, the cores that other roles leave free on an embedded Ray, and 1
-    inline."""
+    """The most threads of a learner on a CPU. With `auto`, compiled kernels take up to 8 idle
+    cores. Torch's own operations then get `cpus` on a cluster, the cores that other roles leave
+    free on an embedded Ray, and 1 inline."""
     graphs: bool = True
     """Run updates from a recording, which is faster: a CUDA graph, or its counterpart on the CPU.
     It also applies to the policies of the actors and the evaluator."""

@@ -11,6 +11,7 @@ from repertory.driver.calls import LEAVING
 from repertory.driver.run import Run
 from repertory.driver.scaling import Autoscaler, Load
 from repertory.driver.supervisor import Slot, State, Supervisor
+from repertory.machine import core_share
 
 if TYPE_CHECKING:
     from repertory.roles.actor import ActorRole
@@ -79,7 +80,8 @@ class ActorPool:
         """The times are running totals of each side's waits for the other."""
         if scaler := self._autoscaler:
             working = self.working if can_judge and self._is_steady() else 0
-            totals = self._run.limiter.env_steps, learner_waited_s, actor_paused_s
+            limiter = self._run.limiter
+            totals = limiter.is_warm, limiter.env_steps, learner_waited_s, actor_paused_s
             scaler.observe(Load(self._supervisor.now, working, *totals), self._most)
             self.wanted = scaler.count
 
@@ -101,11 +103,13 @@ class ActorPool:
         cluster = self._backend.cluster()
         if self._backend.is_local:
             cores = max((s.identity.cores for s in self._slots if s.identity), default=1)
-            return min(MAX_ACTORS, limits.most_worth_having(cores, self.busy_share))
+            return min(
+                MAX_ACTORS, limits.most_worth_having(min(cores, core_share()), self.busy_share)
+            )
         # Only what is there already: an actor that is left pending may have a node rented for it.
         each = settings.cpus or 1, settings.gpus, settings.memory_gb * 1e9
         room = min(free // need for free, need in zip(cluster.available, each, strict=True) if need)
-        return min(MAX_ACTORS, self.working * bool(settings.cpus) + room)
+        return min(MAX_ACTORS, self.working * bool(settings.cpus) + room, core_share() - 1)
 
     def _is_steady(self) -> bool:
         """Whether every actor is at work, or else waits for a node that may never come."""

@@ -10,7 +10,9 @@ from repertory.protos.support.errors import InputError
 
 WINDOW_S = 3.0
 # Grow when the learner waits for this share of its time, and by at most this factor.
-STARVED, MAX_GROWTH = 0.10, 4
+STARVED, MAX_GROWTH = 0.05, 4
+# Actors that pause for less of their time are at their limit.
+FLAT_OUT = 0.10
 # Shrink only as far as leaves the others this busy. The gap to 1 is what prevents oscillation.
 TARGET_LOAD = 0.85
 # New actors must add this share of what the old ones each made. If not, they share something that
@@ -24,7 +26,7 @@ MAX_ACTORS_PER_CORE = 16
 
 def wanted_actors(count: int, learner_wait: float, actor_pause: float) -> int:
     """The waits are shares of a window in which `count` actors were all at work."""
-    if learner_wait > STARVED and actor_pause < STARVED:
+    if learner_wait > STARVED and actor_pause < FLAT_OUT:
         return math.ceil(count / max(1 - learner_wait, 1 / MAX_GROWTH))
     return min(count, math.ceil(count * (1 - actor_pause) / TARGET_LOAD))
 
@@ -34,6 +36,7 @@ class Load(NamedTuple):
 
     at: float
     working: int
+    is_warm: bool
     env_steps: int
     learner_waited_s: float
     actor_paused_s: float
@@ -41,7 +44,7 @@ class Load(NamedTuple):
 
 class Autoscaler:
     """Sets `count` from how long each side has waited for the other, in windows in which the
-    number of actors at work did not change."""
+    number of actors at work did not change, and nor did the warm-up end."""
 
     def __init__(self, low: int, count: int) -> None:
         self.count = max(low, count)
@@ -50,17 +53,23 @@ class Autoscaler:
         # Before the last growth: the actors, and their env steps a second.
         self._before: tuple[int, float] | None = None
         self._retry_at = 0.0
+        # One actor's env steps a second, when they were last at their limit.
+        self._full_rate = 0.0
 
     def observe(self, load: Load, most: Callable[[], float]) -> None:
-        if (start := self._start) is None or not load.working or load.working != start.working:
+        if (start := self._start) is None or not load.working or load[1:3] != start[1:3]:
             self._start = load
         elif (span_s := load.at - start.at) >= WINDOW_S:
             self._start, (before, self._before) = load, (self._before, None)
             rate, learner_wait, actor_pause = (
-                (now - then) / span_s for now, then in zip(load[2:], start[2:], strict=True)
+                (now - then) / span_s for now, then in zip(load[3:], start[3:], strict=True)
             )
             wanted = wanted_actors(load.working, learner_wait, actor_pause)
-            has_grown = before and load.working > before[0] and actor_pause < STARVED
+            if actor_pause < FLAT_OUT:
+                self._full_rate = rate / load.working
+            elif self._full_rate:  # Actors that share a core look busier than they need be.
+                wanted = min(wanted, math.ceil(rate / self._full_rate / TARGET_LOAD))
+            has_grown = before and load.working > before[0] and actor_pause < FLAT_OUT
             if before and has_grown and not _has_paid(*before, load.working, rate):
                 wanted, self._retry_at = before[0], load.at + RETRY_AFTER_S
             elif wanted > load.working:
@@ -95,7 +104,7 @@ class ScaleLimits:
             return float("inf")
         return self._live_actors + available_bytes() // self._actor_bytes
 
-    def most_worth_having(self, cores: int, busy_share: float) -> float:
+    def most_worth_having(self, cores: float, busy_share: float) -> float:
         """On one machine, for actors that each want a core for `busy_share` of their time. They
         leave half of the free memory to the replay buffer."""
         by_cores = round(cores / max(busy_share, 1 / MAX_ACTORS_PER_CORE))

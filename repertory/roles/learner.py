@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -19,8 +19,10 @@ from repertory.learner.networks.users import (
     count_user_weights,
     import_networks,
 )
+from repertory.learner.recording.team import Team
 from repertory.learner.sources.device_copy import OutgrownError
 from repertory.learner.torch_state import torch_defaults
+from repertory.machine import physical_cores
 from repertory.protos.data import Arrays, Rows
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.client.links import Link
@@ -72,6 +74,8 @@ class LearnerRole:
             options = plan.learner.model_dump(include={"graphs", "bf16", "fuse"})
             self._learner = Learner(plan.spec, algo, source, seed=seed, **options)
         self._call_updates = 1
+        threads = plan.learner.threads
+        self._team = Team(physical_cores() if threads == "auto" else threads)
         if snapshot is not None:
             self._learner.restore(migrate.learner_state(snapshot, self._learner.trained_elements()))
         elif initial_networks is not None:
@@ -89,7 +93,7 @@ class LearnerRole:
         if order.max_updates:
             learner.follow_run(order.share_left)
         self._poll()
-        with _denormals_flushed():
+        with self._team.at_work():
             updates, waited_s = self._learn(order.max_updates, started, order.duration_s)
         while learner.is_busy():
             self._poll()
@@ -187,16 +191,6 @@ def _reserve_memory(plan: LearnerPlan, device: torch.device, rows_to_come: int) 
     place = "its GPU" if on_gpu else "its machine"
     memory.require_room(needs, free_bytes(device, plan.learner.gpus), "the learner", place)
     return memory.total_bytes(needs if on_gpu else on_host)
-
-
-@contextmanager
-def _denormals_flushed() -> Iterator[None]:
-    """The optimiser's moments of idle units decay into denormals, which are slow on a CPU."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
 
 
 def _gpu_use() -> dict[str, float]:

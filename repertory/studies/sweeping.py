@@ -21,7 +21,13 @@ from repertory.config.plan import Setup
 from repertory.config.resolver import resolve_setup
 from repertory.driver.placement import reservation, tries_for_a_gpu
 from repertory.driver.signals import SignalWatch
-from repertory.machine import MEMORY_SHARE_VARIABLE, available_bytes, usable_cards, usable_cores
+from repertory.machine import (
+    CORE_SHARE_VARIABLE,
+    MEMORY_SHARE_VARIABLE,
+    available_bytes,
+    usable_cards,
+    usable_cores,
+)
 from repertory.protos.support.errors import InputError
 from repertory.store.directory import RunDirectory
 from repertory.studies.cards import deal_cards
@@ -53,14 +59,17 @@ def run_sweep(folder: Path, trials: Sequence[Trial], jobs: int | None) -> list[T
             logger.info("All %d runs have finished already", len(trials))
             return []
         stack.enter_context(signals.watching())
-        variables, fitting, is_here = _prepare(waiting, signals, stack)
+        variables, fitting, cluster_cpus = _prepare(waiting, signals, stack)
         jobs = min(jobs or fitting, len(waiting))
         done = len(trials) - len(waiting)
         logger.info("%d runs, of which %d have finished. %d at once", len(trials), done, jobs)
         if jobs > 1 and any(trial.config.metrics.port for trial in waiting):
             raise InputError("runs side by side cannot share metrics.port. Leave it unset")
         variables[MEMORY_SHARE_VARIABLE] = str(memory_share(folder, available_bytes() // jobs))
-        wants_cards = is_here and any(trial.config.learner.device != "cpu" for trial in waiting)
+        variables[CORE_SHARE_VARIABLE] = str(max(1, (cluster_cpus or usable_cores()) // jobs))
+        wants_cards = cluster_cpus is None and any(
+            trial.config.learner.device != "cpu" for trial in waiting
+        )
         places = deal_cards(usable_cards() if wants_cards else {}, jobs)
         failed = _Pool([variables | place for place in places], signals).play(waiting)
     if signals.received:
@@ -70,21 +79,22 @@ def run_sweep(folder: Path, trials: Sequence[Trial], jobs: int | None) -> list[T
 
 def _prepare(
     trials: Sequence[Trial], signals: SignalWatch, stack: ExitStack
-) -> tuple[dict[str, str], int, bool]:
-    """Starts what the runs share. Returns their environment variables, how many fit, and whether
-    they learn on this machine."""
+) -> tuple[dict[str, str], int, float | None]:
+    """Starts what the runs share. Returns their environment variables, how many fit, and the free
+    CPUs of their cluster, if they learn on one."""
     variables = stack.enter_context(closing(Reaper())).environment
     setups = [resolve_setup(load_request(trial.config, run={"resume": False})) for trial in trials]
     on_ray = next((setup for setup in setups if not setup.run.inline), None)
     if on_ray is None:
-        return variables, min(map(_fitting_here, setups)), True
+        return variables, min(map(_fitting_here, setups)), None
     from repertory.backends.ray.cluster import connect
 
     backend = stack.enter_context(connect(on_ray, on_started=signals.install))
     if not backend.is_local:
-        return variables, min(_fitting_on(backend.cluster(), setup) for setup in setups), False
+        cluster = backend.cluster()
+        return variables, min(_fitting_on(cluster, s) for s in setups), cluster.available.cpus
     shared = {SHARED_RAY_VARIABLE: backend.address}
-    return variables | shared, min(map(_fitting_here, setups)), True
+    return variables | shared, min(map(_fitting_here, setups)), None
 
 
 def _fitting_here(setup: Setup) -> int:

@@ -22,11 +22,11 @@ MAIN = f"""
 #include <stdbool.h>
 #include <sys/mman.h>
 #include <unistd.h>
-bool runner(void *calls);
+bool runner(void *calls, void *board);
 int main(void) {{
   int file = open("image", O_RDWR);
   int flags = MAP_SHARED | MAP_FIXED, access = PROT_READ | PROT_WRITE;
-  return runner(mmap((void *){IMAGE_ADDRESS}, lseek(file, 0, SEEK_END), access, flags, file, 0));
+  return runner(mmap((void *){IMAGE_ADDRESS}, lseek(file, 0, SEEK_END), access, flags, file, 0), 0);
 }}
 """
 
@@ -43,7 +43,7 @@ class CrossCompiler(jit.Jit):
     def __init__(self, folder, target):
         super().__init__(target)
         self.folder, self.count = folder, 0
-        self.write("runner", program._RUNNER)
+        self.write("runner", program.RUNNER)
 
     def write(self, name, source):
         (self.folder / f"{name}.o").write_bytes(self.compile(source.replace("@kernel", f"@{name}")))
@@ -63,20 +63,20 @@ class EmulatedRun:
         sizes = {address(t): t.untyped_storage().nbytes() for t in held}
         self.sizes = sizes | {scratch.ctypes.data: len(scratch)}
         self.name = self.folder / f"run{id(self)}"
-        objects = {f"kernel{number}.o" for number, _ in kernels}
+        objects = {f"kernel{number}.o" for number, *_ in kernels}
         link = "aarch64-linux-gnu-gcc", "-static", "-o", self.name, "main.o", "runner.o"
         shell(self.folder, *link, *objects, "-lm")
         listed = shell(self.folder, "aarch64-linux-gnu-nm", "--defined-only", self.name).decode()
         symbols = {name: int(at, 16) for at, _, name in map(str.split, listed.splitlines())}
-        self.size = 8 * (1 + sum(2 + len(arguments) for _, arguments in kernels))
+        self.size = 8 * (1 + sum(3 + len(arguments) for *_, arguments in kernels))
         self.places = {}
         for start, size in self.sizes.items():
             self.places[start] = self.size + -self.size % 64
             self.size = self.places[start] + size
         words = []
-        for number, arguments in kernels:
+        for number, most_parts, arguments in kernels:
             table = [IMAGE_ADDRESS + self.places[storages[n]] + offset for n, offset in arguments]
-            words += [symbols[f"kernel{number}"], len(table), *table]
+            words += [symbols[f"kernel{number}"], most_parts, len(table), *table]
         self.calls = np.array([*words, 0], np.uint64).tobytes()
 
     def __del__(self):

@@ -68,7 +68,7 @@ class Worker:
 
     def _do(self, method, args):
         if method == "hello":
-            return Identity(self.node, self.number, 2**40, self.node, self.node, 2)
+            return Identity(self.node, self.number, 2**40, self.node, self.node, self.world.cores)
         if method == "prepare":
             self.spend(self.world.rng.uniform(0.05, 0.5))
         elif method == "start":
@@ -148,7 +148,7 @@ class FakeBackend:
         self.clock, self.is_local = world.clock, nodes is None
         self.nodes = dict(nodes or {})
         self.workers, self.links, self.inbox = [], [], []
-        self.is_down = False
+        self.is_down, self.longest_wait_s = False, 0.2
         self._world = world
         self._reserved = {}
         self._pending = []
@@ -170,7 +170,7 @@ class FakeBackend:
     def wait(self, timeout_s):
         self._world.before_wait()
         # Any wait may overrun, and this one does so to make fewer steps.
-        end = self.clock.time + max(timeout_s, 0.2)
+        end = self.clock.time + max(timeout_s, self.longest_wait_s)
         self.clock.run_until(end, lambda: self.inbox or self._is_woken)
         self._world.after_wait()
         events, self.inbox[:], self._is_woken = list(self.inbox), [], False

@@ -77,6 +77,7 @@ class ActorRole(Role):
         report.has_passed_a_reset = bool(batches) and self._steps > env.length
         report.env_steps, report.policy_updates = batches * self._envs, self._updates
         report.elapsed_s = worker.spend(env.step_s, steps=report.env_steps)
+        report.busy_share = env.busy_share
         self._held += worker.world.new_rows(report.env_steps)
         self._send()
         report.waited_s = worker.spend(0.1) if self._held else 0

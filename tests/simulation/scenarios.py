@@ -33,6 +33,8 @@ class Env(NamedTuple):
     length: int = 10
     fault: str | None = None
     close_s: float = 0.0
+    # Of a step's time, the share that needs a core.
+    busy_share: float = 1.0
 
 
 class Fault(NamedTuple):

@@ -51,6 +51,7 @@ class World:
     """After `play`, `error` is what the run raised, and `statuses` all that it published."""
 
     LOCAL_NODE = Node(Resources(2, 0, 8e9), {})
+    cores = 2
 
     def __init__(self, scenario, run_dir, earlier=None):
         self.scenario, self.earlier, self.auditor = scenario, earlier, None

@@ -1,6 +1,7 @@
 """Writes one function of LLVM IR, as text: its loops, addresses and vector instructions."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
@@ -10,6 +11,10 @@ import torch
 
 from repertory.learner.recording.compiler.expressions import Expr, UnsupportedError
 from repertory.learner.recording.compiler.views import View
+
+# A kernel is divided among at most this many threads, and each part has at least this much work, in
+# vector instructions. Less would not repay the threads' meeting.
+MAX_PARTS, LEAST_PART_WORK = 8, 12_000
 
 TYPES = {
     torch.float32: "float",
@@ -77,6 +82,10 @@ class Index(NamedTuple):
         return Index(self.counters + other.counters, self.constant + other.constant)
 
 
+# Which part of a kernel is running.
+PART = Index(("%part",))
+
+
 @cache
 def first_lanes(count: int, width: int) -> Vector:
     return literals([lane < count for lane in range(width)], torch.bool)
@@ -106,11 +115,19 @@ def _whole_literal(value: float, dtype: torch.dtype) -> str:
     return f"i{bits} {(int(value) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)}"
 
 
+def parts_for(work: float, blocks: int) -> int:
+    return max(1, min(MAX_PARTS, blocks, int(work // LEAST_PART_WORK)))
+
+
 class Function:
-    """`i1 kernel(ptr table)`. The table holds the address of each of `arguments`, so the code
-    suits any memory. The result is true if an index was out of range."""
+    """`i1 kernel(ptr table, i64 part, i64 parts)`. The table holds the address of each of
+    `arguments`, so the code suits any memory. The result is true if an index was out of range.
+
+    It may be called in up to `most_parts` parts, side by side.
+    """
 
     def __init__(self) -> None:
+        self.most_parts = 1
         self.arguments: list[View] = []
         self._entry: list[str] = []
         self._body: list[str] = []
@@ -123,9 +140,8 @@ class Function:
         """Ends the function, whose name is `@kernel`."""
         fault = self.emit(f"extractelement {self.get(self._fault)}, i32 0")
         lines = "\n".join([*self._entry, *self._body, f"ret i1 {fault}"])
-        return "\n".join(
-            [*self._declarations, f"define i1 @kernel(ptr %table) nounwind {{\n{lines}\n}}"]
-        )
+        heading = "define i1 @kernel(ptr %table, i64 %part, i64 %parts) nounwind"
+        return "\n".join([*self._declarations, f"{heading} {{\n{lines}\n}}"])
 
     def emit(self, instruction: str, pure: bool = True) -> str:
         """Returns the result's name. A pure instruction that is already in scope is reused."""
@@ -158,8 +174,14 @@ class Function:
         """Yields once: what the caller then writes is the body, run for `range(0, stop, step)`."""
         if stop <= step:
             yield from [Index()] * (stop > 0)
-            return
+        else:
+            yield from self._loop(0, stop, step)
+
+    def _loop(self, start: int | str, stop: int | str, step: int) -> Iterator[Index]:
+        """It runs at least once."""
         counter = self.variable(splat(0, torch.int64, 1))
+        if start:
+            self.do(f"store i64 {start}, ptr {counter.name}")
         head, after = self._name(), self._name()
         self.do(f"br label {head}\n{head[1:]}:")
         outer = dict(self._known)
@@ -177,6 +199,42 @@ class Function:
         yield from ((start, size) for start in self.loop(whole, size))
         if rest:
             yield Index((), whole), rest
+
+    def shared_blocks(
+        self, length: int, size: int, work: float, outer: Index, outers: int
+    ) -> Iterator[tuple[Index, int]]:
+        """As `blocks`, but only this part's, if the kernel's `work` is worth dividing. Within a
+        loop at `outer` of `outers`, the blocks of all its rounds are dealt out together."""
+        each, whole = math.ceil(length / size), length - length % size
+        self.most_parts = max(self.most_parts, parts_for(work, each * outers))
+        if parts_for(work, MAX_PARTS) == 1:
+            yield from self.blocks(length, size)
+            return
+        dealt = self.emit(f"mul i64 {outer.counters[0] if outer.counters else 0}, {each}")
+
+        def bound(part: str) -> str:
+            """Where that part begins, from this round's start."""
+            block = self.emit(f"udiv i64 {self.emit(f'mul i64 {part}, {each * outers}')}, %parts")
+            return self.emit(f"mul i64 {self.emit(f'sub i64 {block}, {dealt}')}, {size}")
+
+        start, stop = bound("%part"), bound(self.emit("add i64 %part, 1"))
+        if whole:
+            first = self.call("i64", "smax.i64", f"i64 {start}", "i64 0")
+            end = self.call("i64", "smin.i64", f"i64 {stop}", f"i64 {whole}")
+            for _ in self.when(self.emit(f"icmp slt i64 {first}, {end}")):
+                yield from ((at, size) for at in self._loop(first, end, size))
+        if whole < length:
+            tests = f"icmp sle i64 {start}, {whole}", f"icmp sgt i64 {stop}, {whole}"
+            for _ in self.when(self.emit("and i1 {}, {}".format(*map(self.emit, tests)))):
+                yield Index((), whole), length - whole
+
+    def when(self, condition: str) -> Iterator[None]:
+        """Yields once: what the caller then writes runs only if the condition holds."""
+        inside, after, outer = self._name(), self._name(), dict(self._known)
+        self.do(f"br i1 {condition}, label {inside}, label {after}\n{inside[1:]}:")
+        yield
+        self.do(f"br label {after}\n{after[1:]}:")
+        self._known = outer
 
     def variable(self, first: Vector) -> Vector:
         """A mutable value, for `get` and `set`. LLVM keeps it in a register."""

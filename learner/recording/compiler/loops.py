@@ -8,7 +8,7 @@ import torch
 
 from repertory.learner.recording.compiler.expressions import Statement
 from repertory.learner.recording.compiler.fusion import Kernel
-from repertory.learner.recording.compiler.ir import Function, Index, Vector, splat
+from repertory.learner.recording.compiler.ir import MAX_PARTS, Function, Index, Vector, splat
 from repertory.learner.recording.compiler.lanes import Lanes, is_scattered
 from repertory.learner.recording.compiler.targets import Target
 from repertory.learner.recording.compiler.views import View
@@ -26,6 +26,11 @@ def generate_loops(kernel: Kernel, target: Target) -> Function:
     width = _width(kernel, axis, target.lanes)
     kept = [each for each in range(len(shape)) if each not in reduced]
     position = [Index()] * len(shape)
+    # Threads share out the outermost loop, or the two outermost if that is short.
+    loops = [each for each in sorted(kept, key=lambda each: each == axis) if shape[each] > 1]
+    outer = loops[0] if len(loops) > 1 and shape[loops[0]] < MAX_PARTS else None
+    shared = next((each for each in loops if each != outer), None)
+    work = math.prod(shape) * _cost(kernel, axis, target.lanes) * is_divisible(kernel)
 
     def nest(axes: list[int], count: int) -> Iterator[int]:
         """Sets `position`, and yields the number of lanes in use, for each version of the body."""
@@ -33,7 +38,10 @@ def generate_loops(kernel: Kernel, target: Target) -> Function:
             yield count
             return
         first, *rest = sorted(axes, key=lambda each: each == axis)
-        for start, size in function.blocks(shape[first], width if first == axis else 1):
+        extent = shape[first], width if first == axis else 1
+        rounds = (Index(), 1) if outer is None else (position[outer], shape[outer])
+        blocks = function.shared_blocks(*extent, work, *rounds) if first == shared else None
+        for start, size in blocks or function.blocks(*extent):
             position[first] = start
             yield from nest(rest, size if first == axis else count)
         position[first] = Index()
@@ -116,6 +124,15 @@ def flattened(kernel: Kernel) -> Kernel:
     still_reduced = frozenset(place for place, axis in enumerate(axes) if axis in reduced)
     statements = [s.rearranged(change, s.reduced and still_reduced) for s in kernel.statements]
     return replace(kernel, statements=statements, stored=set(map(change, kernel.stored)))
+
+
+def is_divisible(kernel: Kernel) -> bool:
+    """Whether no position writes what another reads or writes."""
+    touched = {*kernel.reads, *kernel.writes}
+    return not any(
+        target.lookup or any(view != target and view.overlaps(target) for view in touched)
+        for target in kernel.writes
+    )
 
 
 def _vector_axes(kernel: Kernel) -> Iterator[int]:

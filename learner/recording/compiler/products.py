@@ -11,8 +11,17 @@ from dataclasses import replace
 import torch
 
 from repertory.learner.recording.compiler.fusion import Kernel
-from repertory.learner.recording.compiler.ir import Function, Index, Vector, splat
+from repertory.learner.recording.compiler.ir import (
+    MAX_PARTS,
+    PART,
+    Function,
+    Index,
+    Vector,
+    parts_for,
+    splat,
+)
 from repertory.learner.recording.compiler.lanes import Lanes, is_scattered
+from repertory.learner.recording.compiler.loops import is_divisible
 from repertory.learner.recording.compiler.targets import Target
 from repertory.learner.recording.compiler.views import View
 
@@ -51,15 +60,25 @@ class _Product:
         function, width, target = self._function, self._width, self._target
         *batch, rows, inner = self._left.shape
         columns = self._right.shape[-1]
-        storage = View.scratch((inner * target.tile_vectors * width,), torch.float32)
-        for member in function.loop(math.prod(batch)):
+        members, panel_width = math.prod(batch), target.tile_vectors * width
+        work = members * _cost(width, self._kernel, self._left, self._right)
+        work *= is_divisible(self._kernel)
+        # Threads that share out the rows must each copy the same panels, so that is second best.
+        panels = members * math.ceil(columns / panel_width)
+        by_panel = panels >= 2 * MAX_PARTS or (panels % 4 == 0 and columns % panel_width == 0)
+        # Each part has a panel of its own.
+        storage = View.scratch((parts_for(work, MAX_PARTS), inner * panel_width), torch.float32)
+        for member in function.loop(members):
             leading = [member] * len(batch)
-            for column, count in function.blocks(columns, target.tile_vectors * width):
+            shared = function.shared_blocks(columns, panel_width, work, member, members)
+            for column, count in shared if by_panel else function.blocks(columns, panel_width):
                 vectors = math.ceil(count / width)
-                panel = storage._replace(shape=(inner, count), strides=(vectors * width, 1))
+                strides = storage.strides[0], vectors * width, 1
+                panel = storage._replace(shape=(storage.shape[0], inner, count), strides=strides)
                 self._pack(leading, column, panel)
-                tile_rows = min(_MAX_TILE_ROWS, target.accumulators // vectors)
-                for row, height in function.blocks(rows, tile_rows):
+                tiles = rows, min(_MAX_TILE_ROWS, target.accumulators // vectors)
+                own_rows = function.shared_blocks(*tiles, work, member, members)
+                for row, height in function.blocks(*tiles) if by_panel else own_rows:
                     sums = self._multiply(leading, row, height, panel)
                     self._finish([*leading, row, column], count, sums)
         return function
@@ -68,16 +87,16 @@ class _Product:
         return Lanes(self._function, position, axis, count or self._width, self._width)
 
     def _pack(self, leading: list[Index], column: Index, panel: View) -> None:
-        """Fills the panel [K, count] from `column` onwards, padded with zeros to whole vectors."""
+        """Fills this part's panel [K, count] from `column` on, with zeros up to whole vectors."""
         function, right, width = self._function, self._right, self._width
-        inner, count = panel.shape
+        _, inner, count = panel.shape
         if right.strides[-1] == 1 or right.strides[-2] != 1:
             for k in function.loop(inner):
                 for start in range(0, count, width):
                     source = self._lanes(
                         [*leading, k, column.plus(start)], min(width, count - start)
                     )
-                    self._lanes([k, Index((), start)]).store(panel, source.load(right))
+                    self._lanes([PART, k, Index((), start)]).store(panel, source.load(right))
             return
         for first, used in function.blocks(count, width):
             for k, depth in function.blocks(inner, width):
@@ -88,7 +107,7 @@ class _Product:
                     for n in range(width)
                 ]
                 for step, vector in enumerate(self._transposed(block)[:depth]):
-                    self._lanes([k.plus(step), first]).store(panel, vector)
+                    self._lanes([PART, k.plus(step), first]).store(panel, vector)
 
     def _transposed(self, block: list[Vector]) -> list[Vector]:
         """Swaps the off-diagonal quarters of ever smaller squares."""
@@ -106,11 +125,11 @@ class _Product:
     ) -> list[list[Vector]]:
         """One tile of the product, by row and vector."""
         function, width = self._function, self._width
-        starts, zero = range(0, panel.shape[1], width), splat(0, torch.float32, width)
+        starts, zero = range(0, panel.shape[2], width), splat(0, torch.float32, width)
         sums = [[function.variable(zero) for _ in starts] for _ in range(height)]
-        for first, depth in function.blocks(panel.shape[0], _UNROLL):
+        for first, depth in function.blocks(panel.shape[1], _UNROLL):
             for k in map(first.plus, range(depth)):
-                vectors = [self._lanes([k, Index((), start)]).load(panel) for start in starts]
+                vectors = [self._lanes([PART, k, Index((), start)]).load(panel) for start in starts]
                 if self._left.strides[-1] > width:  # Each step is in a new cache line.
                     ahead = [*leading, row.plus(height - 1), k.plus(_PREFETCH_DISTANCE)]
                     self._lanes(ahead).prefetch(self._left)

@@ -16,6 +16,7 @@ from repertory.learner.recording.compiler.listing import TimedSteps, describe, w
 from repertory.learner.recording.compiler.loops import generate_loops
 from repertory.learner.recording.compiler.planning import plan_kernels
 from repertory.learner.recording.compiler.products import generate_product
+from repertory.learner.recording.compiler.runner import RUNNER
 from repertory.learner.recording.compiler.signature import kernel_signature, tape_signature
 from repertory.learner.recording.compiler.targets import Target
 from repertory.learner.recording.compiler.views import View, aligned_zeros, place_scratch
@@ -26,36 +27,18 @@ from repertory.learner.recording.operations import (
     repeat_in_torch,
     tensors,
 )
+from repertory.learner.recording.team import current_team
 
-# Calls each kernel of a list of [code, table length, table...] that ends in a null pointer.
-_RUNNER = """
-define zeroext i1 @kernel(ptr %first) nounwind {
-entry:
-  br label %next
-next:
-  %call = phi ptr [%first, %entry], [%following, %next]
-  %earlier = phi i1 [false, %entry], [%faulted, %next]
-  %code = load ptr, ptr %call
-  %length.at = getelementptr i64, ptr %call, i64 1
-  %length = load i64, ptr %length.at
-  %table = getelementptr i64, ptr %call, i64 2
-  %fault = call i1 %code(ptr %table)
-  %faulted = or i1 %earlier, %fault
-  %following = getelementptr i64, ptr %table, i64 %length
-  %more = load ptr, ptr %following
-  %goes.on = icmp ne ptr %more, null
-  br i1 %goes.on, label %next, label %done
-done:
-  ret i1 %faulted
-}
-"""
 MAX_REMEMBERED_PROGRAMS = 256
+_RUN = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class KernelCall(NamedTuple):
-    """A kernel's machine code, and each argument's storage number and offset in bytes."""
+    """A kernel's machine code, the most parts that it can run in, and each argument's storage
+    number and offset in bytes."""
 
     code_address: int
+    most_parts: int
     arguments: list[tuple[int, int]]
 
 
@@ -69,9 +52,9 @@ class Program(NamedTuple):
 
 # Actors in one process, and runs one after another, record the same tapes on other memory.
 _programs: dict[tuple[bytes, Target], Program] = {}
-# The tapes of one learner have most of their kernels in common. For each: its code's address, and
-# each argument as a number from its signature, or else as scratch that is the kernel's alone.
-_kernels: dict[tuple[bytes, Target], tuple[int, list[int | View]]] = {}
+# The tapes of one learner have most of their kernels in common. For each: its code's address,
+# its most parts, and each argument as a number from its signature, or else as scratch of its own.
+_kernels: dict[tuple[bytes, Target], tuple[int, int, list[int | View]]] = {}
 
 
 class NativeRun:
@@ -81,16 +64,19 @@ class NativeRun:
         self, kernels: Sequence[KernelCall], storages: Sequence[int], jit: Jit, memory: object
     ) -> None:
         words = []
-        for code_address, arguments in kernels:
+        for code_address, most_parts, arguments in kernels:
             table = [storages[number] + offset for number, offset in arguments]
-            words += [code_address, len(table), *table]
+            words += [code_address, most_parts, len(table), *table]
         self._calls = np.array([*words, 0], np.uint64)
         self._first = ctypes.c_void_p(self._calls.ctypes.data)
-        self._run = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(jit.load(_RUNNER))
+        self._run = _RUN(jit.load(RUNNER))
+        self._jit, self._most_parts = jit, max(kernel.most_parts for kernel in kernels)
         self._memory = memory  # The code has only its addresses.
 
     def __call__(self) -> None:
-        if self._run(self._first):
+        if team := current_team.get() if self._most_parts > 1 else None:
+            team.call_helpers(self._jit, self._most_parts)
+        if self._run(self._first, team and team.board):
             raise IndexError("an index was out of range, or an integer was divided by 0")
 
 
@@ -130,7 +116,7 @@ def _compile(
 ) -> Program:
     plan = plan_kernels(operations, results)
     loaded = {id(step): _load(step, target) for step in plan if isinstance(step, Kernel)}
-    arguments = [views for _, views in loaded.values()]
+    arguments = [views for *_, views in loaded.values()]
     scratch_starts, scratch_bytes = place_scratch(
         [[v.buffer for v in views if v.buffer and v.buffer.is_scratch] for views in arguments]
     )
@@ -144,8 +130,8 @@ def _compile(
             return len(storages), scratch_starts[view.buffer] + offset
         return numbers[view.buffer.address], offset
 
-    def call(code_address: int, views: list[View]) -> KernelCall:
-        return KernelCall(code_address, [*map(locate, views)])
+    def call(code_address: int, most_parts: int, views: list[View]) -> KernelCall:
+        return KernelCall(code_address, most_parts, [*map(locate, views)])
 
     steps = [
         call(*loaded[id(s)]) if isinstance(s, Kernel) else places[id(s.operation)] for s in plan
@@ -153,15 +139,20 @@ def _compile(
     return Program(steps, scratch_bytes)
 
 
-def _load(kernel: Kernel, target: Target) -> tuple[int, list[View]]:
-    """The address of its code, and the views whose addresses that takes."""
+def _load(kernel: Kernel, target: Target) -> tuple[int, int, list[View]]:
+    """The address of its code, its most parts, and the views whose addresses it takes."""
     digest, starts = kernel_signature(kernel)
     if (digest, target) not in _kernels:
         function = generate(kernel, target)
         places = [starts.index(view) if view in starts else view for view in function.arguments]
-        _kernels[digest, target] = jit_for(target).load(function.text()), places
-    code_address, places = _kernels[digest, target]
-    return code_address, [starts[at] if isinstance(at, int) else deepcopy(at) for at in places]
+        _kernels[digest, target] = (
+            jit_for(target).load(function.text()),
+            function.most_parts,
+            places,
+        )
+    code_address, most_parts, places = _kernels[digest, target]
+    views = [starts[at] if isinstance(at, int) else deepcopy(at) for at in places]
+    return code_address, most_parts, views
 
 
 def generate(kernel: Kernel, target: Target) -> Function:

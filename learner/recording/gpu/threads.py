@@ -32,13 +32,13 @@ class ThreadFunction(Function):
             shape = kernel.statements[0].shape
             count = math.prod(n for axis, n in enumerate(shape) if axis not in kernel.reduced)
             own = self.emit(f"sub i64 {thread}, {start}")
-            for _ in self._when(self.emit(f"icmp ult i64 {own}, {count}")):
+            for _ in self.when(self.emit(f"icmp ult i64 {own}, {count}")):
                 self._write(kernel, own)
             start += math.ceil(count / _WARP_THREADS) * _WARP_THREADS
         self.blocks_needed = math.ceil(start / BLOCK_THREADS)
 
     def text(self) -> str:
-        for _ in self._when(self.emit(f"extractelement {self.get(self._fault)}, i32 0")):
+        for _ in self.when(self.emit(f"extractelement {self.get(self._fault)}, i32 0")):
             self.call("void", "trap")
         parameters = ", ".join(f"ptr %arg{place}" for place in range(len(self.arguments)))
         heading = f"define ptx_kernel void @kernel({parameters}) nounwind {{"
@@ -51,14 +51,6 @@ class ThreadFunction(Function):
 
     def _register(self, name: str) -> str:
         return self.emit(f"zext i32 {self.call('i32', f'nvvm.read.ptx.sreg.{name}.x')} to i64")
-
-    def _when(self, condition: str) -> Iterator[None]:
-        """Yields once: what the caller then writes runs only if the condition holds."""
-        inside, after, outer = self._name(), self._name(), dict(self._known)
-        self.do(f"br i1 {condition}, label {inside}, label {after}\n{inside[1:]}:")
-        yield
-        self.do(f"br label {after}\n{after[1:]}:")
-        self._known = outer
 
     def _write(self, kernel: Kernel, thread: str) -> None:
         """The thread's number gives its position along the kept axes. It loops over the others."""
