@@ -92,7 +92,7 @@ def _singles(part: ActionPart, batch: np.ndarray) -> list[Any]:
     # A Discrete's go as plain ints. Indexing with an ellipsis keeps a 0-d Box an array.
     if isinstance(part, DiscreteActions):
         return batch.tolist()
-    return [batch[i, ...] for i in range(len(batch))]
+    return list(batch) if batch.ndim > 1 else [batch[i, ...] for i in range(len(batch))]
 
 
 def _nest(actions: Actions, values: Iterator[Any]) -> Any:

@@ -37,16 +37,17 @@ class EnvList:
     def step(self, actions: np.ndarray) -> SimulatorStep:
         each, count = self._codec.decode_each(actions), self.copies
         rewards, continuations, dones = [0.0] * count, [1.0] * count, [False] * count
-        executed = {}
+        executed, envs, read = {}, self._envs, self._observer.read
+        observed, returned = self._observed, self._returned
         for i in self._running.nonzero()[0].tolist():
-            env = self._envs[i]
-            obs, reward, terminated, truncated, info = calls.step(env, each[i])
-            terminated = calls.as_number(terminated, "terminated")
-            dones[i] = bool(terminated or calls.as_number(truncated, "truncated"))
-            rewards[i] = calls.as_number(reward, "the reward")
-            continuations[i] = 0.0 if terminated else info.get(DISCOUNT, 1.0)
-            self._observed[i] = self._observer.read(obs, info, env, dones[i])
-            self._returned[i] = obs, info
+            obs, reward, terminated, truncated, info = calls.step(envs[i], each[i])
+            if terminated is not False or truncated is not False:
+                terminated = calls.as_number(terminated, "terminated")
+                dones[i] = bool(terminated or calls.as_number(truncated, "truncated"))
+            rewards[i] = reward if isinstance(reward, float) else calls.as_number(reward, "the reward")
+            if terminated or DISCOUNT in info:
+                continuations[i] = 0.0 if terminated else info[DISCOUNT]
+            observed[i], returned[i] = read(obs, info, envs[i], dones[i]), (obs, info)
             if EXECUTED_ACTION in info:
                 executed[i] = info[EXECUTED_ACTION]
         frames, acted = self._observer.encode(self._observed), self._running

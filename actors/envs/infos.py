@@ -35,6 +35,8 @@ def read_columns(
     info: Info, copies: np.ndarray, count: int, keys: Sequence[str]
 ) -> Reported | None:
     """From the `info` of a batch of `count`. None unless it holds these keys as plain arrays."""
+    if not keys and isinstance(info, Mapping) and info.keys().isdisjoint(SUCCESS_KEYS):
+        return Reported(np.full(len(copies), np.nan), {})
     found = {key: _column(info, key, copies, count) for key in (*SUCCESS_KEYS, *keys)}
     columns = {key: values for key, values in found.items() if values is not None}
     if len(columns) < len(found):

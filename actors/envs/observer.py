@@ -35,9 +35,13 @@ class Observer:
         self._is_looking = is_looking
         self._checks_left = CHECKED_OBSERVATIONS
         self._could_be_masked = settings.action_masks and bool(spec.actions.choices)
+        # Whether one array of floats is all that there is left to read. It is the usual case.
+        self._is_plain = False
 
     def read(self, obs: Any, info: Mapping[str, Any], env: Any, is_final: bool = False) -> Observed:
         """An episode's final observation needs no mask."""
+        if self._is_plain and type(obs) is np.ndarray and obs.dtype.kind == "f":
+            return [obs.astype(np.float32)]
         observed = self._encoder.copy_leaves(obs)
         if self._checks_left:
             self._check(obs, info, env, observed)
@@ -98,6 +102,9 @@ class Observer:
         if self._checks_left == CHECKED_OBSERVATIONS and not self.spec.mask:
             self._notice_mask(masks.find_mask(obs, info, env))
         self._checks_left -= 1
+        first, *others = self.spec.leaves
+        is_one_array = not (others or first.path or first.sizes) and first.dtype == "float32"
+        self._is_plain = is_one_array and not (self._checks_left or self._could_be_masked)
         _check_keys(self._space, obs, (), self._settings)
         for leaf, values in zip(self.spec.leaves, leaves, strict=True):
             space = reach(self._space, leaf.path, "obs")

@@ -23,7 +23,9 @@ class Explorer:
     ) -> None:
         self._settings = settings
         self._rng = rng
-        self.swaps_actions, self.adds_noise = settings.kind == "epsilon", settings.kind != "none"
+        sizes = settings.scale, settings.final_scale, settings.scale_range, settings.blend_env_steps
+        self.adds_noise = settings.kind != "none" and any(sizes)
+        self.swaps_actions = self.adds_noise and settings.kind == "epsilon"
         self._is_one_choice = isinstance(actions, DiscreteActions)
         self._sizes = np.array(actions.choices, np.int64)
         self._shape = (envs, actions.amounts)

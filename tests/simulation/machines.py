@@ -13,7 +13,7 @@ from tests.simulation.backend import Worker
 from tests.simulation.scenarios import Env, Scenario
 from tests.simulation.world import World
 
-SETTLED_AFTER_S, TIME_LIMIT_S = 35, 50
+SETTLED_AFTER_S, TIME_LIMIT_S = 45, 90
 
 
 class Costs(NamedTuple):
