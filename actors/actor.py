@@ -18,7 +18,7 @@ from repertory.protos.spec import MASK
 
 # A call to a shard costs as much as some thousand small transitions, and forming them is cheapest
 # over many steps at once. Those with images are large.
-MIN_ROWS_PER_SEND, MAX_ROWS_PER_SEND, STEPS_PER_SEND = 2048, 2**15, 32
+MIN_ROWS_PER_SEND, MAX_ROWS_PER_SEND, STEPS_PER_SEND = 8192, 2**15, 32
 BYTES_PER_SEND = 8 * 2**20
 
 

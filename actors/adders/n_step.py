@@ -45,7 +45,7 @@ class NStepAdder:
     def add(self, step: Step) -> None:
         if self._standardize:
             step = step._replace(reward=self._standardize(step.reward, step.valid))
-        if step.dropped.any():
+        if np.count_nonzero(step.dropped):
             self._drop_episodes(step.dropped)
         cut = step.last
         if self._cuts and np.count_nonzero(cut):

@@ -80,6 +80,11 @@ def _decoder(part: ActionPart, columns: slice) -> Callable[[np.ndarray], np.ndar
     low, high, is_rounded = np.array(part.low), np.array(part.high), part.is_rounded
     middle, radius = middle_and_radius(part)
 
+    if (low == -1).all() and (high == 1).all() and not is_rounded:  # The usual case, and cheaper.
+        return lambda table: np.minimum(np.maximum(table[:, columns], -1), 1, dtype=dtype).reshape(
+            len(table), *part.shape
+        )
+
     def decode(table: np.ndarray) -> np.ndarray:
         scaled = np.minimum(np.maximum(middle + radius * table[:, columns], low), high)
         scaled = np.rint(scaled) if is_rounded else scaled

@@ -1,5 +1,7 @@
 """Builds a worker's copies of an environment, and checks that they are separate and alike."""
 
+import math
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -35,10 +37,18 @@ _holders: "weakref.WeakValueDictionary[int, Copies]" = weakref.WeakValueDictiona
 
 
 class Copies:
-    """`count` environments, or one `VectorEnv`: of that many, or as its factory chooses."""
+    """`count` environments, or one `VectorEnv`: of that many, or as its factory chooses.
+
+    After the first, no more are begun once `build_s` have passed.
+    """
 
     def __init__(
-        self, settings: EnvSettings, count: int, rng: np.random.Generator, purpose: Purpose
+        self,
+        settings: EnvSettings,
+        count: int,
+        rng: np.random.Generator,
+        purpose: Purpose,
+        build_s: float = math.inf,
     ) -> None:
         self.envs: list[Any] = []
         self._settings = settings
@@ -46,11 +56,13 @@ class Copies:
         import_env_modules(settings)
         seed_global_generators(rng)
         with closed_on_error(self):
-            while len(self.envs) < count and not (
-                self.envs and isinstance(self.envs[0], VectorEnv)
-            ):
+            deadline = math.inf
+            while len(self.envs) < count and time.monotonic() < deadline:
                 heartbeat.beat()
                 self._add(make_env(settings, count, **_context(purpose, len(self.envs), rng)))
+                if isinstance(self.envs[0], VectorEnv):
+                    break
+                deadline = min(deadline, time.monotonic() + build_s)
             self.observation_space, self.spec = self._describe()
             seed_global_generators(rng)
             warn_of_wrappers(self.envs[0])

@@ -101,7 +101,7 @@ class ObservationEncoder:
                 flat = values.reshape(len(values), -1)
                 piece = _one_hot(leaf, flat) if leaf.sizes else flat
             pieces.setdefault(part, []).append(piece)
-        if len({len(values) for values in batches}) > 1:
+        if len(batches) > 1 and len(set(map(len, batches))) > 1:
             raise InputError("the arrays of a batch of observations differ in length")
         return {
             part: own[0] if len(own) == 1 else xp.concatenate(own, axis=1)

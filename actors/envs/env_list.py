@@ -44,7 +44,9 @@ class EnvList:
             if terminated is not False or truncated is not False:
                 terminated = calls.as_number(terminated, "terminated")
                 dones[i] = bool(terminated or calls.as_number(truncated, "truncated"))
-            rewards[i] = reward if isinstance(reward, float) else calls.as_number(reward, "the reward")
+            rewards[i] = (
+                reward if isinstance(reward, float) else calls.as_number(reward, "the reward")
+            )
             if terminated or DISCOUNT in info:
                 continuations[i] = 0.0 if terminated else info[DISCOUNT]
             observed[i], returned[i] = read(obs, info, envs[i], dones[i]), (obs, info)

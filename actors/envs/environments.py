@@ -73,11 +73,12 @@ class Environments:
         purpose: Purpose = _TRAINING,
         expected: Expected | None = None,
         max_episode_steps: int | None = None,
+        build_s: float = math.inf,
     ) -> None:
         self._settings, self.info_keys = settings, settings.info_keys
         self._rng = rng
         is_alone = settings.one_per_process and not batched_suite(settings.id)
-        self._built = Copies(settings, 1 if is_alone else count, rng, purpose)
+        self._built = Copies(settings, 1 if is_alone else count, rng, purpose, build_s)
         with closed_on_error(self):
             self._simulator, self.spec = self._connect(expected)
         self.copies = self._simulator.copies
@@ -96,8 +97,9 @@ class Environments:
         self._codec = ActionCodec(self.spec.actions)
         self._stack = FrameStack(settings.frame_stack)
         self._watch = FaultWatch(self.spec, self.copies, self._simulator.streams_each)
-        usual_cap = evaluation_cap(self._built.envs[0], settings) if purpose.evaluation else np.inf
+        usual_cap = evaluation_cap(self._built.envs[0], settings) if purpose.evaluation else None
         self._cap = max_episode_steps or usual_cap
+        self._no_copy, self._no_stream = np.zeros(self.copies, bool), np.zeros(self.size, bool)
         self._returns = np.zeros(self.copies)
         self._lengths = np.zeros(self.copies, np.int64)
         limit = self.batch and not purpose.evaluation and declared_step_limit(self.batch.env)
@@ -126,25 +128,32 @@ class Environments:
         self._simulator.suspend(copies)
 
     def step(self, actions: np.ndarray) -> Step:
-        obs, each = self.obs, self._simulator.streams_each
-        result = self._simulator.step(actions)
+        obs, result = self.obs, self._simulator.step(actions)
         next_obs, progress = self._stack.peek(result.frames), result.episodes
         self._lengths += progress.acted
-        is_faulty = self._watch.find(result, self._lengths, self.faults)
-        counts = progress.acted & ~is_faulty
-        self._returns += np.where(counts, progress.reward, 0)
-        ended = counts & (progress.done | (self._lengths >= self._cap))
-        dropped = is_faulty.repeat(each)
-        valid = result.acted & ~dropped
+        if (is_faulty := self._watch.find(result, self._lengths, self.faults)) is None:
+            counts, valid, dropped = progress.acted, result.acted, self._no_stream
+            self._returns += progress.reward
+        else:
+            counts, dropped = (
+                progress.acted & ~is_faulty,
+                is_faulty.repeat(self._simulator.streams_each),
+            )
+            valid = result.acted & ~dropped
+            self._returns += np.where(counts, progress.reward, 0)
         self.env_steps += int(np.count_nonzero(valid))
+        ended, abandon = progress.done, self._no_copy
+        if is_faulty is not None or self._cap:
+            ended = counts & (ended | (self._lengths >= (self._cap or np.inf)))
+            abandon = (ended & ~progress.done) | (is_faulty is not None and is_faulty)
         if result.lost is not None:
-            valid &= ~result.lost
+            valid = valid & ~result.lost
         scored = ended
         if (is_staggered := self._is_staggered) is not None:
             # The first observation may show the clock as it was before it was set.
-            valid &= ~(is_staggered & (self._lengths == 1))
+            valid = valid & ~(is_staggered & (self._lengths == 1))
             scored = ended & ~(is_staggered & (result.continuation != 0))
-            is_staggered &= ~(ended | is_faulty)
+            is_staggered &= ~(ended | abandon)
             self._is_staggered = is_staggered if is_staggered.any() else None
         if np.count_nonzero(scored):
             self._finish(scored.nonzero()[0], result)
@@ -152,11 +161,11 @@ class Environments:
         if result.executed:
             actions = self._as_executed(actions, result.executed, valid)
         goals = self._goal_steps(valid) if self.keeps_goals else {}
-        abandon = is_faulty | (ended & ~progress.done)
         frames, first = self._simulator.carry_on(result, abandon)
         last = result.done | first
         self.has_ended = progress.done | abandon if self.spec.is_multi_agent else last
-        self._returns[self.has_ended] = self._lengths[self.has_ended] = 0
+        if np.count_nonzero(self.has_ended):
+            self._returns[self.has_ended] = self._lengths[self.has_ended] = 0
         self._observe(frames, first)
         reward, continuation = result.reward, result.continuation
         return Step(obs, actions, reward, continuation, next_obs, valid, last, dropped, goals)

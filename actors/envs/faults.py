@@ -25,7 +25,6 @@ class FaultWatch:
         self._streams_each = streams_each
         self._needs_an_option = bool(spec.mask) and not spec.actions.amounts
         self._drops = np.zeros(copies, np.int64)
-        self._nobody = np.zeros(copies, bool)
         self._bad_starts: dict[str, np.ndarray] = {}
 
     def admit(self, frames: Arrays, first: np.ndarray) -> Arrays:
@@ -41,8 +40,10 @@ class FaultWatch:
             return {name: np.nan_to_num(part, posinf=0, neginf=0) for name, part in frames.items()}
         return frames
 
-    def find(self, result: SimulatorStep, lengths: np.ndarray, lines: list[str]) -> np.ndarray:
-        """Which copies [E] have a fault in this step. Each adds one to `lines`."""
+    def find(
+        self, result: SimulatorStep, lengths: np.ndarray, lines: list[str]
+    ) -> np.ndarray | None:
+        """Which copies [E] have a fault in this step, unless all is well. Each adds a line."""
         is_sound = _are_moderate(result.reward, result.continuation, *result.frames.values())
         faults = self._bad_starts | ({} if is_sound else _non_finite_fields(result))
         if self._needs_an_option:
@@ -50,7 +51,7 @@ class FaultWatch:
             if stuck.any():
                 faults["action mask allows nothing, though the episode goes on"] = stuck
         if not faults:
-            return self._nobody
+            return None
         by_copy = {
             text: (streams & result.acted).reshape(-1, self._streams_each).any(axis=1)
             for text, streams in faults.items()
@@ -94,7 +95,10 @@ class StillnessWatch:
 
 def _are_moderate(*arrays: np.ndarray) -> bool:
     """Nearly always all is well, so that is checked in bulk, by NumPy's cheapest call."""
-    return all(np.vdot(each, each) < _FLOAT32_MAX for each in arrays if each.dtype.kind == "f")
+    squares = 0.0
+    for each in arrays:
+        squares += float(np.vdot(each, each)) if each.dtype.kind == "f" else 0
+    return squares < _FLOAT32_MAX
 
 
 def _non_finite_fields(result: SimulatorStep) -> dict[str, np.ndarray]:

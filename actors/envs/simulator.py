@@ -15,7 +15,7 @@ EXECUTED_ACTION = "executed_action"
 class EpisodeStep(NamedTuple):
     """What one step did to the episodes of E environments. Every array is [E]."""
 
-    reward: np.ndarray  # of all its agents together
+    reward: np.ndarray  # of all its agents together, and 0 where it has not acted
     acted: np.ndarray
     done: np.ndarray
 

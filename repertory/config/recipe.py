@@ -206,7 +206,8 @@ def _(s: Inputs) -> Any:
     if s.env.one_per_process:
         return 1
     is_alone = s.is_tuned and s.actors.count == "auto" and not s.task.copies and s.env.id != REMOTE
-    return 2 * s.default if is_alone else None
+    # The most that such an actor steps. It gets fewer if they are slow.
+    return (16 if s.task.images else 32) if is_alone else None
 
 
 @always("replay.shards")

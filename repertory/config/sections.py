@@ -115,7 +115,8 @@ class ActorsSection(Reservation):
     machine, or the free CPUs of the cluster, allow."""
     envs: Annotated[Count, Field(le=MAX_COPIES)] = 8
     """The number of environments that each actor steps, or the copies in a batched simulator that
-    is named by its id. A factory's batch brings its own number."""
+    is named by its id. A factory's batch brings its own number. Unless it is given, `auto` actors
+    get up to 32, and fewer if they are slow."""
     step_timeout_s: Positive = 60
     """The time limit for one step or reset of one environment, or for one update. A worker that
     exceeds it is replaced."""

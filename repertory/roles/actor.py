@@ -1,5 +1,6 @@
 """The actor's role: a batch of environments, with its policy and its replay writer."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from repertory.roles.messages import LEAVE_WAIT_S, LastRows, RolloutOrder, Rollo
 from repertory.roles.parts import RolloutPlan
 
 SEND_WAIT_S = 0.1
+BUILD_S = 3.0
 
 
 class QueuedWriter(Writer, Protocol):
@@ -45,7 +47,7 @@ class QueuedWriter(Writer, Protocol):
 class ActorRole:
     """An actor, which collects transitions in turns. `links` are for shards in this process. Others
     come with each order. An outside actor reaches no shard, and brings a `writer`.
-    `copies` takes the place of `actors.envs`."""
+    With `most_copies`, it makes do with the environments that it can build quickly."""
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class ActorRole:
         life: int = 0,
         links: dict[int, Link] | None = None,
         writer: QueuedWriter | None = None,
-        copies: int | None = None,
+        most_copies: int | None = None,
     ) -> None:
         rng = plan.rng("actor", index, life)
         require_room_for_actor(plan)
@@ -64,7 +66,14 @@ class ActorRole:
         self._policy_updates: int | None = None
         self._connections = Connections(plan.access, links)
         self._error: str | None = None
-        envs = Environments(plan.env, copies or plan.actors.envs, rng, purpose, expected)
+        envs = Environments(
+            plan.env,
+            most_copies or plan.actors.envs,
+            rng,
+            purpose,
+            expected,
+            build_s=BUILD_S if most_copies else math.inf,
+        )
         with closed_on_error(envs):
             self._writer: QueuedWriter = writer or ReplayWriter(
                 self._connections.links, index % plan.replay.shards, plan.row_origin

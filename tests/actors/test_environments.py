@@ -261,3 +261,8 @@ def test_real_simulators_step_and_repeat_for_a_seed(env_id, shapes):
     assert build(id=env_id).spec.shapes == shapes
     for name, column in first.items():
         np.testing.assert_array_equal(column, second[name])
+
+
+def test_no_copy_is_begun_once_the_time_for_building_is_up():
+    settings, rng = EnvSettings(id="tests.envs:Counter"), np.random.default_rng(0)
+    assert [Environments(settings, 5, rng, build_s=limit).size for limit in (0, 60)] == [1, 5]

@@ -43,9 +43,9 @@ class Role:
 
 
 class ActorRole(Role):
-    def __init__(self, plan, index, life=0, links=None, writer=None, copies=None):
+    def __init__(self, plan, index, life=0, links=None, writer=None, most_copies=None):
         self._env = self.worker.world.scenario.env
-        self._envs = copies or plan.actors.envs
+        self._envs = most_copies or plan.actors.envs
         self._steps = self._turns = 0
         self._updates = None
         self._held, self._shards = [], {}

@@ -32,6 +32,7 @@ MIN_GRANT = 256
 # Stepping copies for this long makes the policy's call cheap beside them. With a slow simulator,
 # more copies would only make each episode take longer.
 ROUND_S = 0.004
+TIMED_S, MISFIT = 1.5, 6
 # An idle actor sends nothing, so one that holds transitions gets an empty order after this long.
 FLUSH_AFTER_S, FLUSH_AFTER_S_WHILE_COLD = 5.0, 0.5
 # Where episodes are long or never end, this much time in turns with steps forgives failures.
@@ -51,6 +52,9 @@ class _Actor:
     weights_version: int = -1
     unstored_rows: int = 0
     productive_s: float = 0.0
+    # Since its speed was last taken.
+    timed_steps: int = 0
+    timed_s: float = 0.0
 
 
 class ActorController:
@@ -114,15 +118,21 @@ class ActorController:
             self._actors[slot], self._idle[slot] = _Actor(least, copies), None
             self._least_grants += least
 
-        plan, copies = self._run.parts.rollout, self._run.plan.copies
-        if self._run.plan.may_have_fewer_envs and self._pool.is_autoscaled and self._steps_per_s:
-            copies = min(copies, math.ceil(self._steps_per_s * ROUND_S))
+        plan, most = self._run.parts.rollout, self._fitting_copies()
+        copies = most or self._run.plan.copies
         least = max(
             copies, min(MIN_GRANT, math.ceil(2 * self._turn_s * self._steps_per_s) or MIN_GRANT)
         )
         self._supervisor.start(
-            slot, lambda Role: Role(plan, slot.index, slot.life, None, None, copies), started
+            slot, lambda Role: Role(plan, slot.index, slot.life, None, None, most), started
         )
+
+    def _fitting_copies(self) -> int | None:
+        """For a new actor, unless their number is the user's or the factory's."""
+        plan = self._run.plan
+        if not (plan.may_have_fewer_envs and self._pool.is_autoscaled):
+            return None
+        return min(plan.copies, math.ceil(self._steps_per_s * ROUND_S) or plan.copies)
 
     def _forget(self, slot: ActorSlot) -> None:
         if actor := self._actors.pop(slot, None):
@@ -235,11 +245,13 @@ class ActorController:
             self._supervisor.fail(slot, f"it raised:\n{report.error}")
         else:
             self._check_blockage(slot, report)
+            if slot in self._actors and report.env_steps:
+                self._refit(slot, report)
 
     def _note_speed(self, slot: ActorSlot, report: RolloutReport) -> None:
         actor = self._actors[slot]
         actor.productive_s += report.elapsed_s
-        actor.steps_per_s = self._steps_per_s = report.env_steps / report.elapsed_s
+        actor.steps_per_s = report.env_steps / report.elapsed_s
         self._pool.busy_share += (min(1, report.busy_share) - self._pool.busy_share) / 4
         # Small orders waste calls, unless the environment is so slow that they fill a turn.
         two_turns = 2 * self._turn_s * actor.steps_per_s
@@ -250,6 +262,19 @@ class ActorController:
             self._has_measured_memory = True
             deadline, note = self._supervisor.startup, self._run.scale_limits.note_actor_memory
             self._supervisor.call_worker(slot, lambda w: w.own_memory_bytes(), deadline, note)
+
+    def _refit(self, slot: ActorSlot, report: RolloutReport) -> None:
+        """Replaces an actor whose environments are far too many for their speed, or too few."""
+        actor = self._actors[slot]
+        actor.timed_steps += report.env_steps
+        actor.timed_s += report.elapsed_s - report.waited_s
+        if actor.timed_s >= TIMED_S and slot.state is State.WORKING:
+            self._steps_per_s = actor.timed_steps / actor.timed_s
+            actor.timed_steps, actor.timed_s = 0, 0.0
+            if (
+                fitting := self._fitting_copies()
+            ) and not 1 / MISFIT < actor.copies / fitting < MISFIT:
+                self._pool.dismiss(slot)
 
     def _check_blockage(self, slot: ActorSlot, report: RolloutReport) -> None:
         cause = self._shards.explain(slot, report.unreachable)
