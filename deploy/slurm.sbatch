@@ -26,12 +26,15 @@ os.execvp(sys.argv[1], sys.argv[1:])' "$@"
 
 # One node's Ray. It prints the head's address once it is up, and lasts until its input closes.
 node() {
-  trap '' TERM USR1
-  trap 'set +e; kill -KILL $! 2>/dev/null; rm -rf "$RAY_TMPDIR"; echo' EXIT
+  head=$1 script=$2 ray=''
+  trap '' USR1
+  # A GraceTime begins with SIGTERM to the steps alone, and the driver would replace its workers.
+  trap '[[ $SLURMD_NODENAME != "$head" ]] || kill -TERM "$script" || true' TERM
+  trap 'set +e; [[ $ray ]] && pkill -KILL --session "$ray"; rm -rf "$RAY_TMPDIR"; echo' EXIT
   # Another job's Ray may be here too. Port 0 is any free one, but the client server refuses 0.
   free=$(python3 -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
   role=(--head --port=0 --ray-client-server-port="$free" --include-dashboard=false)
-  if [[ $SLURMD_NODENAME != "$1" ]]; then
+  if [[ $SLURMD_NODENAME != "$head" ]]; then
     mkdir -m 700 "$RAY_TMPDIR"
     read -rt "$START_S" address
     role=(--address="$address")
@@ -40,16 +43,17 @@ node() {
   printenv RAY_AUTH_TOKEN |
     PYTHONUSERBASE=${PYTHONUSERBASE:-~/.local} HOME=$RAY_TMPDIR repertory ray-tls >/dev/null
   source "$RAY_TMPDIR/.ray/tls/env"
-  deaf ray start "${role[@]}" --block --disable-usage-stats \
+  deaf setsid ray start "${role[@]}" --block --disable-usage-stats \
     --num-cpus="$SLURM_CPUS_ON_NODE" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" \
     --object-store-memory=$((2 ** 30)) \
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 >/dev/null &
+  ray=$! && disown
   until [[ -s $RAY_TMPDIR/ray/ray_current_cluster ]]; do
-    kill -0 $! && ((SECONDS < START_S)) || exit 1
+    kill -0 "$ray" && ((SECONDS < START_S)) || exit 1
     sleep 0.5
   done
   echo "$(<"$RAY_TMPDIR/ray/ray_current_cluster")"
-  cat >/dev/null
+  while read -r _; do :; done
 }
 
 start_cluster() {
@@ -59,7 +63,7 @@ start_cluster() {
   # srun answers SIGTERM by killing its tasks, so it leaves this script's tree of processes.
   setsid --fork srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --whole \
     --export=ALL --mpi=none --wait=0 --kill-on-bad-exit=0 \
-    bash -euc "$(declare -f deaf node); node $SLURMD_NODENAME" \
+    bash -euc "$(declare -f deaf node); node $SLURMD_NODENAME $$" \
     <"$RAY_TMPDIR/in" >"$RAY_TMPDIR/out" &
   exec 3>"$RAY_TMPDIR/in" 4<"$RAY_TMPDIR/out"
   has_cluster=1
@@ -75,10 +79,10 @@ start_cluster() {
 }
 
 on_signal() {
-  local earlier=$signal
+  [[ ! $signal ]] || return 0
   signal=$1
   [[ $driver ]] || exit "$WARNED"
-  [[ $earlier ]] || kill -USR1 "$driver" || true
+  kill -USR1 "$driver" || true
 }
 
 finish() {
@@ -88,9 +92,10 @@ finish() {
   [[ $has_cluster ]] && exec 3>&- && timeout 20 cat <&4 >/dev/null
   rm -rf "$RAY_TMPDIR"
   ((status == WARNED)) || return
-  # Slurm itself requeues a job that it pre-empts, and a cancelled one is no longer RUNNING.
-  case "$signal $(timeout 60 squeue --noheader --jobs="$job" --format='%T %r')" in
-    "USR1 RUNNING"* | *TimeLimit) timeout 60 scontrol requeue "$job" ;;
+  state=$(timeout 60 squeue --noheader --jobs="$job" --Format=State,Reason,PreemptTime)
+  # Warned, in a GraceTime, or out of time. Any other job is cancelled, or requeued already.
+  case "$signal ${state/SIGNALING/RUNNING}" in
+    "USR1 RUNNING"* | "TERM RUNNING"*[0-9]* | *TimeLimit*) timeout 60 scontrol requeue "$job" ;;
   esac
 }
 
