@@ -9,7 +9,7 @@ SEALED ?= $(shell scripts/sealed true 2>/dev/null && echo scripts/sealed)
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install check test test-ray test-clusters test-embedded test-without-ray test-fast check-kernels lint generate bench
+.PHONY: demo install check test test-ray test-clusters test-embedded test-without-ray test-fast check-kernels check-slurm lint generate bench
 
 demo: $(VENV)/.core
 	$(SEALED) $(BIN)/repertory train pendulum-sac --actors 2 --shards 2
@@ -41,6 +41,10 @@ test-fast: $(VENV)/.dev
 check-kernels: $(VENV)/.dev
 	nice $(BIN)/python -m tests.learner.random_programs 50000
 	nice $(BIN)/python -m tests.learner.random_programs 1000 --neon
+
+# Ten minutes, as root. It needs Debian's slurmctld, slurmd, slurm-client and munge.
+check-slurm: $(VENV)/.dev
+	scripts/sealed $(BIN)/pytest tests/system/slurm.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
