@@ -60,7 +60,7 @@ start_cluster() {
   RAY_AUTH_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex(32))')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
   mkfifo "$RAY_TMPDIR"/{in,out}
-  # srun answers SIGTERM by killing its tasks, so it leaves this script's tree of processes.
+  # On SIGTERM srun tries to force its step to end, so it leaves this script's tree of processes.
   setsid --fork srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --whole \
     --export=ALL --mpi=none --wait=0 --kill-on-bad-exit=0 \
     bash -euc "$(declare -f deaf node); node $SLURMD_NODENAME $$" \
