@@ -22,7 +22,7 @@ CORE_SHARE_VARIABLE = "REPERTORY_CORE_SHARE"
 VISIBLE_CARDS_VARIABLE, CARD_SHARE_VARIABLE = "CUDA_VISIBLE_DEVICES", "REPERTORY_GPU_SHARE"
 _CARD_FILES = ("/dev/nvidiactl", "/dev/dxg")
 _PROBE, _PROBE_WAIT_S = (sys.executable, "-P", "-m", "repertory.roles.devices"), 120
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS = "sys/fs/cgroup"
 # Beyond this, an update's products are too small to gain.
 MAX_AUTO_THREADS = 8
 
@@ -61,12 +61,13 @@ def usable_cards(most: int = 64) -> dict[str, int]:
     return {name.strip(): size for name, size in zip(names, sizes, strict=False) if size}
 
 
-def available_bytes() -> int:
-    """Free memory on this machine, or its container's limit if that is lower."""
+def available_bytes(root: Path = Path("/")) -> int:
+    """Free memory on this machine, or the limit of its container or batch job if that is lower."""
     limits = [psutil.virtual_memory().available]
-    for path in _CGROUP_LIMITS:
+    version_1 = root / _CGROUPS / "memory/memory.limit_in_bytes"
+    for file in *(group / "memory.max" for group in _own_cgroups(root)), version_1:
         with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(file.read_text()))
     return min(limits)
 
 
@@ -85,15 +86,19 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, math.floor(min([allowed or 1, *_quotas(root)])))
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """In cores. A quota on any group above this process's own binds it too."""
-    groups = root / "sys/fs/cgroup"
+def _own_cgroups(root: Path) -> list[Path]:
+    """This process's group, and those above it, whose limits bind it too."""
     own = Path()
     with suppress(OSError):  # Version 2 of cgroups has the line `0::/PATH`.
         lines = (root / "proc/self/cgroup").read_text().splitlines()
         own = next((Path(line[4:]) for line in lines if line.startswith("0::/")), own)
-    version_2 = [[groups / group / "cpu.max"] for group in (own, *own.parents)]
-    version_1 = [groups / "cpu/cpu.cfs_quota_us", groups / "cpu/cpu.cfs_period_us"]
+    return [root / _CGROUPS / group for group in (own, *own.parents)]
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """In cores."""
+    version_2 = [[group / "cpu.max"] for group in _own_cgroups(root)]
+    version_1 = [root / _CGROUPS / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]
     for files in *version_2, version_1:
         with suppress(OSError, ValueError):  # No quota is `max` or -1.
             quota, period = (int(word) for file in files for word in file.read_text().split())

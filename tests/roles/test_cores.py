@@ -5,7 +5,7 @@ import pytest
 
 from repertory import Config
 from repertory.driver.placement import Placement
-from repertory.machine import usable_cores
+from repertory.machine import available_bytes, usable_cores
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -31,6 +31,14 @@ def test_cores_are_the_least_of_the_affinity_and_every_quota(files, cores, tmp_p
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+def test_a_batch_jobs_memory_limit_counts(tmp_path):
+    files = {"proc/self/cgroup": "0::/job/step\n", "sys/fs/cgroup/job/memory.max": "1000\n"}
+    for name, text in (files | {"sys/fs/cgroup/job/step/memory.max": "max\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_bytes(tmp_path) == 1000
 
 
 @pytest.mark.parametrize(
