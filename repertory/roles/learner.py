@@ -144,9 +144,11 @@ class LearnerRole:
                 made = self._with_a_fitting_source(partial(learner.step, wanted)) or 0
             if made:
                 updates += made
-                fitting = made * CALL_S / max(time.monotonic() - now, 1e-6)
+                update_s = max(time.monotonic() - now, 1e-6) / made
+                if made * update_s > CALL_S / 4:  # Shorter ones are mostly the call's own cost.
+                    self._team.note_time(update_s)
                 launch = learner.launch_updates
-                self._call_updates = launch * math.ceil(fitting / launch)
+                self._call_updates = launch * math.ceil(CALL_S / update_s / launch)
             else:
                 time.sleep(POLL_S)
                 waited_s += time.monotonic() - now

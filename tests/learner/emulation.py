@@ -68,15 +68,15 @@ class EmulatedRun:
         shell(self.folder, *link, *objects, "-lm")
         listed = shell(self.folder, "aarch64-linux-gnu-nm", "--defined-only", self.name).decode()
         symbols = {name: int(at, 16) for at, _, name in map(str.split, listed.splitlines())}
-        self.size = 8 * (1 + sum(3 + len(arguments) for *_, arguments in kernels))
+        self.size = 8 * (1 + sum(4 + len(arguments) for *_, arguments in kernels))
         self.places = {}
         for start, size in self.sizes.items():
             self.places[start] = self.size + -self.size % 64
             self.size = self.places[start] + size
         words = []
-        for number, most_parts, arguments in kernels:
+        for number, division, arguments in kernels:
             table = [IMAGE_ADDRESS + self.places[storages[n]] + offset for n, offset in arguments]
-            words += [symbols[f"kernel{number}"], most_parts, len(table), *table]
+            words += [symbols[f"kernel{number}"], *division, len(table), *table]
         self.calls = np.array([*words, 0], np.uint64).tobytes()
 
     def __del__(self):

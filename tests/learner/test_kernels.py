@@ -343,13 +343,13 @@ def test_kernels_that_share_code_would_each_have_generated_it(monkeypatch):
     texts, load = defaultdict(list), program._load
 
     def noting(kernel, target):
-        code_address, most_parts, views = load(kernel, target)
+        code_address, division, views = load(kernel, target)
         own = generate(kernel, target)
         texts[code_address].append(own.text())
         for view, wanted in zip(views, own.arguments, strict=True):
             assert view == wanted or is_panel(kernel, view, wanted)
-        assert most_parts == own.most_parts
-        return code_address, most_parts, views
+        assert division == own.division
+        return code_address, division, views
 
     def is_panel(kernel, view, wanted):
         others = {each.buffer for each in (*kernel.reads, *kernel.writes)}

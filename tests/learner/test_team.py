@@ -12,7 +12,7 @@ from benchmarks.runs import eventually
 from repertory.learner.recording.compiler import ir, runner
 from repertory.learner.recording.compiler.targets import host_targets
 from repertory.learner.recording.playback import record
-from repertory.learner.recording.team import Team
+from repertory.learner.recording.team import GRAINS, Team
 from tests.learner.random_programs import judge, own_code
 from tests.learner.support import same, trained
 
@@ -22,7 +22,7 @@ def divided_into(parts):
     """Helpers are counted as present and never come, so the caller runs each part in turn."""
     team = Team(parts)
     team.call_helpers = lambda jit, most_parts: None
-    team._board.view(np.int64)[runner._PRESENT] = parts - 1
+    team._board.view(np.int64)[[runner._PRESENT, runner.GRAIN]] = parts - 1, 0
     with team.at_work():
         torch.set_flush_denormal(False)
         yield lambda: team._board.view(np.int64)[0] // 256
@@ -75,3 +75,14 @@ def test_an_index_out_of_range_in_any_part_is_an_error():
     with divided_into(2) as posted, pytest.raises(IndexError):
         replay()
     assert posted() == 1
+
+
+@pytest.mark.parametrize("fastest", GRAINS)
+def test_a_team_settles_on_the_grain_that_is_fastest_and_follows_a_change(fastest):
+    team = Team(2)
+    for best in GRAINS[GRAINS.index(fastest) - 1], fastest:
+        chosen = []
+        for _ in range(400):
+            chosen.append(int(team._words[runner.GRAIN]))
+            team.note_time(1.0 if chosen[-1] == best else 1.3)
+        assert chosen[-100:].count(best) >= 95

@@ -14,7 +14,7 @@ from repertory.learner.recording.compiler.views import View
 
 # A kernel is divided among at most this many threads, and each part has at least this much work, in
 # vector instructions. Less would not repay the threads' meeting.
-MAX_PARTS, LEAST_PART_WORK = 8, 12_000
+MAX_PARTS, LEAST_PART_WORK = 8, 2**14
 
 TYPES = {
     torch.float32: "float",
@@ -115,6 +115,13 @@ def _whole_literal(value: float, dtype: torch.dtype) -> str:
     return f"i{bits} {(int(value) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)}"
 
 
+class Division(NamedTuple):
+    """How far a kernel can be divided among threads."""
+
+    most_parts: int = 1
+    work: int = 0
+
+
 def parts_for(work: float, blocks: int) -> int:
     return max(1, min(MAX_PARTS, blocks, int(work // LEAST_PART_WORK)))
 
@@ -123,11 +130,11 @@ class Function:
     """`i1 kernel(ptr table, i64 part, i64 parts)`. The table holds the address of each of
     `arguments`, so the code suits any memory. The result is true if an index was out of range.
 
-    It may be called in up to `most_parts` parts, side by side.
+    It may be called in parts, side by side, as far as its `division` allows.
     """
 
     def __init__(self) -> None:
-        self.most_parts = 1
+        self.division = Division()
         self.arguments: list[View] = []
         self._entry: list[str] = []
         self._body: list[str] = []
@@ -206,7 +213,8 @@ class Function:
         """As `blocks`, but only this part's, if the kernel's `work` is worth dividing. Within a
         loop at `outer` of `outers`, the blocks of all its rounds are dealt out together."""
         each, whole = math.ceil(length / size), length - length % size
-        self.most_parts = max(self.most_parts, parts_for(work, each * outers))
+        most_parts = max(self.division.most_parts, parts_for(work, each * outers))
+        self.division = Division(most_parts, int(work))
         if parts_for(work, MAX_PARTS) == 1:
             yield from self.blocks(length, size)
             return

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from repertory.learner.recording.compiler.fusion import Kernel
-from repertory.learner.recording.compiler.ir import Function
+from repertory.learner.recording.compiler.ir import Division, Function
 from repertory.learner.recording.compiler.jit import Jit, jit_for
 from repertory.learner.recording.compiler.listing import TimedSteps, describe, wanted_listing
 from repertory.learner.recording.compiler.loops import generate_loops
@@ -34,11 +34,11 @@ _RUN = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class KernelCall(NamedTuple):
-    """A kernel's machine code, the most parts that it can run in, and each argument's storage
+    """A kernel's machine code, how it can be divided, and each argument's storage
     number and offset in bytes."""
 
     code_address: int
-    most_parts: int
+    division: Division
     arguments: list[tuple[int, int]]
 
 
@@ -53,8 +53,8 @@ class Program(NamedTuple):
 # Actors in one process, and runs one after another, record the same tapes on other memory.
 _programs: dict[tuple[bytes, Target], Program] = {}
 # The tapes of one learner have most of their kernels in common. For each: its code's address,
-# its most parts, and each argument as a number from its signature, or else as scratch of its own.
-_kernels: dict[tuple[bytes, Target], tuple[int, int, list[int | View]]] = {}
+# its division, and each argument as a number from its signature, or else as scratch of its own.
+_kernels: dict[tuple[bytes, Target], tuple[int, Division, list[int | View]]] = {}
 
 
 class NativeRun:
@@ -64,13 +64,13 @@ class NativeRun:
         self, kernels: Sequence[KernelCall], storages: Sequence[int], jit: Jit, memory: object
     ) -> None:
         words = []
-        for code_address, most_parts, arguments in kernels:
+        for code_address, division, arguments in kernels:
             table = [storages[number] + offset for number, offset in arguments]
-            words += [code_address, most_parts, len(table), *table]
+            words += [code_address, *division, len(table), *table]
         self._calls = np.array([*words, 0], np.uint64)
         self._first = ctypes.c_void_p(self._calls.ctypes.data)
         self._run = _RUN(jit.load(RUNNER))
-        self._jit, self._most_parts = jit, max(kernel.most_parts for kernel in kernels)
+        self._jit, self._most_parts = jit, max(kernel.division.most_parts for kernel in kernels)
         self._memory = memory  # The code has only its addresses.
 
     def __call__(self) -> None:
@@ -130,8 +130,8 @@ def _compile(
             return len(storages), scratch_starts[view.buffer] + offset
         return numbers[view.buffer.address], offset
 
-    def call(code_address: int, most_parts: int, views: list[View]) -> KernelCall:
-        return KernelCall(code_address, most_parts, [*map(locate, views)])
+    def call(code_address: int, division: Division, views: list[View]) -> KernelCall:
+        return KernelCall(code_address, division, [*map(locate, views)])
 
     steps = [
         call(*loaded[id(s)]) if isinstance(s, Kernel) else places[id(s.operation)] for s in plan
@@ -139,20 +139,20 @@ def _compile(
     return Program(steps, scratch_bytes)
 
 
-def _load(kernel: Kernel, target: Target) -> tuple[int, int, list[View]]:
-    """The address of its code, its most parts, and the views whose addresses it takes."""
+def _load(kernel: Kernel, target: Target) -> tuple[int, Division, list[View]]:
+    """The address of its code, its division, and the views whose addresses it takes."""
     digest, starts = kernel_signature(kernel)
     if (digest, target) not in _kernels:
         function = generate(kernel, target)
         places = [starts.index(view) if view in starts else view for view in function.arguments]
         _kernels[digest, target] = (
             jit_for(target).load(function.text()),
-            function.most_parts,
+            function.division,
             places,
         )
-    code_address, most_parts, places = _kernels[digest, target]
+    code_address, division, places = _kernels[digest, target]
     views = [starts[at] if isinstance(at, int) else deepcopy(at) for at in places]
-    return code_address, most_parts, views
+    return code_address, division, views
 
 
 def generate(kernel: Kernel, target: Target) -> Function:

@@ -8,8 +8,9 @@ holds nobody up.
 from repertory.learner.recording.compiler.ir import MAX_PARTS
 
 # The board's words of 64 bits, in cache lines of 16. The first is the ticket: a kernel's number
-# × 256 + its parts. A part's claim is the last ticket under which it was taken.
-_CALL, _DONE, _FAULT, _PRESENT, _CLAIMS = 1, 16, 17, 32, 48
+# × 256 + its parts. A part's claim is the last ticket under which it was taken. The grain is the
+# least work of a part, as a power of 2.
+_CALL, _DONE, _FAULT, _PRESENT, GRAIN, _CLAIMS = 1, 16, 17, 32, 33, 48
 BOARD_BYTES = 8 * (_CLAIMS + 16 * MAX_PARTS)
 # The caller spins this often for the last part, and then sleeps, which frees its core for a helper
 # that has lost its own.
@@ -18,7 +19,7 @@ _SPINS = 200_000
 _SHARED = f"""
 define internal i1 @call(ptr %call, i64 %part, i64 %parts) nounwind {{
   %code = load ptr, ptr %call
-  %table = getelementptr i64, ptr %call, i64 3
+  %table = getelementptr i64, ptr %call, i64 4
   %fault = call i1 %code(ptr %table, i64 %part, i64 %parts)
   ret i1 %fault
 }}
@@ -65,8 +66,8 @@ end:
 }}
 """
 
-# Calls each kernel of a list of [code, most parts, table length, table...] that ends in a null
-# pointer. The board may be null.
+# Calls each kernel of a list of [code, most parts, work, table length, table...] that ends in a
+# null pointer. The board may be null.
 RUNNER = f"""{_SHARED}
 declare i32 @usleep(i32)
 declare i64 @llvm.umin.i64(i64, i64)
@@ -82,14 +83,20 @@ entry:
 count:
   %present.at = getelementptr i64, ptr %board, i64 {_PRESENT}
   %present = load atomic i64, ptr %present.at monotonic, align 8
-  %has.help = icmp ne i64 %present, 0
+  %grain.at = getelementptr i64, ptr %board, i64 {GRAIN}
+  %grain = load i64, ptr %grain.at
+  %work.at = getelementptr i64, ptr %call, i64 2
+  %work = load i64, ptr %work.at
+  %worth = lshr i64 %work, %grain
+  %threads = add i64 %present, 1
+  %possible = call i64 @llvm.umin.i64(i64 %most, i64 %threads)
+  %parts = call i64 @llvm.umin.i64(i64 %possible, i64 %worth)
+  %has.help = icmp ugt i64 %parts, 1
   br i1 %has.help, label %post, label %alone
 alone:
   %own.fault = call i1 @call(ptr %call, i64 0, i64 1)
   ret i1 %own.fault
 post:
-  %threads = add i64 %present, 1
-  %parts = call i64 @llvm.umin.i64(i64 %most, i64 %threads)
   %call.at = getelementptr i64, ptr %board, i64 {_CALL}
   %done.at = getelementptr i64, ptr %board, i64 {_DONE}
   %fault.at = getelementptr i64, ptr %board, i64 {_FAULT}
@@ -129,9 +136,9 @@ next:
   %earlier = phi i1 [false, %entry], [%faulted, %next]
   %fault = call i1 @run(ptr %call, ptr %board)
   %faulted = or i1 %earlier, %fault
-  %length.at = getelementptr i64, ptr %call, i64 2
+  %length.at = getelementptr i64, ptr %call, i64 3
   %length = load i64, ptr %length.at
-  %table = getelementptr i64, ptr %call, i64 3
+  %table = getelementptr i64, ptr %call, i64 4
   %following = getelementptr i64, ptr %table, i64 %length
   %more = load ptr, ptr %following
   %goes.on = icmp ne ptr %more, null
@@ -142,7 +149,7 @@ done:
 """
 
 # Takes parts for `%shift` nanoseconds, or until none has been posted for `%patience`. Returns how
-# long it stayed, with a minus sign in the second case.
+# long it stayed, or 0 in the second case.
 HELPER = f"""{_SHARED}
 declare i32 @clock_gettime(i32, ptr)
 
@@ -177,12 +184,11 @@ work:
   br i1 %stays, label %look, label %leave
 idle:
   %time = call i64 @now(i32 %clock)
-  %dry = sub i64 %began, %time
   %waited = sub i64 %time, %busy
   %waits = icmp slt i64 %waited, %patience
   br i1 %waits, label %look, label %leave
 leave:
-  %result = phi i64 [%worked, %work], [%dry, %idle]
+  %result = phi i64 [%worked, %work], [0, %idle]
   atomicrmw sub ptr %present.at, i64 1 monotonic
   ret i64 %result
 }}
