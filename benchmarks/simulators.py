@@ -68,7 +68,7 @@ def first_minute(revision: str | None) -> dict[str, Any]:
         waits = "the last evaluation"
         runs.eventually(lambda: run.process.poll() is not None or waits in run.output, 200)
         summary = runs.summary(run.dir)
-    return {key: summary[key] for key in ("env_steps", "updates", "episodes", "episode_return")}
+    return {key: summary[key] for key in ("env_steps", "updates", "actors", "episode_return")}
 
 
 def main(cases: list[str], revision: str | None) -> None:
@@ -78,7 +78,7 @@ def main(cases: list[str], revision: str | None) -> None:
         bare = bare_pool_steps_per_s(copies)
         for side in sides[: 2 if copies == 1024 else 1]:
             named = f"--env envpool/{POOL_TASK} --set actors.envs={copies}"
-            made = f"--env simulated:pool --set env.kwargs.copies={copies} --actors 1"
+            made = f"--env simulated:pool --set env.kwargs.copies={copies}"
             row = steady(f"{made if side else named} {UNPACED}", side)
             label = f"{POOL_TASK}, {copies} copies, {side or 'today'}"
             rows.append({"run": label, **row, "ours / bare": row["env_steps/s"] / bare})

@@ -77,8 +77,14 @@ class SumTree:
         """Where a slot is repeated, its last value stays."""
         nodes = slots + self._first_leaf
         self._nodes[nodes] = values
+        first, last = (nodes.min(), nodes.max()) if len(nodes) else (0, 0)
+        # Sums are recomputed, since adding differences would let rounding errors pile up.
         for _ in range(self._depth):
-            # Sums are recomputed, since adding differences would let rounding errors pile up.
+            first, last = first >> 1, last >> 1
+            if last - first < 4 * len(nodes):  # So close together, it is quicker to do them all.
+                children = self._nodes[2 * first : 2 * last + 2]
+                np.add(children[::2], children[1::2], out=self._nodes[first : last + 1])
+                continue
             left = nodes & ~1
             nodes = nodes >> 1
             self._nodes[nodes] = self._nodes.take(left) + self._nodes.take(left + 1)

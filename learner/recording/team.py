@@ -22,8 +22,8 @@ SHIFT_NS, PATIENCE_NS = 8_000_000, 400_000
 # One that has had less of a core than this, or no work, rests. That lasts twice as long each time.
 LEAST_SHARE = 0.85
 FIRST_REST_S, LONGEST_REST_S = 0.001, 0.128
-# The least work that is worth a part, as powers of 2. Which is best turns on how far apart the cores
-# are, so each is timed now and then. With the last, no kernel is divided.
+# The least work that is worth a part, as powers of 2. Which is best turns on how far apart the
+# cores are, so each is timed now and then. With the last, no kernel is divided.
 GRAINS = 14, 17, 62
 TRIAL_EVERY, TIMES_KEPT = 24, 5
 

@@ -46,7 +46,8 @@ class ObservationPeaks:
         for name, column in rows.items():
             role, _, part = name.partition(".")
             if role in OBSERVATION_ROLES and part.endswith(VECTOR):
-                peaks = np.abs(column).reshape(-1, column.shape[-1]).max(0)
+                # NumPy is slow to reduce over many short rows.
+                peaks = np.abs(column.reshape(-1, column.shape[-1]).T, order="C").max(1)
                 self._peaks[part] = np.maximum(peaks, self._peaks.get(part, 0))
 
     def take(self) -> Arrays:

@@ -195,7 +195,7 @@ def _(s: Inputs) -> Any:
     # Another number of actors might be another mix of tasks.
     if is_fixed or (s.has_task and s.task.numbered):
         is_batch = batched_suite(s.env.id) or (s.has_task and s.task.copies and not s.task.numbered)
-        return 1 if is_batch else 2
+        return 1 if is_batch and s.run.inline else 2
     return None
 
 

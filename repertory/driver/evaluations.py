@@ -13,6 +13,8 @@ from repertory.protos.support.errors import InputError
 logger = logging.getLogger(__name__)
 
 MIN_ENV_STEPS_BETWEEN = 2000
+# Thousands of copies make env steps far more cheaply than the evaluator's few.
+STEPS_OF_EACH_COPY = 50
 # Training's env steps for each one of evaluation: while the run is young, once it is not, and at
 # the least when it nears its mark.
 EARLY_RATIO, LATE_RATIO, NEAR_THE_MARK_RATIO = 4, 10, 2
@@ -34,6 +36,7 @@ class EvaluationSchedule:
     ) -> None:
         self._settings = plan.eval
         self._run = run = plan.run
+        self._copies = plan.copies
         # The one whose approach the schedule follows.
         self._mark = run.stop_success if run.stop_return is None else run.stop_return
         self._awaits_success = run.stop_success is not None
@@ -151,7 +154,9 @@ class EvaluationSchedule:
     def _gap(self, cost: int, to_mark: float) -> int:
         """Env steps until the next evaluation, after one that took `cost` of them."""
         usual = min(max(EARLY_RATIO * cost, self._started_at // 2), LATE_RATIO * cost)
-        gap = min(usual, max(to_mark, NEAR_THE_MARK_RATIO * cost))
+        gap = min(
+            max(usual, STEPS_OF_EACH_COPY * self._copies), max(to_mark, NEAR_THE_MARK_RATIO * cost)
+        )
         return math.ceil(max(gap, MIN_ENV_STEPS_BETWEEN))
 
     def _env_steps_to_mark(self) -> float:
