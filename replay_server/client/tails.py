@@ -19,7 +19,7 @@ from repertory.replay_server.client.links import (
 from repertory.replay_server.shard import Page
 
 # A call costs each side about as much as two small updates, and actors send no more often.
-ASK_EVERY_S, ASK_EVERY_S_WHILE_COLD = 0.1, 0.02
+ASK_EVERY_S, ASK_EVERY_S_WHILE_COLD = 0.15, 0.02
 PAGE_ROWS = 2**14
 PRIORITIES_PER_CALL = 2**17
 # Shards take turns at sending frames, or two could send the same one. A turn lasts at most this.
