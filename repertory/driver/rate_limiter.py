@@ -66,7 +66,9 @@ class RateLimiter:
             filled_at = env_steps_then - held + missing
             origin = max(self._origin_env_steps - self._late_env_steps, filled_at)
             self._origin_env_steps = min(self._origin_env_steps, origin, env_steps_then)
-        self._origin_env_steps = max(self._origin_env_steps, self._earliest_origin)
+        # An old answer may be from before env steps that have earned their updates since.
+        used = math.ceil(self._origin_updates / self._band[1]) if self._band else 0
+        self._origin_env_steps = max(self._origin_env_steps, self._earliest_origin, used)
         self.is_warm = size >= self._warmup_rows
         # Transitions that actors still hold may yet make the buffer warm.
         self._settled_env_steps = env_steps_then if self.is_warm or not unstored_rows else -1

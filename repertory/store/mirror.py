@@ -81,8 +81,9 @@ class Mirror:
         self._synced = Manifest()
         # The versions of which the mirror is known to have plain copies.
         self._copied: dict[str, Entry] = {}
-        # The chunks that the mirror held at the start, and its manifest did not list.
+        # What uploads that were cut short have left, if the directory may not have it too.
         self._strays: set[str] = set()
+        self._first_checkpoint = ""
         try:
             self._fs, root = fsspec.core.url_to_fs(uri)
         except (ValueError, ImportError, OSError) as error:
@@ -122,13 +123,7 @@ class Mirror:
             if not resume and (CONFIG in there.names or there.has_results()):
                 raise InputError(f"checkpoint.mirror {self.uri} holds a run: add --resume")
             self._is_behind = self._is_ahead(storage)
-            self._strays = set(matching(CHUNK, storage.sizes)) - storage.manifest.files.keys()
-            if (
-                self._strays
-                and not self._is_behind
-                and (own := _replay_files(self._directory.path))
-            ):
-                self._strays &= own  # The directory's later saves have replaced the others.
+            self._find_strays(storage)
         if self._is_behind:
             identity.id = storage.manifest.run_id or identity.id
         with self._refusing("write to"):
@@ -332,11 +327,11 @@ class Mirror:
         identity = json.dumps({"format": 1, "id": me.id}).encode() + b"\n"
         sender = Sender(self._directory, storage)
         sender.send_all({CONFIG: config, IDENTITY: identity})
-        files = sender.files
+        files, has_replay = sender.files, REPLAY_MANIFEST in sender.files
         absent = set(storage.contents().names) - files.keys()
         shared = {name for name in before.files if self._is_synced(storage, name)}
         if REPLAY_MANIFEST not in before.files:  # Then no later save is known to follow from them.
-            shared -= set(matching(CHUNK, absent)) if REPLAY_MANIFEST in files else set()
+            shared -= set(matching(CHUNK, absent)) if has_replay else set()
         staying = not_replaced(absent & shared, before, files, checkpoints_kept)
         for name in *staying, *matching(_KEEPSAKES, absent):
             files[name] = before.files[name]
@@ -349,7 +344,9 @@ class Mirror:
             before.origin = Manifest().origin  # What others have had of it is theirs alone now.
         if only_here := sorted(replaced - shared | set(matching(LOG, replaced))):
             for name in only_here:
-                storage.copy(before.files[name].pieces, f"{aside}/{name}")
+                # Its pieces may be gone, and its plain copy sound.
+                data = download(storage, name) or storage.read(before.files[name].pieces)
+                storage.write(f"{aside}/{name}", data)
             logger.warning("The mirror's own %s went to %s/%s", only_here[0], self.uri, aside)
         # Once no manifest lists a plain copy, it could be a user's file.
         gone = before.files.keys() - files.keys()
@@ -360,11 +357,33 @@ class Mirror:
         sender.write_plain_copies(self._copied)
         write_atomically(self._directory.path / SYNCED, text, durable=False)
         needed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
-        # An earlier invocation's upload was cut short, and its directory may have lost these since.
+        self._clear_out(storage, gone, needed, aside, has_replay)
+
+    def _find_strays(self, storage: Storage) -> None:
+        files, here = storage.manifest.files, self._directory.contents()
+        listed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
+        self._strays = set(matching(f"{PART}|{CHUNK}", storage.sizes)) - listed
+        if self._strays and not self._is_behind:
+            self._first_checkpoint = max(here.matching(CHECKPOINT), default="")
+            if own := _replay_files(self._directory.path):  # Later saves replaced the others.
+                self._strays -= set(matching(CHUNK, self._strays)) - own
+
+    def _clear_out(
+        self, storage: Storage, gone: set[str], needed: set[str], aside: str, has_replay: bool
+    ) -> None:
+        """Removes what is replaced. What may be the last of its kind is set aside, or stays."""
+        files = storage.manifest.files
+        is_followed = max(matching(CHECKPOINT, files), default="") >= self._first_checkpoint
+        if is_followed and not self._is_behind:
+            self._strays -= set(matching(PART, self._strays))
         for key in sorted((self._strays & storage.sizes.keys()) - needed - gone):
             storage.copy([(key, storage.sizes[key])], f"{aside}/{key}")
         self._strays = set()
-        storage.remove({*gone, *matching(rf"{PART}|{CHUNK}(\.partial)?", storage.sizes)} - needed)
+        unlisted = set(matching(rf"{PART}|{CHUNK}(\.partial)?", storage.sizes)) - needed
+        # The replay buffer's folder went during this upload, and these had been sent from it.
+        if not has_replay:
+            unlisted -= set(matching(CHUNK, unlisted))
+        storage.remove(gone - needed | unlisted)
 
     @contextmanager
     def _refusing(self, action: str) -> Iterator[None]:

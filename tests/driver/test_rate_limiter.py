@@ -104,3 +104,14 @@ def test_rows_seen_before_their_steps_are_reported_are_still_the_warm_up(
     limiter.count(env_steps=300)
     limiter.observe_replay(300, 300)
     assert limiter.updates_owed() == owed[first_size > 100]
+
+
+def test_an_old_answer_of_a_cold_buffer_lets_no_env_step_earn_its_updates_twice():
+    limiter = RateLimiter((8,), batch_size=8, warmup_rows=10)
+    limiter.count(env_steps=100)
+    limiter.observe_replay(100, 100)
+    limiter.count(env_steps=200, updates=290)
+    limiter.observe_replay(5, env_steps_then=100)
+    limiter.count(env_steps=20)
+    limiter.observe_replay(200, 320)
+    assert 0 < limiter.updates_allowed() <= 320 - 290

@@ -295,7 +295,9 @@ class Invariants:
         require(totals.env_steps >= config.run.env_step_budget, "the budget is spent")
         band, is_calm = config.pacing.samples_per_insert, not self._harmed()
         if band and is_calm:
-            owed = band[0] * (self.env_steps - config.replay.warmup_rows) / config.algo.batch_size
+            # An outside actor that was silent may deliver its allowance once training is over.
+            in_time = self.env_steps - self._outside_allowances()
+            owed = band[0] * (in_time - config.replay.warmup_rows) / config.algo.batch_size
             require(self.updates >= owed - 1, "the learner makes the updates that it owes", owed)
 
     def _check_last_saves(self, checkpoint, status):
