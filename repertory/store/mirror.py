@@ -355,18 +355,19 @@ class Mirror:
         text = storage.commit(before.model_copy(update=after | {"files": files}))
         self._synced = storage.manifest
         sender.write_plain_copies(self._copied)
-        write_atomically(self._directory.path / SYNCED, text, durable=False)
         needed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
         self._clear_out(storage, gone, needed, aside, has_replay)
+        write_atomically(self._directory.path / SYNCED, text, durable=False)
 
     def _find_strays(self, storage: Storage) -> None:
         files, here = storage.manifest.files, self._directory.contents()
         listed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
         self._strays = set(matching(f"{PART}|{CHUNK}", storage.sizes)) - listed
-        if self._strays and not self._is_behind:
+        if not self._is_behind:
             self._first_checkpoint = max(here.matching(CHECKPOINT), default="")
-            if own := _replay_files(self._directory.path):  # Later saves replaced the others.
-                self._strays -= set(matching(CHUNK, self._strays)) - own
+            if self._strays and (own := _replay_files(self._directory.path)):
+                # This directory has had them, and a later save of its own replaced them.
+                self._strays -= set(matching(CHUNK, self._synced.files)) - own
 
     def _clear_out(
         self, storage: Storage, gone: set[str], needed: set[str], aside: str, has_replay: bool
