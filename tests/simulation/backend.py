@@ -174,9 +174,13 @@ class FakeBackend:
         self.clock.run_until(end, lambda: self.inbox or self._is_woken)
         self._world.after_wait()
         events, self.inbox[:], self._is_woken = list(self.inbox), [], False
+        return self._one_by_one(events)
+
+    def _one_by_one(self, events):
+        """One answer may make the driver give its worker up, and so miss the next."""
         for worker, event in events:
             self._world.on_event(worker, event)
-        return events
+            yield worker, event
 
     def wake(self):
         self._is_woken = True
