@@ -195,3 +195,42 @@ def test_a_temperature_that_is_not_learned_keeps_its_default():
 def test_other_tasks_draw_all_rows_alike(case):
     config = fitted(**case)
     assert (config.replay.recency, config.algo.atoms, config.algo.temperature) == (None, 51, 0.05)
+
+
+def batch_of(copies, **sections):
+    task = Task(spec_of(VECTOR, TORQUES), 1000, copies=copies)
+    return plan_for(None, task, Machine(), env="Any", **sections)
+
+
+def test_each_of_many_copies_gets_as_far_as_one_of_few():
+    few, many = batch_of(128), batch_of(1024)
+    assert few.run.env_step_budget == fitted().run.env_step_budget
+    assert many.run.env_step_budget == 8 * few.run.env_step_budget
+    for key in "warmup_rows", "recent_rows", "capacity":
+        assert getattr(many.replay, key) == 8 * getattr(few.replay, key)
+    assert few.algo.batch_size < many.algo.batch_size
+    assert batch_of(1024, run={"time_limit_s": 60}).run.env_step_budget is None
+
+
+@pytest.mark.parametrize(
+    ("sections", "actors", "shards"),
+    [
+        ({}, "auto", 1),
+        ({"run": {"inline": True}}, 2, 1),
+        ({"actors": {"count": 200}}, 200, 2),
+        ({"actors": {"count": 20}, "pacing": {"samples_per_insert": None}}, 20, 3),
+    ],
+)
+def test_actors_follow_the_learner_and_shards_the_actors(sections, actors, shards):
+    plan = fitted(**sections)
+    assert (plan.actors.count, plan.replay.shards) == (actors, shards)
+
+
+@pytest.mark.parametrize(("name", "setting"), [("sac", "critic_only"), ("dqn", "ignore")])
+def test_the_policy_never_sees_a_batchs_privileged_keys(name, setting):
+    obs = spaces.Dict(policy=VECTOR, critic=VECTOR)
+    actions = TORQUES if name == "sac" else spaces.Discrete(3)
+    task = Task(spec_of(obs, actions), 1000, copies=64, privileged=("critic",))
+    plan = plan_for(None, task, Machine(), env="Any", algo={"name": name})
+    assert getattr(plan.env, setting) == ("critic",)
+    assert plan.spec.seen.shapes == {"vector": (17,)}

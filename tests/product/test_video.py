@@ -54,7 +54,7 @@ def test_minatar_is_filmed_with_no_display(tmp_path):
 def test_mujoco_is_filmed_with_no_display(tmp_path, monkeypatch):
     """In a new process, since MuJoCo chooses how to draw when it is imported."""
     require(library="OSMesa")
-    envs = "dm_control/pendulum-swingup", "Hopper-v5"
+    envs = "envpool/Hopper-v5", "dm_control/pendulum-swingup", "Hopper-v5"
     runs = [untrained_run(tmp_path / str(number), env, 4) for number, env in enumerate(envs)]
     monkeypatch.delenv("MUJOCO_GL", raising=False)
     script = """

@@ -1,6 +1,8 @@
 """EnvPool's tasks, by name."""
 
+import ctypes
 import warnings
+from ctypes.util import find_library
 from typing import Any
 
 import envpool
@@ -24,6 +26,8 @@ class Pool(Batch):
         for key in kwargs.keys() - set(known):
             if not key.startswith(("render_", "from_pixels")):
                 raise InputError(f"env.kwargs: {name} takes no {key!r}. It has: {', '.join(known)}")
+        if kwargs.get("render_mode") or kwargs.get("from_pixels"):
+            _load_opengl(name)
         options = {"num_threads": 1} | kwargs
         self._pool = pool = envpool.make_gymnasium(name, num_envs=num_envs, seed=seed, **options)
         if pool.is_async:
@@ -77,6 +81,14 @@ def _find(name: str) -> str:
         return str(max(versions))
     hint = f" Did you mean: `{near}`?" if (near := nearest(name, known)) else ""
     raise InputError(f"env.id: EnvPool has no {name!r}.{hint}")
+
+
+def _load_opengl(name: str) -> None:
+    """EnvPool's MuJoCo draws with a library that is loaded already, or else ends the process."""
+    if library := find_library("OSMesa") or find_library("EGL"):
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    elif "mujoco" in envpool.registration.registry.specs[name][0]:
+        raise InputError(f"to draw, {name} needs the system package libosmesa6 or libegl1")
 
 
 def _mended(space: Any) -> Any:
