@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from repertory.learner.networks.layers import Dense, Observation, convolutions, normalized
 from repertory.learner.networks.models import PolicyNetwork
@@ -45,10 +46,11 @@ class EncodedPolicy(PolicyNetwork):
 def randomly_shifted(images: Tensor, reach: int, generator: torch.Generator) -> Tensor:
     """Moves each of [B, C, H, W] by up to `reach` pixels along both sides, repeating its edges."""
     draws = torch.empty(2, len(images), 1, device=images.device).uniform_(generator=generator)
-    shifts = (draws * (2 * reach + 1)).long() - reach
-    for axis, shift in zip((2, 3), shifts, strict=True):
-        side = images.shape[axis]
-        places = (torch.arange(side, device=images.device) + shift).clamp(0, side - 1)
-        index = places[:, None, :, None] if axis == 2 else places[:, None, None, :]
-        images = images.gather(axis, index.expand_as(images))
-    return images
+    down, right = (draws * (2 * reach + 1)).long()
+    padded = F.pad(images, [reach] * 4, mode="replicate").contiguous()
+    image, plane, row, _ = padded.stride()
+    # Every window of each padded image, by the offset of its corner. Their rows are unbroken.
+    shape = len(images), 2 * reach * (row + 1) + 1, *images.shape[1:]
+    windows = padded.as_strided(shape, (image, 1, plane, row, 1))
+    corners = (down * row + right)[:, :, None, None, None]
+    return windows.gather(1, corners.expand(-1, -1, *images.shape[1:]))[:, 0]

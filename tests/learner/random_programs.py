@@ -20,7 +20,8 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from repertory.learner.recording.compiler import jit, program
+from repertory.learner.networks.pixels import randomly_shifted
+from repertory.learner.recording.compiler import jit, program, staging
 from repertory.learner.recording.compiler.rules.registry import RULES
 from repertory.learner.recording.compiler.targets import host_targets
 from repertory.learner.recording.operations import Operation, address, tensors
@@ -35,6 +36,7 @@ MAX_ELEMENTS = 3000
 TOLERANCE = 1e-4
 # What torch makes of NaN and infinities in these depends on the size and the layout of a tensor.
 FINITE_ONLY = ("layer_norm", "batch_norm", "aten.gelu", "aten.elu_backward", "hardtanh_backward")
+FINITE_ONLY += ("convolution",)
 
 
 class Program:
@@ -351,6 +353,53 @@ def lookup(p):
     )()
 
 
+@step(4, 0.7)
+def convolution(p):
+    rng, axes = p.rng, p.pick(2, 2, 2, 1, 3)
+    sides = [rng.randint(1, (40, 12, 4)[axes - 1]) for _ in range(axes)]
+    batch, channels, filters = p.pick(1, 2, 3, 4), p.pick(1, 2, 3, 9), p.pick(1, 2, 5, 16, 17, 70)
+    padding, stride, dilation = (
+        [rng.choice(n) for _ in sides] for n in ([0, 0, 1, 2], [1, 2, 3], [1, 1, 2])
+    )
+    kernel = [rng.randint(1, min(side, 4)) for side in sides]
+    if p.pick(True, False):
+        x = p.tensor([batch, channels, *sides], FLOATS[:1])
+    else:
+        x = frames(p, [batch, channels, *sides])
+    weight, bias = (p.like(x, shape) for shape in ([filters, channels, *kernel], [filters]))
+    convolve = getattr(F, f"conv{axes}d")
+    result = convolve(x, weight * 0.3, p.pick(bias, bias, None), stride, padding, dilation)
+    return result.relu_() if p.pick(True, False) else result
+
+
+def frames(p, shape):
+    """Floats that are made of bytes, as a batch of images is."""
+    pool = p.input([5, *shape[2:]], torch.uint8)
+    x = pool.index_select(0, p.index([shape[0] * shape[1]], 5)).unflatten(0, shape[:2])
+    if len(shape) == 4 and p.pick(True, False):
+        x = randomly_shifted(x, p.pick(1, 2), torch.default_generator)
+    mean = p.input(p.pick(shape[1:], shape[-1:], shape), torch.float32)
+    x = p.pick(lambda: x, lambda: x.roll(1, 0), lambda: x[:1].expand(shape))()
+    scaled = ((x - mean) / 64).clamp_(max=3)
+    p.pick(lambda: None, lambda: None, lambda: pool.add_(1), lambda: mean.neg_(), scaled[0].neg_)()
+    return scaled
+
+
+@step(2, 0.6)
+def pooling(p):
+    rng = p.rng
+    x = p.tensor([p.pick(1, 2), p.pick(1, 3, 17), rng.randint(1, 7), p.pick(2, 5, 8, 37)], FLOATS)
+    kernel = p.pick(2, 3, [1, 3], [3, 2])
+    options = kernel, p.pick(None, 1, 2, 2, [3, 1]), p.pick(0, 0, 1, [0, 1])
+    pads, ceil_mode = [rng.randint(0, 3) for _ in range(4)], p.pick(False, False, True)
+    return p.pick(
+        lambda: F.max_pool2d(x, *options, ceil_mode=ceil_mode),
+        lambda: F.max_pool2d(x, *options, p.pick(1, 1, 2), ceil_mode, return_indices=True),
+        lambda: F.avg_pool2d(x, *options, ceil_mode, p.pick(True, False), p.pick(None, None, 3)),
+        lambda: F.pad(x, pads, p.pick("replicate", "constant")),
+    )()
+
+
 @step(1)
 def adam(p):
     size, dtype = p.pick(*p.sizes), p.pick(*FLOATS)
@@ -470,7 +519,8 @@ def judge(seed, target):
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         function()
         try:
-            replay = record(function, target)
+            with mock.patch.object(staging, "MIN_ITEM_BYTES", 1):
+                replay = record(function, target)
         except NotReplayableError:
             return "refused"
         found, wanted = outcome(replay), outcome(function)

@@ -300,10 +300,10 @@ def test_a_view_that_is_negated_lazily_keeps_its_sign():
 
 def test_steps_with_no_compiled_form_run_through_torch_in_between():
     def network(x, kernel, weight):
-        features = F.conv2d(x * 2, kernel).relu().flatten(1)
+        features = F.conv2d(x * 2, kernel, groups=2).relu().flatten(1)
         return F.gelu(features @ weight, approximate="tanh").sort(1).values.cos()[[2, 0]] + 1
 
-    inputs = draw((3, 2, 5, 5), (4, 2, 3, 3), (36, 7))
+    inputs = draw((3, 2, 5, 5), (4, 1, 3, 3), (36, 7))
     check(with_gradients(network), inputs, compiled=False, atol=1e-3)
 
 

@@ -30,7 +30,7 @@ class Expr:
     |---|---|---|
     | `load` | the `View` | |
     | `constant` | the number | |
-    | `product` | two views, [..., M, K] and [..., K, N] | their matrix product |
+    | `product` | two views, [..., M, K] and [..., K, N] | the first's M and K may be several axes |
     | `reduce` | the combining op, and the axes | it keeps them, at length 1 |
     | `stored` | | its argument, computed once and kept in memory |
     """
@@ -149,13 +149,15 @@ class Statement:
 
     With `combine`, values accumulate along the `reduced` axes. A target with no stride along
     them gets the total, and one with a stride gets each running total. A target with a lookup
-    accumulates into what it already holds.
+    accumulates into what it already holds. A product's `prologue` makes its left operand, for one
+    position along the first axis at a time.
     """
 
     target: View
     value: Expr
     combine: str | None = None
     reduced: frozenset[int] = frozenset()
+    prologue: tuple["Statement", ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -174,9 +176,19 @@ class Statement:
         """The two operands of its matrix product, if it has one."""
         return next((node.detail for node in self.nodes if node.op == "product"), ())
 
+    @property
+    def has_windows(self) -> bool:
+        """Whether it is a product whose left operand is no plain matrix."""
+        return bool(self.factors) and len(self.factors[0].shape) > len(self.factors[1].shape)
+
+    @cached_property
+    def operands(self) -> list[View]:
+        """What its product reads."""
+        return [*self.factors, *(view for each in self.prologue for view in each.reads)]
+
     @cached_property
     def reads(self) -> list[View]:
-        views = [each for view in (*self.loads, *self.factors) for each in view.with_indices()]
+        views = [each for view in (*self.loads, *self.operands) for each in view.with_indices()]
         return [*views, self.target.lookup.indices] if self.target.lookup else views
 
     @cached_property

@@ -59,19 +59,26 @@ class Kernel:
 def _meet_elementwise(writer: Statement, other: Statement) -> bool:
     """Whether `other` touches what `writer` writes only at the position that is being written."""
     target = writer.target
-    if any(factor.overlaps(target) for factor in other.factors):
+    if any(factor.overlaps(target) for factor in other.operands):
         return False
     touched = [view for view in (*other.reads, other.target) if view.overlaps(target)]
     return all(view == target and not writer.reduced for view in touched)
 
 
-def fuse(steps: Sequence[Statement | TorchStep]) -> list[Kernel | TorchStep]:
-    """Each statement joins the first kernel that can take it, no earlier than those it needs."""
+def writes_of(step: Statement | TorchStep) -> list[View]:
+    return step.writes if isinstance(step, TorchStep) else [step.target]
+
+
+def fuse(
+    steps: Sequence[Statement | TorchStep], seen: Sequence[View] = ()
+) -> list[Kernel | TorchStep]:
+    """Each statement joins the first kernel that can take it, no earlier than those it needs.
+    `seen` is scratch that is read afterwards."""
     order: list[Kernel | TorchStep] = []
     hazards = Hazards()
     after_torch = 0
-    for step in _needed(steps):
-        reads, writes = step.reads, step.writes if isinstance(step, TorchStep) else [step.target]
+    for step in _needed(steps, {view.buffer for view in seen}):
+        reads, writes = step.reads, writes_of(step)
         needs = hazards.of(reads, writes)
         last = max((place for place, each in enumerate(order) if id(each) in needs), default=-1)
         home: Kernel | TorchStep
@@ -83,7 +90,7 @@ def fuse(steps: Sequence[Statement | TorchStep]) -> list[Kernel | TorchStep]:
         else:
             home = _join(step, order, last)
         hazards.note(home, reads, writes)
-    _mark_stores(order)
+    _mark_stores(order, {view.buffer for view in seen})
     return order
 
 
@@ -123,8 +130,9 @@ class Hazards:
         }
 
 
-def _needed(steps: Sequence[Statement | TorchStep]) -> list[Statement | TorchStep]:
-    read: set[Buffer | None] = set()
+def _needed(
+    steps: Sequence[Statement | TorchStep], read: set[Buffer | None]
+) -> list[Statement | TorchStep]:
     needed = []
     for step in reversed(steps):
         if isinstance(step, TorchStep) or _is_seen(step.target, read):
@@ -133,9 +141,8 @@ def _needed(steps: Sequence[Statement | TorchStep]) -> list[Statement | TorchSte
     return needed[::-1]
 
 
-def _mark_stores(order: list[Kernel | TorchStep]) -> None:
+def _mark_stores(order: list[Kernel | TorchStep], read: set[Buffer | None]) -> None:
     """A value that only its own kernel uses stays in a register."""
-    read: set[Buffer | None] = set()
     for step in reversed(order):
         if isinstance(step, Kernel):
             step.stored = {view for view in step.writes if _is_seen(view, read)}

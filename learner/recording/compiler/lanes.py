@@ -42,6 +42,10 @@ class Lanes:
             values[node] = product if product and node.op == "product" else self._node(node, args)
         return values[statement.value]
 
+    def provide(self, view: View, value: Vector) -> None:
+        """What the caller has loaded in its own way."""
+        self._values[view] = value
+
     def assign(self, target: View, value: Vector) -> None:
         self._values[target], self._assigned[target] = value, None
 
@@ -84,6 +88,11 @@ class Lanes:
             return self._offsets(view)
         value = splat(0, torch.uint8 if view.dtype == torch.bool else view.dtype, width)
         align = view.dtype.itemsize
+        if self._is_every_other(view):
+            wide = splat(0, view.dtype, 2 * width)
+            arguments = self._pointer(view), f"i32 {align}", self._every_other, wide
+            name = function.call(wide.type, f"masked.load.{wide.suffix}.p0", *arguments, pure=False)
+            return function.shuffle(wide._replace(name=name), wide, range(0, 2 * width, 2))
         if self._is_scattered(view):
             pointers = self._pointers(view)
             intrinsic = f"masked.gather.{value.suffix}.v{width}p0"
@@ -107,7 +116,11 @@ class Lanes:
         function, align = self._function, view.dtype.itemsize
         if view.dtype == torch.bool:
             value = function.convert(value, torch.uint8)
-        if self._is_scattered(view) or (view.strides[self._axis] == 0 and self.width > 1):
+        if self._is_every_other(view):
+            wide = function.shuffle(value, value, [lane // 2 for lane in range(2 * self.width)])
+            arguments = wide, self._pointer(view), f"i32 {align}", self._every_other
+            function.call("void", f"masked.store.{wide.suffix}.p0", *arguments)
+        elif self._is_scattered(view) or (view.strides[self._axis] == 0 and self.width > 1):
             scatter = f"masked.scatter.{value.suffix}.v{self.width}p0"
             function.call("void", scatter, value, self._pointers(view), f"i32 {align}", self.active)
         elif self._count == self.width:
@@ -121,6 +134,14 @@ class Lanes:
 
     def _is_scattered(self, view: View) -> bool:
         return self.width > 1 and is_scattered(view, self._axis)
+
+    def _is_every_other(self, view: View) -> bool:
+        return self.width > 1 and is_every_other(view, self._axis)
+
+    @property
+    def _every_other(self) -> Vector:
+        lanes = range(2 * self.width)
+        return literals([lane % 2 == 0 and lane < 2 * self._count for lane in lanes], torch.bool)
 
     def _offset(self, view: View) -> tuple[str, int]:
         """Of the first lane, in elements, without any lookup: a variable and a constant part."""
@@ -181,6 +202,11 @@ class Lanes:
 def is_scattered(view: View, axis: int) -> bool:
     """Whether lanes along this axis need an address each."""
     return view.strides[axis] > 1 or bool(view.lookup and view.lookup.indices.strides[axis])
+
+
+def is_every_other(view: View, axis: int) -> bool:
+    """As in pooling. Two masked vectors are then far quicker than an address for each lane."""
+    return view.strides[axis] == 2 and view.dtype == torch.float32 and not view.lookup
 
 
 def _cell(view: View) -> str:

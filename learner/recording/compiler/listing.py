@@ -79,7 +79,8 @@ def describe(plan: Sequence[Kernel | TorchStep]) -> list[str]:
             return f"torch\n  {writes} = {step.operation.op}({reads})"
         first, over = step.statements[0], sorted(step.reduced)
         heading = f"kernel {list(first.shape)}" + (f", reducing axes {over}" if over else "")
-        heading += f", inner length {first.factors[0].shape[-1]}" if first.factors else ""
+        heading += f", inner length {first.factors[1].shape[-2]}" if first.factors else ""
+        heading += "".join(map(assignment, first.prologue))
         return heading + "".join(map(assignment, step.statements))
 
     return [source(step) for step in plan]

@@ -1,7 +1,7 @@
 """Generates the code of a kernel of elementwise statements, reductions, gathers and scatters."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,8 +9,9 @@ import torch
 from repertory.learner.recording.compiler.expressions import Statement
 from repertory.learner.recording.compiler.fusion import Kernel
 from repertory.learner.recording.compiler.ir import MAX_PARTS, Function, Index, Vector, splat
-from repertory.learner.recording.compiler.lanes import Lanes, is_scattered
+from repertory.learner.recording.compiler.lanes import Lanes, is_every_other, is_scattered
 from repertory.learner.recording.compiler.targets import Target
+from repertory.learner.recording.compiler.transposing import generate_tiles, transposed_axes
 from repertory.learner.recording.compiler.views import View
 
 # A body as short as this waits on its accumulator, so it takes several vectors at a time.
@@ -18,18 +19,29 @@ _SHORT_BODY, _VECTORS_AT_ONCE = 6, 4
 
 
 def generate_loops(kernel: Kernel, target: Target) -> Function:
+    flat = flattened(kernel)
+    if axes := transposed_axes(flat, target.lanes):
+        return generate_tiles(flat, *axes, target.lanes, is_divisible(flat))
+    write_loops(function := Function(), kernel, target)
+    return function
+
+
+def write_loops(
+    function: Function, kernel: Kernel, target: Target, given: Sequence[Index] = ()
+) -> None:
     """The kept axes are the outer loops and the reduced axes the inner ones. One of them, the
-    cheapest, goes in vectors."""
-    kernel = flattened(kernel)
-    function, shape, reduced = Function(), kernel.statements[0].shape, sorted(kernel.reduced)
-    axis = min(_vector_axes(kernel), key=lambda axis: _cost(kernel, axis, target.lanes))
+    cheapest, goes in vectors. The first axes may be `given` by loops of the caller's."""
+    kernel = flattened(kernel, len(given))
+    shape, reduced = kernel.statements[0].shape, sorted(kernel.reduced)
+    free = (axis for axis in _vector_axes(kernel) if axis >= len(given))
+    axis = min(free, key=lambda axis: _cost(kernel, axis, target.lanes))
     width = _width(kernel, axis, target.lanes)
-    kept = [each for each in range(len(shape)) if each not in reduced]
-    position = [Index()] * len(shape)
+    kept = [each for each in range(len(given), len(shape)) if each not in reduced]
+    position = [*given, *[Index()] * (len(shape) - len(given))]
     # Threads share out the outermost loop, or the two outermost if that is short.
     loops = [each for each in sorted(kept, key=lambda each: each == axis) if shape[each] > 1]
     outer = loops[0] if len(loops) > 1 and shape[loops[0]] < MAX_PARTS else None
-    shared = next((each for each in loops if each != outer), None)
+    shared = next((each for each in loops if each != outer and not given), None)
     work = math.prod(shape) * _cost(kernel, axis, target.lanes) * is_divisible(kernel)
 
     def nest(axes: list[int], count: int) -> Iterator[int]:
@@ -64,7 +76,6 @@ def generate_loops(kernel: Kernel, target: Target) -> Function:
                 value = function.fold(str(statement.combine), value) if axis in reduced else value
                 lanes.assign(statement.target, value)
         lanes.flush(kernel.stored)
-    return function
 
 
 def run_statement(
@@ -102,16 +113,16 @@ def _views(kernel: Kernel) -> set[View]:
     return {view for view in views if view.buffer}
 
 
-def flattened(kernel: Kernel) -> Kernel:
-    """Joins neighbouring axes that are contiguous in every view, and adds a last one of length 1,
-    for kernels that cannot use vectors."""
+def flattened(kernel: Kernel, first: int = 0) -> Kernel:
+    """Joins neighbouring axes that are contiguous in every view, from `first` on, and adds a last
+    one of length 1, for kernels that cannot use vectors."""
     shape, reduced = list(kernel.statements[0].shape), kernel.reduced
     views = [*kernel.reads, *kernel.writes]
     axes: list[int] = []
     for axis in reversed(range(len(shape))):
         inner = axes[0] if axes else 0
         is_contiguous = all(v.strides[axis] == v.strides[inner] * shape[inner] for v in views)
-        if axes and is_contiguous and (axis in reduced) == (inner in reduced):
+        if axes and axis >= first and is_contiguous and (axis in reduced) == (inner in reduced):
             shape[inner] *= shape[axis]
         else:
             axes.insert(0, axis)
@@ -154,7 +165,10 @@ def _cost(kernel: Kernel, axis: int, lanes: int) -> float:
     """Roughly, instructions for each element."""
     length = kernel.statements[0].shape[axis]
     lanes = min(lanes, length)
-    memory = sum(lanes if is_scattered(view, axis) else 1 for view in _views(kernel))
+    memory = sum(
+        min(3, lanes) if is_every_other(view, axis) else lanes if is_scattered(view, axis) else 1
+        for view in _views(kernel)
+    )
     per_vector = memory + sum(statement.cost for statement in kernel.statements) + 1
     folding = 2 * math.log2(lanes) if axis in kernel.reduced else 0
     return (per_vector * math.ceil(length / lanes) + folding) / length

@@ -115,7 +115,10 @@ def _loop_order(statement: Statement) -> list[int]:
     axes = [axis for axis, length in enumerate(statement.shape) if length != 1]
     if statement.factors or statement.target.lookup:
         return axes
-    for view in statement.target, *statement.loads:
+    views = [statement.target, *statement.loads]
+    if statement.value.op == "load":  # A copy into a layout of ours can then join its neighbours.
+        views.sort(key=lambda view: not (view.buffer and view.buffer.address))
+    for view in views:
         if all(view.strides[axis] for axis in axes):
             return sorted(axes, key=lambda axis: -view.strides[axis])
     return axes

@@ -7,6 +7,7 @@ from torch import Tensor
 from repertory.learner.recording.compiler.expressions import Statement, UnsupportedError
 from repertory.learner.recording.compiler.fusion import Kernel, TorchStep, fuse
 from repertory.learner.recording.compiler.lowering import Lowering
+from repertory.learner.recording.compiler.staging import with_prologues
 from repertory.learner.recording.operations import Operation, address, addresses, tensors
 
 
@@ -32,4 +33,4 @@ def plan_kernels(
             steps.append(TorchStep(operation, reads, writes))
     for tensor in visible:
         lowering.buffer(tensor).is_scratch = False
-    return fuse(steps)
+    return fuse(with_prologues(steps))

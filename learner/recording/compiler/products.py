@@ -2,15 +2,19 @@
 
 The right operand is copied one panel of columns at a time into a dense block, which stays in the
 cache. Each tile of the result is summed in registers, as broadcast elements of the left operand
-times rows of the panel, and goes through the epilogue before it is stored.
+times rows of the panel, and goes through the epilogue before it is stored. The left operand's rows,
+and its inner length, may each be several axes, as in a convolution.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from repertory.learner.recording.compiler.fusion import Kernel
+from repertory.learner.recording.compiler.fusion import Kernel, fuse
 from repertory.learner.recording.compiler.ir import (
     MAX_PARTS,
     PART,
@@ -21,33 +25,53 @@ from repertory.learner.recording.compiler.ir import (
     splat,
 )
 from repertory.learner.recording.compiler.lanes import Lanes, is_scattered
-from repertory.learner.recording.compiler.loops import is_divisible
+from repertory.learner.recording.compiler.loops import is_divisible, write_loops
 from repertory.learner.recording.compiler.targets import Target
-from repertory.learner.recording.compiler.views import View
+from repertory.learner.recording.compiler.transposing import load_transposed
+from repertory.learner.recording.compiler.views import Shape, View
 
 _MAX_TILE_ROWS = 16
 # Steps along the inner axis: in one pass of the loop, and ahead of it for a prefetch.
 _UNROLL, _PREFETCH_DISTANCE = 2, 8
+# A last inner axis up to this long, such as a window's side, has no loop.
+_SHORT_AXIS = 8
+_LINE_FLOATS = 16
+# With fewer sums in a tile, each waits for its last multiply-add.
+_LEAST_SUMS = 8
+
+Row = tuple[Index, ...]
+
+
+class _Tile(NamedTuple):
+    """Its rows along each axis of the result but the last, and its vectors along that."""
+
+    heights: Shape
+    vectors: int
 
 
 def generate_product(kernel: Kernel, target: Target) -> Function:
     left, right = kernel.statements[0].factors
+    if kernel.statements[0].has_windows:
+        return _Product(kernel, left, right, target).generate()
     swap = [*range(len(left.shape) - 2), -1, -2]
     statements = [s.rearranged(lambda view: view.pick(swap), s.reduced) for s in kernel.statements]
     flipped = replace(kernel, statements=statements, stored={v.pick(swap) for v in kernel.stored})
     # A narrow result wastes lanes, which its transpose would fill.
     ways = (kernel, left, right), (flipped, right.pick(swap), left.pick(swap))
-    return _Product(*min(ways, key=lambda way: _cost(target.lanes, *way)), target).generate()
+    return _Product(
+        *min(ways, key=lambda way: _cost(target.lanes, way[0], way[2])), target
+    ).generate()
 
 
-def _cost(lanes: int, kernel: Kernel, left: View, right: View) -> float:
-    """Roughly, in multiply-adds of one vector."""
-    (rows, inner), vectors = left.shape[-2:], math.ceil(right.shape[-1] / lanes)
+def _cost(lanes: int, kernel: Kernel, right: View) -> float:
+    """Of one member of the batch. Roughly, in multiply-adds of one vector."""
+    *batch, inner, columns = right.shape
+    rows = math.prod(kernel.statements[0].shape[len(batch) : -1])
     packing = 2 if right.strides[-1] == 1 else 12 if right.strides[-2] == 1 else 2 * lanes
     views = {view for statement in kernel.statements for view in statement.loads}
     views = views - {*kernel.writes} | kernel.stored
     epilogue = sum(3 * lanes if is_scattered(view, -1) else 2 for view in views)
-    return vectors * (rows * inner + packing * inner + epilogue * rows)
+    return math.ceil(columns / lanes) * (rows * inner + packing * inner + epilogue * rows)
 
 
 class _Product:
@@ -55,17 +79,21 @@ class _Product:
         self._kernel, self._left, self._right, self._target = kernel, left, right, target
         self._function = Function()
         self._width = target.lanes
+        self._first = first = kernel.statements[0]
+        self._batch_axes = len(right.shape) - 2
+        self._inner = left.shape[len(first.shape) - 1 :]
+        self._tile = min(self._tiles(), key=self._reading_cost) if first.has_windows else None
 
     def generate(self) -> Function:
-        function, width, target = self._function, self._width, self._target
-        *batch, rows, inner = self._left.shape
-        columns = self._right.shape[-1]
-        members, panel_width = math.prod(batch), target.tile_vectors * width
-        work = members * _cost(width, self._kernel, self._left, self._right)
-        work *= is_divisible(self._kernel)
+        function, width = self._function, self._width
+        *batch, inner, columns = self._right.shape
+        members = math.prod(batch)
+        panel_width = (self._tile.vectors if self._tile else self._target.tile_vectors) * width
+        work = members * _cost(width, self._kernel, self._right) * is_divisible(self._kernel)
         # Threads that share out the rows must each copy the same panels, so that is second best.
         panels = members * math.ceil(columns / panel_width)
         by_panel = panels >= 2 * MAX_PARTS or (panels % 4 == 0 and columns % panel_width == 0)
+        by_panel = members > 1 if self._first.has_windows else by_panel
         # Each part has a panel of its own.
         storage = View.scratch((parts_for(work, MAX_PARTS), inner * panel_width), torch.float32)
         for member in function.loop(members):
@@ -76,15 +104,61 @@ class _Product:
                 strides = storage.strides[0], vectors * width, 1
                 panel = storage._replace(shape=(storage.shape[0], inner, count), strides=strides)
                 self._pack(leading, column, panel)
-                tiles = rows, min(_MAX_TILE_ROWS, target.accumulators // vectors)
-                own_rows = function.shared_blocks(*tiles, work, member, members)
-                for row, height in function.blocks(*tiles) if by_panel else own_rows:
-                    sums = self._multiply(leading, row, height, panel)
-                    self._finish([*leading, row, column], count, sums)
+                sharing = None if by_panel else (work, member, members)
+                height = min(_MAX_TILE_ROWS, self._target.accumulators // vectors)
+                heights = self._tile.heights if self._tile else (*[1] * len(batch), height)
+                for rows in self._each_tile([[each] for each in leading], heights, sharing):
+                    self._finish(rows, column, count, self._multiply(rows, panel))
         return function
 
-    def _lanes(self, position: list[Index], count: int | None = None, axis: int = -1) -> Lanes:
-        return Lanes(self._function, position, axis, count or self._width, self._width)
+    def _tiles(self) -> Iterator[_Tile]:
+        """Those for windows, whose axes are short: each is cut evenly, and a tile may span two."""
+        *shape, columns = self._first.shape
+        has_prologue, target = bool(self._first.prologue), self._target
+        most = min(target.tile_vectors, math.ceil(columns / self._width))
+        axes = range(max(self._batch_axes, has_prologue), len(shape))[::-1]
+        # With a prologue, each further panel would make every item again.
+        for vectors in [most] if has_prologue else range(most, 0, -1):
+            for chosen in itertools.permutations(axes, min(2, len(axes))):
+                heights, room = (
+                    [1] * len(shape),
+                    min(_MAX_TILE_ROWS, target.accumulators // vectors),
+                )
+                for axis in chosen:
+                    heights[axis] = math.ceil(shape[axis] / math.ceil(shape[axis] / room))
+                    room //= heights[axis]
+                yield _Tile(tuple(heights), vectors)
+
+    def _reading_cost(self, tile: _Tile) -> float:
+        """Loads for each multiply-add. One that brings a new cache line counts thrice."""
+        rows, lines = 1.0, 1.0
+        for length, height, stride in zip(
+            self._first.shape, tile.heights, self._left.strides, strict=False
+        ):
+            rows *= (mean := length / math.ceil(length / height))
+            lines *= 1 + (mean - 1) * min(1, stride / _LINE_FLOATS)
+        loads = 3 * tile.vectors + rows + 2 * lines
+        return max(loads, _LEAST_SUMS * 2) / (rows * tile.vectors)
+
+    def _each_tile(
+        self, outer: list[list[Index]], heights: Shape, sharing: tuple[float, Index, int] | None
+    ) -> Iterator[list[Row]]:
+        """`outer` has a tile's positions along the first axes. Threads share out the first loop."""
+        function, axis = self._function, len(outer)
+        if axis == 1 and (prologue := self._first.prologue):
+            for kernel in fuse(prologue, seen=[self._left]):
+                assert isinstance(kernel, Kernel)
+                write_loops(function, kernel, self._target, [PART, *outer[0]])
+        if axis == len(heights):
+            yield list(itertools.product(*outer))
+            return
+        extent = self._first.shape[axis], heights[axis]
+        blocks = function.shared_blocks(*extent, *sharing) if sharing else function.blocks(*extent)
+        for start, size in blocks:
+            yield from self._each_tile([*outer, [*map(start.plus, range(size))]], heights, None)
+
+    def _lanes(self, position: list[Index], count: int | None = None) -> Lanes:
+        return Lanes(self._function, position, -1, count or self._width, self._width)
 
     def _pack(self, leading: list[Index], column: Index, panel: View) -> None:
         """Fills this part's panel [K, count] from `column` on, with zeros up to whole vectors."""
@@ -100,54 +174,46 @@ class _Product:
             return
         for first, used in function.blocks(count, width):
             for k, depth in function.blocks(inner, width):
-                block = [
-                    self._lanes([*leading, k, column.plus(first).plus(n)], depth, -2).load(right)
-                    if n < used
-                    else splat(0, torch.float32, width)
-                    for n in range(width)
-                ]
-                for step, vector in enumerate(self._transposed(block)[:depth]):
-                    self._lanes([PART, k.plus(step), first]).store(panel, vector)
+                corner, spans = [*leading, k, column.plus(first)], {-1: used, -2: depth}
+                for step, row in enumerate(load_transposed(function, right, corner, spans, width)):
+                    self._lanes([PART, k.plus(step), first]).store(panel, row)
 
-    def _transposed(self, block: list[Vector]) -> list[Vector]:
-        """Swaps the off-diagonal quarters of ever smaller squares."""
-        function, width, block = self._function, self._width, list(block)
-        for size in (width >> level for level in range(1, width.bit_length())):
-            low = [lane - size + width if lane & size else lane for lane in range(width)]
-            high = [lane + width if lane & size else lane + size for lane in range(width)]
-            for row in (row for row in range(width) if not row & size):
-                pair = block[row], block[row + size]
-                block[row], block[row + size] = (function.shuffle(*pair, m) for m in (low, high))
-        return block
+    def _inner_steps(self, outer: list[Index]) -> Iterator[list[Index]]:
+        length = self._inner[len(outer)]
+        if len(outer) < len(self._inner) - 1:
+            for start in self._function.loop(length):
+                yield from self._inner_steps([*outer, start])
+            return
+        is_short = length <= _SHORT_AXIS and self._first.has_windows
+        for first, depth in self._function.blocks(length, length if is_short else _UNROLL):
+            yield from ([*outer, first.plus(step)] for step in range(depth))
 
-    def _multiply(
-        self, leading: list[Index], row: Index, height: int, panel: View
-    ) -> list[list[Vector]]:
+    def _multiply(self, rows: list[Row], panel: View) -> list[list[Vector]]:
         """One tile of the product, by row and vector."""
-        function, width = self._function, self._width
+        function, width, left = self._function, self._width, self._left
         starts, zero = range(0, panel.shape[2], width), splat(0, torch.float32, width)
-        sums = [[function.variable(zero) for _ in starts] for _ in range(height)]
-        for first, depth in function.blocks(panel.shape[1], _UNROLL):
-            for k in map(first.plus, range(depth)):
-                vectors = [self._lanes([PART, k, Index((), start)]).load(panel) for start in starts]
-                if self._left.strides[-1] > width:  # Each step is in a new cache line.
-                    ahead = [*leading, row.plus(height - 1), k.plus(_PREFETCH_DISTANCE)]
-                    self._lanes(ahead).prefetch(self._left)
-                for step, row_sums in enumerate(sums):
-                    single = Lanes(function, [*leading, row.plus(step), k], -1, 1, 1)
-                    element = function.broadcast(single.load(self._left), width)
-                    for total, vector in zip(row_sums, vectors, strict=True):
-                        function.set(
-                            total, function.apply("fmuladd", element, vector, function.get(total))
-                        )
+        sums = [[function.variable(zero) for _ in starts] for _ in rows]
+        rows = [(PART, *row[1:]) for row in rows] if self._first.prologue else rows
+        for length in reversed(self._inner[1:]):
+            panel = panel.split(1, length)
+        for k in self._inner_steps([]):
+            vectors = [self._lanes([PART, *k, Index((), start)]).load(panel) for start in starts]
+            if len(k) == 1 and left.strides[-1] > width:  # Each step is in a new cache line.
+                self._lanes([*rows[-1], k[0].plus(_PREFETCH_DISTANCE)]).prefetch(left)
+            for row, row_sums in zip(rows, sums, strict=True):
+                element = function.broadcast(
+                    Lanes(function, [*row, *k], -1, 1, 1).load(left), width
+                )
+                for total, vector in zip(row_sums, vectors, strict=True):
+                    function.set(
+                        total, function.apply("fmuladd", element, vector, function.get(total))
+                    )
         return [[function.get(total) for total in row_sums] for row_sums in sums]
 
-    def _finish(self, corner: list[Index], count: int, sums: list[list[Vector]]) -> None:
-        *leading, row, column = corner
-        for step, row_sums in enumerate(sums):
+    def _finish(self, rows: list[Row], column: Index, count: int, sums: list[list[Vector]]) -> None:
+        for row, row_sums in zip(rows, sums, strict=True):
             for start, total in zip(range(0, count, self._width), row_sums, strict=True):
-                position = [*leading, row.plus(step), column.plus(start)]
-                lanes = self._lanes(position, min(self._width, count - start))
+                lanes = self._lanes([*row, column.plus(start)], min(self._width, count - start))
                 for statement in self._kernel.statements:
                     lanes.assign(statement.target, lanes.evaluate(statement, total))
                 lanes.flush(self._kernel.stored)

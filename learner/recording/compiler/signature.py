@@ -58,7 +58,8 @@ def kernel_signature(kernel: Kernel) -> tuple[bytes, list[View]]:
             for node in statement.nodes
         ]
         target = describe(statement.target), statement.target in kernel.stored
-        return nodes, target, statement.combine, sorted(statement.reduced)
+        prologue = [*map(describe_statement, statement.prologue)]
+        return nodes, target, statement.combine, sorted(statement.reduced), prologue
 
     return _digest([*map(describe_statement, kernel.statements)]), list(numbers)
 

@@ -55,6 +55,14 @@ class View(NamedTuple):
         """Its first element."""
         return View(self.buffer, self.dtype, self.offset, (), ())
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements follow one another, in the order of its axes."""
+        pairs = zip(
+            self.shape, self.strides, View.scratch(self.shape, self.dtype).strides, strict=True
+        )
+        return all(length == 1 or stride == dense for length, stride, dense in pairs)
+
     def pick(self, axes: Sequence[int | None]) -> "View":
         """These axes in this order, with a new one of length 1 for each None."""
         lookup = self.lookup and self.lookup._replace(indices=self.lookup.indices.pick(axes))
@@ -74,6 +82,13 @@ class View(NamedTuple):
         shape, strides = _with(self.shape, axis, length), _with(self.strides, axis, stride * step)
         return self._replace(offset=self.offset + start * stride, shape=shape, strides=strides)
 
+    def split(self, axis: int, length: int) -> "View":
+        """Two axes in place of one, the second of this length."""
+        twice = self._replace(lookup=None).pick([*range(axis + 1), *range(axis, len(self.shape))])
+        both = twice.narrow(axis, 0, self.shape[axis] // length, length).narrow(axis + 1, 0, length)
+        indices = self.lookup and self.lookup.indices.split(axis, length)
+        return both._replace(lookup=self.lookup and self.lookup._replace(indices=indices))
+
     def looked_up(self, axis: int, indices: "View") -> "View":
         """What `gather` reads and `scatter` writes."""
         lookup = Lookup(indices, self.strides[axis], self.shape[axis])
@@ -90,10 +105,11 @@ class View(NamedTuple):
         """False only if they surely share no byte."""
         if self.buffer is None or self.buffer is not other.buffer:
             return False
-        (start, stop), (other_start, other_stop) = self._extent(), other._extent()
+        (start, stop), (other_start, other_stop) = self.extent(), other.extent()
         return start < other_stop and other_start < stop
 
-    def _extent(self) -> tuple[int, int]:
+    def extent(self) -> tuple[int, int]:
+        """In bytes."""
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         if self.lookup:
             last += (self.lookup.limit - 1) * self.lookup.stride

@@ -96,15 +96,8 @@ def _in_stages(statement: Statement) -> list[Statement]:
     parts = min(divisors, key=lambda n: max(n, length // n))
     if parts == 1:
         return [statement]
-
-    def cut(view: View) -> View:
-        twice = view._replace(lookup=None).pick([*range(axis + 1), *range(axis, len(view.shape))])
-        both = twice.narrow(axis, 0, view.shape[axis] // parts, parts).narrow(axis + 1, 0, parts)
-        lookup = view.lookup and view.lookup._replace(indices=cut(view.lookup.indices))
-        return both._replace(lookup=lookup)
-
     reduced = frozenset(each + (each > axis) for each in statement.reduced)
-    whole = statement.rearranged(cut, reduced)
+    whole = statement.rearranged(lambda view: view.split(axis, parts), reduced)
     kept = [each for each in range(len(whole.shape)) if each not in reduced]
     shape = tuple(n if each in kept else 1 for each, n in enumerate(whole.shape))
     totals, last = View.scratch(shape, whole.target.dtype), frozenset([kept.index(axis + 1)])

@@ -5,6 +5,7 @@ from repertory.learner.recording.compiler.rules import (
     layers,
     movement,
     reductions,
+    windows,
 )
 from repertory.learner.recording.compiler.rules.registry import Assignment, find_rule
 
@@ -15,4 +16,5 @@ __all__ = [
     "layers",
     "movement",
     "reductions",
+    "windows",
 ]
