@@ -1,6 +1,7 @@
 """Returns by env steps under a GPU's defaults and a CPU's, both computed inline on a CPU.
 
-A score is the mean of a run's ten evaluations, so that learning sooner counts.
+A score is the mean of a run's ten evaluations, so that learning sooner counts. Under
+`sample-efficient`, the two have the same defaults.
 """
 
 import argparse
@@ -14,18 +15,10 @@ from repertory.config.resolver import resolve, resolve_setup
 from repertory.machine import Machine
 
 ENV_STEPS = {
-    "fitted": {
-        "Pendulum-v1": 30_000,
-        "CartPole-v1": 60_000,
-        "LunarLander-v3": 200_000,
-        "Hopper-v5": 150_000,
-    },
-    "sample-efficient": {
-        "Pendulum-v1": 4_000,
-        "CartPole-v1": 8_000,
-        "LunarLander-v3": 20_000,
-        "Hopper-v5": 15_000,
-    },
+    "Pendulum-v1": 30_000,
+    "CartPole-v1": 60_000,
+    "LunarLander-v3": 200_000,
+    "Hopper-v5": 150_000,
 }
 SECTIONS = ("algo", "pacing", "replay", "exploration")
 
@@ -41,16 +34,16 @@ def what_a_gpu_changes(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def measure(defaults: str, env: str, seeds: list[int]) -> dict[str, Any]:
-    env_steps = ENV_STEPS[defaults][env]
-    run = {"defaults": defaults, "env_steps": env_steps, "inline": True}
+def measure(env: str, seeds: list[int]) -> dict[str, Any]:
+    env_steps = ENV_STEPS[env]
+    run = {"env_steps": env_steps, "inline": True}
     settings = {"env": {"id": env}, "run": run, "eval": {"every_env_steps": env_steps // 10}}
-    row: dict[str, Any] = {"defaults": defaults, "task": env, "env steps": env_steps}
+    row: dict[str, Any] = {"task": env, "env steps": env_steps}
     for name, changes in {"CPU": {}, "GPU": what_a_gpu_changes(settings)}.items():
         results = [
             repertory.train(
                 settings | changes | {"learner": {"device": "cpu", "threads": 1}},
-                run={"seed": seed, "dir": str(scratch_run(f"{defaults}-{env}-{name}-{seed}"))},
+                run={"seed": seed, "dir": str(scratch_run(f"{env}-{name}-{seed}"))},
                 quiet=True,
             )
             for seed in seeds
@@ -63,9 +56,7 @@ def measure(defaults: str, env: str, seeds: list[int]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--defaults", nargs="+", choices=ENV_STEPS, default=list(ENV_STEPS))
-    parser.add_argument("--tasks", nargs="+", default=list(ENV_STEPS["fitted"]))
+    parser.add_argument("--tasks", nargs="+", choices=ENV_STEPS, default=list(ENV_STEPS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
-    rows = [measure(kind, env, args.seeds) for kind in args.defaults for env in args.tasks]
-    report("gpu-defaults", rows)
+    report("gpu-defaults", [measure(env, args.seeds) for env in args.tasks])

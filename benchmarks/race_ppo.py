@@ -18,8 +18,9 @@ import numpy as np
 from benchmarks import runs
 from benchmarks.report import report, scratch_run
 
-MARKS = {"Acrobot-v1": -100, "LunarLander-v3": 200, "Hopper-v5": 2500, "HalfCheetah-v5": 3000}
-SEEDS, LIMIT, EPISODES, JUDGED_EVERY_S = (41, 42, 43), 4, 10, 1.0
+MARKS = {"Acrobot-v1": -100, "LunarLander-v3": 200}
+MARKS |= {"Hopper-v5": 2500, "HalfCheetah-v5": 3000, "Walker2d-v5": 2000}
+SEEDS, LIMIT, EPISODES, JUDGED_EVERY_S = (41, 42, 43), 3, 10, 1.0
 PPO_ENVS = 32
 PPO = {"n_steps": 128, "batch_size": 256, "n_epochs": 10, "learning_rate": 1e-3}
 

@@ -114,6 +114,11 @@ def on_gpu(s: Inputs) -> bool:
     return bool(s.machine.has_gpu and s.learner.device != "cpu")
 
 
+def is_widened(s: Inputs) -> bool:
+    """A GPU has time for wider networks. With few transitions, they learn no sooner."""
+    return on_gpu(s) and not is_sample_efficient(s)
+
+
 def crowding(s: Inputs) -> float:
     """How many times an actor has more than few copies. The more there are, the less of each
     one's episode a number of env steps covers."""
@@ -324,7 +329,7 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     if s.algo.policy:
         return None
-    if on_gpu(s):
+    if is_widened(s):
         return 256, 256
     # Values turn on fine differences between a state and a goal.
     return (128, 128, 128) if has_critic(s) and s.replay.hindsight else None
@@ -334,7 +339,7 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     if s.algo.critic or not (on_gpu(s) or is_sample_efficient(s)):
         return None
-    width = min(2 * max(s.algo.hidden), 512 if on_gpu(s) else 256)
+    width = min(2 * max(s.algo.hidden), 512 if is_widened(s) else 256)
     return (width, width) if width > max(s.algo.hidden) else None
 
 

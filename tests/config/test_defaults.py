@@ -55,6 +55,8 @@ def test_a_gpu_gets_wider_networks_and_as_many_updates_unless_it_is_not_used():
     assert on_gpu.batch_size == on_cpu.batch_size
     assert min(on_gpu.critic_hidden) > max(on_cpu.critic_hidden or on_cpu.hidden)
     assert fitted(machine=GPU, learner={"device": "cpu"}).algo == on_cpu
+    thrifty = {"defaults": "sample-efficient"}
+    assert fitted(machine=GPU, run=thrifty).algo == fitted(run=thrifty).algo
 
 
 @pytest.mark.parametrize(
