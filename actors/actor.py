@@ -47,7 +47,9 @@ class Actor:
         self._stillness = StillnessWatch(envs.spec, envs.obs)
         row_bytes = 2 * count_bytes(envs.obs) // envs.size
         wanted = min(max(MIN_ROWS_PER_SEND, STEPS_PER_SEND * envs.size), MAX_ROWS_PER_SEND)
-        self._rows_per_send = max(1, min(wanted, BYTES_PER_SEND // row_bytes))
+        # A stack's frames travel once.
+        self._bytes_per_send = BYTES_PER_SEND * min(envs.spec.frame_stack, 4)
+        self._rows_per_send = max(1, min(wanted, self._bytes_per_send // row_bytes))
 
     def step(self, env_steps: int, noise_scale: float = 1.0, most: float = math.inf) -> int | None:
         """Steps every environment once, at `env_steps` of the whole run. A simulator on a GPU makes
@@ -88,7 +90,7 @@ class Actor:
         self._unsent = 0
         rows = self._adder.take(drain)
         self.rows += count_rows(rows)
-        fitting = BYTES_PER_SEND * count_rows(rows) // max(1, count_bytes(rows))
+        fitting = self._bytes_per_send * count_rows(rows) // max(1, count_bytes(rows))
         limit = 2 * max(1, min(self._rows_per_send, fitting))
         for start in range(0, count_rows(rows), limit):
             self._writer.write({name: part[start : start + limit] for name, part in rows.items()})

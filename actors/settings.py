@@ -1,5 +1,6 @@
 """The `env`, `exploration` and `eval` sections of the config."""
 
+import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -60,6 +61,9 @@ BATCHED_SUITES = {
     "gymnax": BatchedSuite("gymnax", "functional:gymnax_by_name", 64),
     "playground": BatchedSuite("mujoco_playground", "functional:playground_by_name", 1024),
 }
+ATARI_COPIES = 32
+# With the module that registers it, if that is named.
+ATARI_ID = r"(ale_py:)?ALE/.+|ale_py:\w+NoFrameskip-v[04]"
 
 
 def batched_suite(env_id: str) -> BatchedSuite | None:
@@ -88,6 +92,10 @@ class EnvSettings(Section):
     pixels: Annotated[Annotated[Count, Field(ge=8, le=1024)] | None, ShapesNetworks] = None
     """Observe only the environment's rendered image, as a square of this many pixels a side.
     `frame_stack` is then 3 unless it is given."""
+    atari: Annotated[bool, ShapesNetworks] = False
+    """Preprocess an Atari game as usual: grey 84×84 frames, 4 to a step, and learning from clipped
+    rewards and single lives. Unset: on for an Atari id with no wrappers. `frame_stack` is then 4
+    unless it is given."""
     critic_only: Annotated[Keys, ShapesNetworks] = ()
     """Keys of the observation that only critics see. Dots reach nested ones, as in `arm.force`."""
     ignore: Annotated[Keys, ShapesNetworks] = ()
@@ -109,6 +117,18 @@ class EnvSettings(Section):
     autoreset_mode: Annotated[Autoreset | None, AsKeyword] = None
     """When a `VectorEnv` resets, if it does not declare that itself: `next_step`, `same_step` or
     `disabled`."""
+
+    @property
+    def named_copies(self) -> int | None:
+        """For a batched simulator that is named by its id: how many an actor usually has."""
+        suite = batched_suite(self.id)
+        return suite.copies if suite else ATARI_COPIES if self.atari else None
+
+    @model_validator(mode="after")
+    def _is_a_game(self) -> Self:
+        if self.atari and self.id != REMOTE and not re.fullmatch(ATARI_ID, self.id):
+            raise ValueError("env.atari needs an id such as ALE/Pong-v5")
+        return self
 
     @property
     def references(self) -> list[str]:

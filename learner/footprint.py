@@ -85,7 +85,7 @@ def footprint(
     """The layers inside users' networks are not known, so only their weights count."""
     inner = encoded(spec, settings)
     head = _policy(inner, settings, user_weights.policy)
-    policy = head if inner is spec else head.plus(_shared_encoder(spec))
+    policy = head if inner is spec else head.plus(_shared_encoder(spec, settings))
     if layout := sequence_layout(spec, settings):
         size = settings.memory_size
         inputs = feature_count(spec) + 1 + spec.actions.amounts + sum(spec.actions.choices)
@@ -117,7 +117,7 @@ def _moments(settings: AlgorithmSettings) -> int:
 
 
 def _policy(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:
-    body, features = _encoder(spec.shapes, spec.pads_images)
+    body, features = _encoder(spec.shapes, spec, settings)
     widths = [features, *settings.hidden]
     if settings.policy:
         body, widths = Network(user_weights), list(settings.hidden)
@@ -138,7 +138,7 @@ def _critics(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> N
     members = getattr(settings, "critics", 1 if isinstance(settings, DDPGSettings) else 2)
     if settings.critic:
         return Network(members * user_weights)
-    encoder, features = _encoder(spec.critic_shapes, spec.pads_images)
+    encoder, features = _encoder(spec.critic_shapes, spec, settings)
     hidden = settings.critic_hidden or settings.hidden
     widths = [features + spec.actions.amounts, *hidden, critic_outputs(spec, settings)]
     return encoder.plus(_dense(widths, settings.critic_residual), members)
@@ -149,19 +149,19 @@ def _dense(widths: Sequence[int], residual: bool = False) -> Network:
     return Network(sum((i + 1) * o for i, o in plan), sum(o for _, o in plan))
 
 
-def _shared_encoder(spec: EnvSpec) -> Network:
+def _shared_encoder(spec: EnvSpec, settings: AlgorithmSettings) -> Network:
     network = Network()
     for name in spec.seen.images:
-        convolutions, features = _encoder({name: spec.shapes[name]}, spec.pads_images)
+        convolutions, features = _encoder({name: spec.shapes[name]}, spec, settings)
         network = network.plus(convolutions).plus(_dense([features, image_features(spec)]))
     return network
 
 
-def _encoder(shapes: Shapes, padded: bool) -> tuple[Network, int]:
+def _encoder(shapes: Shapes, spec: EnvSpec, settings: AlgorithmSettings) -> tuple[Network, int]:
     """The convolutions, and how many features they and the vector give."""
     network, features = Network(), 0
     for name, shape in shapes.items():
-        for layer in convolution_plan(shape, padded) if name != VECTOR else ():
+        for layer in convolution_plan(shape, spec, settings.encoder) if name != VECTOR else ():
             weights, shape = layer.filters * (layer.channels * layer.kernel**2 + 1), layer.output
             network = network.plus(Network(weights, math.prod(shape)))
         features += math.prod(shape)

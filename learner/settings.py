@@ -76,6 +76,11 @@ class AlgorithmSettings(ReturnSettings):
     residual: Annotated[bool, ShapesNetworks, OfOurPolicy] = False
     """Make the policy's hidden layers residual blocks. The first width is then that of the residual
     path, and each further one the inner width of a normalised block."""
+    encoder: Annotated[Literal["nature", "small"], AsKeyword, ShapesNetworks, OfOurNetworks] = (
+        "nature"
+    )
+    """The convolutions for images of 36 pixels a side or more. `nature` is the DQN paper's network.
+    `small` has two layers, and a thirteenth of its arithmetic."""
     random_shift: Annotated[Natural, Field(le=64)] = 0
     """Augment each image in a batch by shifting it up to this many pixels each way. It suits
     cameras, and would mislead on a board, a grid or a time window."""

@@ -17,6 +17,12 @@ from repertory.protos.spec import VECTOR, EnvSpec, Leaf
 
 # What a shared encoder makes of one image, as in DrQ-v2.
 IMAGE_FEATURES = 50
+# The network of the DQN paper needs images this large.
+MIN_NATURE_SIDE = 36
+# The small encoder's first layer reads each pixel once.
+PATCHES_A_SIDE = 14
+
+Shape = tuple[int, ...]
 
 
 class Convolution(NamedTuple):
@@ -28,16 +34,19 @@ class Convolution(NamedTuple):
     output: tuple[int, int, int]
 
 
-def convolution_plan(shape: tuple[int, ...], padded: bool) -> Iterator[Convolution]:
-    """The layers for images [C, H, W]. Unless they are `padded`, a stride can step over the last
-    rows and columns."""
+def convolution_plan(shape: Shape, spec: EnvSpec, encoder: str) -> Iterator[Convolution]:
+    """The layers for images [C, H, W]. Unless the spec `pads_images`, a stride can step over the
+    last rows and columns."""
     channels, *sides = shape
-    if min(sides) >= 36:  # The network of the DQN paper, which needs this much.
+    if min(sides) < MIN_NATURE_SIDE:
+        layers = [(16, 4, 2), (32, 3, 2)] if min(sides) > 16 else [(16, 3, 1)]
+    elif encoder == "nature":
         layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
     else:
-        layers = [(16, 4, 2), (32, 3, 2)] if min(sides) > 16 else [(16, 3, 1)]
+        patch = math.ceil(min(sides) / PATCHES_A_SIDE)
+        layers = [(16, patch, patch), (32, 4, 2)]
     for filters, kernel, stride in layers:
-        pads = [_padding(side, kernel, stride) if padded else 0 for side in sides]
+        pads = [_padding(side, kernel, stride) if spec.pads_images else 0 for side in sides]
         sides = [
             (side + 2 * pad - kernel) // stride + 1 for side, pad in zip(sides, pads, strict=True)
         ]

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drepertory/protos/replay.proto\x12\x0crepertory.v1\"3\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\";\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06values\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\"\x91\x01\n\rInsertRequest\x12\x0e\n\x06writer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12%\n\x07\x63olumns\x18\x03 \x03(\x0b\x32\x14.repertory.v1.Column\x12\'\n\npriorities\x18\x04 \x01(\x0b\x32\x13.repertory.v1.Array\x12\x0e\n\x06origin\x18\x05 \x01(\t\"H\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x13\n\x0brecent_rows\x18\x02 \x01(\x04\x12\x14\n\x0crecent_share\x18\x03 \x01(\x01\"\xaf\x01\n\x0bSampleReply\x12%\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x14.repertory.v1.Column\x12$\n\x07numbers\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12*\n\rprobabilities\x18\x03 \x01(\x0b\x32\x13.repertory.v1.Array\x12\'\n\x05stats\x18\x04 \x01(\x0b\x32\x18.repertory.v1.ShardStats\"\x93\x01\n\x17UpdatePrioritiesRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12$\n\x07numbers\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12\'\n\npriorities\x18\x03 \x01(\x0b\x32\x13.repertory.v1.Array\x12\x14\n\x0cmax_priority\x18\x04 \x01(\x01\"0\n\rExportRequest\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x10\n\x08max_rows\x18\x02 \x01(\r\"q\n\x0b\x45xportReply\x12%\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x14.repertory.v1.Column\x12\'\n\npriorities\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12\x12\n\nnext_start\x18\x03 \x01(\x04\"E\n\rFollowRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x10\n\x08max_rows\x18\x03 \x01(\r\"\x95\x01\n\x0b\x46ollowReply\x12%\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x14.repertory.v1.Column\x12\'\n\npriorities\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12\r\n\x05\x66irst\x18\x03 \x01(\x04\x12\'\n\x05stats\x18\x04 \x01(\x0b\x32\x18.repertory.v1.ShardStats\" \n\rFramesRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x10\"s\n\x0b\x46ramesReply\x12\x35\n\x06\x66rames\x18\x01 \x03(\x0b\x32%.repertory.v1.FramesReply.FramesEntry\x1a-\n\x0b\x46ramesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x10\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0e\n\x0cStatsRequest\"\xd2\x01\n\nShardStats\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\x12\x10\n\x08inserted\x18\x04 \x01(\x04\x12\x0c\n\x04mass\x18\x05 \x01(\x01\x12\x13\n\x0bprioritized\x18\x06 \x01(\x08\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x08 \x01(\x01\x12\x18\n\x10stale_priorities\x18\t \x01(\x04\x12\r\n\x05\x61lpha\x18\n \x01(\x01\x12\x0e\n\x06origin\x18\x0b \x01(\t2\xab\x04\n\x06Replay\x12?\n\x06Insert\x12\x1b.repertory.v1.InsertRequest\x1a\x18.repertory.v1.ShardStats\x12@\n\x06Sample\x12\x1b.repertory.v1.SampleRequest\x1a\x19.repertory.v1.SampleReply\x12S\n\x10UpdatePriorities\x12%.repertory.v1.UpdatePrioritiesRequest\x1a\x18.repertory.v1.ShardStats\x12@\n\x06\x45xport\x12\x1b.repertory.v1.ExportRequest\x1a\x19.repertory.v1.ExportReply\x12\x44\n\nPriorities\x12\x1b.repertory.v1.ExportRequest\x1a\x19.repertory.v1.ExportReply\x12@\n\x06\x46ollow\x12\x1b.repertory.v1.FollowRequest\x1a\x19.repertory.v1.FollowReply\x12@\n\x06\x46rames\x12\x1b.repertory.v1.FramesRequest\x1a\x19.repertory.v1.FramesReply\x12=\n\x05Stats\x12\x1a.repertory.v1.StatsRequest\x1a\x18.repertory.v1.ShardStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drepertory/protos/replay.proto\x12\x0crepertory.v1\"3\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"`\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06values\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12#\n\x06places\x18\x03 \x01(\x0b\x32\x13.repertory.v1.Array\"\xa1\x01\n\rInsertRequest\x12\x0e\n\x06writer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12%\n\x07\x63olumns\x18\x03 \x03(\x0b\x32\x14.repertory.v1.Column\x12\'\n\npriorities\x18\x04 \x01(\x0b\x32\x13.repertory.v1.Array\x12\x0e\n\x06origin\x18\x05 \x01(\t\x12\x0e\n\x06\x66rames\x18\x06 \x03(\x0c\"H\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x13\n\x0brecent_rows\x18\x02 \x01(\x04\x12\x14\n\x0crecent_share\x18\x03 \x01(\x01\"\xaf\x01\n\x0bSampleReply\x12%\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x14.repertory.v1.Column\x12$\n\x07numbers\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12*\n\rprobabilities\x18\x03 \x01(\x0b\x32\x13.repertory.v1.Array\x12\'\n\x05stats\x18\x04 \x01(\x0b\x32\x18.repertory.v1.ShardStats\"\x93\x01\n\x17UpdatePrioritiesRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12$\n\x07numbers\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12\'\n\npriorities\x18\x03 \x01(\x0b\x32\x13.repertory.v1.Array\x12\x14\n\x0cmax_priority\x18\x04 \x01(\x01\"0\n\rExportRequest\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x10\n\x08max_rows\x18\x02 \x01(\r\"q\n\x0b\x45xportReply\x12%\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x14.repertory.v1.Column\x12\'\n\npriorities\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12\x12\n\nnext_start\x18\x03 \x01(\x04\"E\n\rFollowRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x10\n\x08max_rows\x18\x03 \x01(\r\"\x95\x01\n\x0b\x46ollowReply\x12%\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x14.repertory.v1.Column\x12\'\n\npriorities\x18\x02 \x01(\x0b\x32\x13.repertory.v1.Array\x12\r\n\x05\x66irst\x18\x03 \x01(\x04\x12\'\n\x05stats\x18\x04 \x01(\x0b\x32\x18.repertory.v1.ShardStats\" \n\rFramesRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x10\"s\n\x0b\x46ramesReply\x12\x35\n\x06\x66rames\x18\x01 \x03(\x0b\x32%.repertory.v1.FramesReply.FramesEntry\x1a-\n\x0b\x46ramesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x10\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0e\n\x0cStatsRequest\"\xd2\x01\n\nShardStats\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\x12\x10\n\x08inserted\x18\x04 \x01(\x04\x12\x0c\n\x04mass\x18\x05 \x01(\x01\x12\x13\n\x0bprioritized\x18\x06 \x01(\x08\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x08 \x01(\x01\x12\x18\n\x10stale_priorities\x18\t \x01(\x04\x12\r\n\x05\x61lpha\x18\n \x01(\x01\x12\x0e\n\x06origin\x18\x0b \x01(\t2\xab\x04\n\x06Replay\x12?\n\x06Insert\x12\x1b.repertory.v1.InsertRequest\x1a\x18.repertory.v1.ShardStats\x12@\n\x06Sample\x12\x1b.repertory.v1.SampleRequest\x1a\x19.repertory.v1.SampleReply\x12S\n\x10UpdatePriorities\x12%.repertory.v1.UpdatePrioritiesRequest\x1a\x18.repertory.v1.ShardStats\x12@\n\x06\x45xport\x12\x1b.repertory.v1.ExportRequest\x1a\x19.repertory.v1.ExportReply\x12\x44\n\nPriorities\x12\x1b.repertory.v1.ExportRequest\x1a\x19.repertory.v1.ExportReply\x12@\n\x06\x46ollow\x12\x1b.repertory.v1.FollowRequest\x1a\x19.repertory.v1.FollowReply\x12@\n\x06\x46rames\x12\x1b.repertory.v1.FramesRequest\x1a\x19.repertory.v1.FramesReply\x12=\n\x05Stats\x12\x1a.repertory.v1.StatsRequest\x1a\x18.repertory.v1.ShardStatsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,33 +26,33 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_ARRAY']._serialized_start=47
   _globals['_ARRAY']._serialized_end=98
   _globals['_COLUMN']._serialized_start=100
-  _globals['_COLUMN']._serialized_end=159
-  _globals['_INSERTREQUEST']._serialized_start=162
-  _globals['_INSERTREQUEST']._serialized_end=307
-  _globals['_SAMPLEREQUEST']._serialized_start=309
-  _globals['_SAMPLEREQUEST']._serialized_end=381
-  _globals['_SAMPLEREPLY']._serialized_start=384
-  _globals['_SAMPLEREPLY']._serialized_end=559
-  _globals['_UPDATEPRIORITIESREQUEST']._serialized_start=562
-  _globals['_UPDATEPRIORITIESREQUEST']._serialized_end=709
-  _globals['_EXPORTREQUEST']._serialized_start=711
-  _globals['_EXPORTREQUEST']._serialized_end=759
-  _globals['_EXPORTREPLY']._serialized_start=761
-  _globals['_EXPORTREPLY']._serialized_end=874
-  _globals['_FOLLOWREQUEST']._serialized_start=876
-  _globals['_FOLLOWREQUEST']._serialized_end=945
-  _globals['_FOLLOWREPLY']._serialized_start=948
-  _globals['_FOLLOWREPLY']._serialized_end=1097
-  _globals['_FRAMESREQUEST']._serialized_start=1099
-  _globals['_FRAMESREQUEST']._serialized_end=1131
-  _globals['_FRAMESREPLY']._serialized_start=1133
-  _globals['_FRAMESREPLY']._serialized_end=1248
-  _globals['_FRAMESREPLY_FRAMESENTRY']._serialized_start=1203
-  _globals['_FRAMESREPLY_FRAMESENTRY']._serialized_end=1248
-  _globals['_STATSREQUEST']._serialized_start=1250
-  _globals['_STATSREQUEST']._serialized_end=1264
-  _globals['_SHARDSTATS']._serialized_start=1267
-  _globals['_SHARDSTATS']._serialized_end=1477
-  _globals['_REPLAY']._serialized_start=1480
-  _globals['_REPLAY']._serialized_end=2035
+  _globals['_COLUMN']._serialized_end=196
+  _globals['_INSERTREQUEST']._serialized_start=199
+  _globals['_INSERTREQUEST']._serialized_end=360
+  _globals['_SAMPLEREQUEST']._serialized_start=362
+  _globals['_SAMPLEREQUEST']._serialized_end=434
+  _globals['_SAMPLEREPLY']._serialized_start=437
+  _globals['_SAMPLEREPLY']._serialized_end=612
+  _globals['_UPDATEPRIORITIESREQUEST']._serialized_start=615
+  _globals['_UPDATEPRIORITIESREQUEST']._serialized_end=762
+  _globals['_EXPORTREQUEST']._serialized_start=764
+  _globals['_EXPORTREQUEST']._serialized_end=812
+  _globals['_EXPORTREPLY']._serialized_start=814
+  _globals['_EXPORTREPLY']._serialized_end=927
+  _globals['_FOLLOWREQUEST']._serialized_start=929
+  _globals['_FOLLOWREQUEST']._serialized_end=998
+  _globals['_FOLLOWREPLY']._serialized_start=1001
+  _globals['_FOLLOWREPLY']._serialized_end=1150
+  _globals['_FRAMESREQUEST']._serialized_start=1152
+  _globals['_FRAMESREQUEST']._serialized_end=1184
+  _globals['_FRAMESREPLY']._serialized_start=1186
+  _globals['_FRAMESREPLY']._serialized_end=1301
+  _globals['_FRAMESREPLY_FRAMESENTRY']._serialized_start=1256
+  _globals['_FRAMESREPLY_FRAMESENTRY']._serialized_end=1301
+  _globals['_STATSREQUEST']._serialized_start=1303
+  _globals['_STATSREQUEST']._serialized_end=1317
+  _globals['_SHARDSTATS']._serialized_start=1320
+  _globals['_SHARDSTATS']._serialized_end=1530
+  _globals['_REPLAY']._serialized_start=1533
+  _globals['_REPLAY']._serialized_end=2088
 # @@protoc_insertion_point(module_scope)

@@ -16,26 +16,30 @@ class Array(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ("name", "values")
+    __slots__ = ("name", "values", "places")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
     name: str
     values: Array
-    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    places: Array
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Union[Array, _Mapping]] = ..., places: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("writer", "sequence", "columns", "priorities", "origin")
+    __slots__ = ("writer", "sequence", "columns", "priorities", "origin", "frames")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
     writer: str
     sequence: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     priorities: Array
     origin: str
-    def __init__(self, writer: _Optional[str] = ..., sequence: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., priorities: _Optional[_Union[Array, _Mapping]] = ..., origin: _Optional[str] = ...) -> None: ...
+    frames: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, writer: _Optional[str] = ..., sequence: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., priorities: _Optional[_Union[Array, _Mapping]] = ..., origin: _Optional[str] = ..., frames: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("rows", "recent_rows", "recent_share")

@@ -47,7 +47,7 @@ class _Servicer(replay_pb2_grpc.ReplayServicer):
     @_rpc
     def Insert(self, request: pb.InsertRequest) -> pb.ShardStats:
         priorities = read_array(request.priorities) if request.HasField("priorities") else None
-        rows = read_rows(request.columns)
+        rows = read_rows(request.columns, request.frames)
         return self._shard.insert(
             request.writer, request.sequence, rows, priorities, request.origin
         )

@@ -8,6 +8,7 @@ import numpy as np
 from repertory.protos.codec import MalformedError
 from repertory.protos.data import Rows, count_bytes, count_rows
 from repertory.protos.rows import Schema
+from repertory.protos.stacks import frames_of
 
 _RECENT_PLANES = 8192
 _POINTER_BYTES = 8
@@ -96,11 +97,11 @@ class Storage:
         return {c.name: np.frombuffer(data[c.name], c.dtype).reshape(-1, *c.shape) for c in schema}
 
     def _write_images(self, slots: slice, rows: Rows) -> None:
+        planes = {name: frames_of(rows[name]).tolist() for name in self._images}
         for row, slot in enumerate(range(slots.start, slots.stop)):
             added = 0
             for name in self._images:
-                for channel, plane in enumerate(rows[name][row]):
-                    data = plane.tobytes()
+                for channel, data in enumerate(planes[name][row]):
                     shared = self._recent.get(data) or self._older.get(data)
                     if shared is None:
                         shared = data

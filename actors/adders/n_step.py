@@ -1,9 +1,12 @@
 """Turns steps into n-step transitions, many at a time."""
 
+from typing import Any
+
 import numpy as np
 
 from repertory.actors.envs.environments import Step
 from repertory.protos.data import Arrays, Rows, to_rows
+from repertory.protos.stacks import FrameSharer, Stacks
 from repertory.protos.support.settings import ReturnSettings
 
 
@@ -31,11 +34,12 @@ class NStepAdder:
     Each valid step starts one window, which closes after n steps or at a cut.
 
     A cut is the end of an episode or of a segment. `add` only buffers: `take` does the
-    arithmetic for all buffered steps at once.
+    arithmetic for all buffered steps at once. With `shares_frames`, byte images come as `Stacks`.
     """
 
-    def __init__(self, settings: ReturnSettings, envs: int) -> None:
+    def __init__(self, settings: ReturnSettings, envs: int, shares_frames: bool = False) -> None:
         self._settings = settings
+        self._sharer = FrameSharer() if shares_frames else None
         self._standardize = RewardStandardizer() if settings.standardize_rewards else None
         self._segment_steps = np.zeros(envs, np.int64)
         self._steps: list[Step] = []
@@ -45,6 +49,13 @@ class NStepAdder:
     def add(self, step: Step) -> None:
         if self._standardize:
             step = step._replace(reward=self._standardize(step.reward, step.valid))
+        if sharer := self._sharer:
+            sharer.begin_step()
+            obs, next_obs = (
+                {name: sharer.share(part) for name, part in each.items()}
+                for each in (step.obs, step.next_obs)
+            )
+            step = step._replace(obs=obs, next_obs=next_obs)
         if np.count_nonzero(step.dropped):
             self._drop_episodes(step.dropped)
         cut = step.last
@@ -103,6 +114,9 @@ class NStepAdder:
 
 
 def _gather(observations: list[Arrays], times: np.ndarray, envs: np.ndarray) -> Arrays:
-    return {
-        name: np.array([obs[name] for obs in observations])[times, envs] for name in observations[0]
-    }
+    def gather(parts: list[Any]) -> Any:
+        if isinstance(parts[0], Stacks):
+            return Stacks(gather([part.frames for part in parts]), parts[0].sides)
+        return np.array(parts)[times, envs]
+
+    return {name: gather([obs[name] for obs in observations]) for name in observations[0]}

@@ -24,7 +24,7 @@ from repertory.actors.envs.simulator import EXECUTED_ACTION, Simulator, Simulato
 from repertory.actors.envs.spaces import privileged_keys
 from repertory.actors.envs.vector import VectorSimulator
 from repertory.actors.envs.wrappers import declared_step_limit
-from repertory.actors.settings import EnvSettings, batched_suite
+from repertory.actors.settings import EnvSettings
 from repertory.protos.data import Arrays
 from repertory.protos.spec import EnvSpec, Task
 from repertory.protos.support.errors import InputError, warn_once
@@ -77,14 +77,14 @@ class Environments:
     ) -> None:
         self._settings, self.info_keys = settings, settings.info_keys
         self._rng = rng
-        is_alone = settings.one_per_process and not batched_suite(settings.id)
+        is_alone = settings.one_per_process and not settings.named_copies
         self._built = Copies(settings, 1 if is_alone else count, rng, purpose, build_s)
         with closed_on_error(self):
             self._simulator, self.spec = self._connect(expected)
         self.copies = self._simulator.copies
         self.batch = self._simulator if isinstance(self._simulator, VectorSimulator) else None
         # Whether `count` went unheeded, since a factory chose the number.
-        self.has_own_count = bool(self.batch) and not batched_suite(settings.id)
+        self.has_own_count = bool(self.batch) and not settings.named_copies
         self.size = self.copies * self._simulator.streams_each
         self.fps: float | None = getattr(self._built.envs[0], "metadata", {}).get("render_fps")
         self.obs: Arrays = {}

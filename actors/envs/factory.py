@@ -98,10 +98,14 @@ def make_env(settings: EnvSettings, count: int = 1, **context: Any) -> Any:
     source = _source(settings)
     try:
         with users_modules_first() if ":" in settings.id else nullcontext():
-            if isinstance(source, str):
+            if isinstance(source, str) and settings.atari:
+                env = _make_atari(source, settings, count, context)
+            elif isinstance(source, str):
                 env = _make_registered(source, settings, context)
             elif source is make_batch:
-                env = _make_batch(settings, count, context)
+                env = make_batch(
+                    settings.id, count, context["seed"], _batch_kwargs(settings, context)
+                )
             else:
                 env = _make_from_factory(source, settings, context)
         with closed_on_error(env):
@@ -178,14 +182,22 @@ def _make_registered(env_id: str, settings: EnvSettings, context: dict[str, Any]
         raise
 
 
-def _make_batch(settings: EnvSettings, count: int, context: dict[str, Any]) -> Any:
+def _make_atari(env_id: str, settings: EnvSettings, count: int, context: dict[str, Any]) -> Any:
+    from ale_py import AtariEnv
+
+    from repertory.actors.envs.batched.atari import Atari
+
+    _check_arguments(AtariEnv, "env.kwargs", **gym.spec(env_id).kwargs | settings.kwargs)
+    return Atari(env_id, count, **_batch_kwargs(settings, context))
+
+
+def _batch_kwargs(settings: EnvSettings, context: dict[str, Any]) -> dict[str, Any]:
     ours = {
         "render_mode": context.get("render_mode"),
         "max_episode_steps": settings.max_episode_steps,
     }
     kwargs = {key: value for key, value in ours.items() if value}
-    kwargs |= arguments.for_call(make_batch, settings.kwargs, "env.kwargs")
-    return make_batch(settings.id, count, context["seed"], kwargs)
+    return kwargs | arguments.for_call(make_batch, settings.kwargs, "env.kwargs")
 
 
 def _make_from_factory(

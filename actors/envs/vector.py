@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from repertory.actors.envs import calls
 from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.batched.base import LEARNED_DISCOUNT, LEARNED_REWARD
 from repertory.actors.envs.batched.shapes import ForeignBatch
 from repertory.actors.envs.encoding import as_array, each_leaf, from_tensor
 from repertory.actors.envs.infos import Reported, read_columns, read_each
@@ -113,9 +114,13 @@ class VectorSimulator:
         reward = np.where(acted, self._column(reward, "the reward"), 0.0)
         episodes = EpisodeStep(reward, acted, done)
         executed = self._executed(acted)
-        return SimulatorStep(
-            frames, reward, 1.0 - terminated, done, acted, episodes, executed, lost
-        )
+        continuation = 1.0 - terminated
+        if LEARNED_REWARD in info:
+            reward, continuation = (
+                info[LEARNED_REWARD] * acted,
+                info[LEARNED_DISCOUNT] * continuation,
+            )
+        return SimulatorStep(frames, reward, continuation, done, acted, episodes, executed, lost)
 
     def agents(self, copies: np.ndarray) -> int:
         return 1

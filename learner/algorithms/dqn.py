@@ -42,7 +42,7 @@ class QNetwork(PolicyNetwork):
             features, *hidden = settings.hidden
             self.torso = user_module(settings.policy, "algo.policy", spec.shapes, features)
         else:
-            self.torso = Encoder(spec.shapes, spec.pads_images)
+            self.torso = Encoder(spec.shapes, spec, settings.encoder)
             features, hidden = self.torso.size, list(settings.hidden)
         outputs = (self.choices.options + settings.dueling) * self._outputs
         layer = partial(NoisyDense, sigma=settings.noisy_sigma) if settings.noisy else Dense

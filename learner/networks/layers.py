@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from repertory.learner.settings import Activation, AlgorithmSettings, Initializer
 from repertory.learner.sizes import convolution_plan, dense_plan
-from repertory.protos.spec import CRITIC, MASK, NOISE, VECTOR, Shapes
+from repertory.protos.spec import CRITIC, MASK, NOISE, VECTOR, EnvSpec, Shapes
 
 Observation = dict[str, Tensor]
 
@@ -137,10 +137,14 @@ def normalized(x: Tensor) -> Tensor:
 class Encoder(nn.Module):
     """An observation → [B, `size`]: the vector as it is, and each image through convolutions."""
 
-    def __init__(self, shapes: Shapes, padded: bool) -> None:
+    def __init__(self, shapes: Shapes, spec: EnvSpec, encoder: str) -> None:
         super().__init__()
         self.images = nn.ModuleDict(
-            {name: convolutions(shape, padded) for name, shape in shapes.items() if name != VECTOR}
+            {
+                name: convolutions(shape, spec, encoder)
+                for name, shape in shapes.items()
+                if name != VECTOR
+            }
         )
         with torch.no_grad():
             blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
@@ -152,10 +156,10 @@ class Encoder(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def convolutions(shape: tuple[int, ...], padded: bool) -> nn.Module:
+def convolutions(shape: tuple[int, ...], spec: EnvSpec, encoder: str) -> nn.Module:
     """[B, C, H, W] → [B, features]."""
     layers: list[nn.Module] = []
-    for each in convolution_plan(shape, padded):
+    for each in convolution_plan(shape, spec, encoder):
         convolution = nn.Conv2d(each.channels, each.filters, each.kernel, each.stride, each.padding)
         layers += [convolution, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, nn.Flatten())

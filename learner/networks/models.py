@@ -39,7 +39,7 @@ def policy_body(spec: EnvSpec, settings: AlgorithmSettings, outputs: int) -> nn.
     """The `policy_view` of an observation → [B, outputs]."""
     if settings.policy:
         return user_module(settings.policy, "algo.policy", spec.shapes, outputs)
-    encoder = Encoder(spec.shapes, spec.pads_images)
+    encoder = Encoder(spec.shapes, spec, settings.encoder)
     widths = (encoder.size, *settings.hidden, outputs)
     mlp = Mlp(widths, settings, settings.layer_norm, residual=settings.residual)
     return nn.Sequential(encoder, mlp)
@@ -65,7 +65,7 @@ class _Critics(nn.Module):
     def __init__(self, spec: EnvSpec, settings: CriticSettings, members: int, outputs: int) -> None:
         super().__init__()
         self._members = members
-        self.encoder = Encoder(spec.critic_shapes, spec.pads_images)
+        self.encoder = Encoder(spec.critic_shapes, spec, settings.encoder)
         hidden = settings.critic_hidden or settings.hidden
         widths = (self.encoder.size + spec.actions.amounts, *hidden, outputs)
         layer = partial(Dense, members=members)

@@ -20,10 +20,10 @@ class SharedEncoder(nn.Module):
         super().__init__()
         self.images = nn.ModuleDict()
         for name in spec.seen.images:
-            shape, padded = spec.shapes[name], spec.pads_images
-            *_, last = convolution_plan(shape, padded)
+            design = spec.shapes[name], spec, settings.encoder
+            *_, last = convolution_plan(*design)
             dense = Dense(math.prod(last.output), image_features(spec), settings.initializer)
-            self.images[name] = nn.Sequential(convolutions(shape, padded), dense)
+            self.images[name] = nn.Sequential(convolutions(*design), dense)
 
     def forward(self, obs: Observation) -> Observation:
         parts = [obs[VECTOR]] if VECTOR in obs else []

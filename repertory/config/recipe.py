@@ -5,10 +5,11 @@ nothing. None leaves the algorithm's default. No formula knows an environment's 
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from repertory.actors.settings import REMOTE, batched_suite
+from repertory.actors.settings import ATARI_ID, REMOTE
 from repertory.config.plan import transition_bytes
 from repertory.config.sections import DEFAULT_ENV_STEPS
 from repertory.learner.algorithms import find_entry
@@ -162,9 +163,17 @@ def hindsight_obstacle(s: Inputs) -> str | None:
 # Environments.
 
 
+@always("env.atari")
+def _(s: Inputs) -> Any:
+    if not re.fullmatch(ATARI_ID, s.env.id) or s.env.wrappers or s.env.pixels:
+        return None
+    is_own_way = s.env.action_repeat > 1 or s.env.kwargs.keys() & {"obs_type", "continuous"}
+    return None if is_own_way or not isinstance(s.env.kwargs.get("frameskip", 1), int) else True
+
+
 @always("env.frame_stack")
 def _(s: Inputs) -> Any:
-    return 3 if s.env.pixels else None
+    return 3 if s.env.pixels else 4 if s.env.atari else None
 
 
 @always("eval.envs")
@@ -199,15 +208,15 @@ def _(s: Inputs) -> Any:
         return 1
     # Another number of actors might be another mix of tasks.
     if is_fixed or (s.has_task and s.task.numbered):
-        is_batch = batched_suite(s.env.id) or (s.has_task and s.task.copies and not s.task.numbered)
+        is_batch = s.env.named_copies or (s.has_task and s.task.copies and not s.task.numbered)
         return 1 if is_batch and s.run.inline else 2
     return None
 
 
 @always("actors.envs")
 def _(s: Inputs) -> Any:
-    if suite := batched_suite(s.env.id):
-        return suite.copies
+    if s.env.named_copies:
+        return s.env.named_copies
     if s.env.one_per_process:
         return 1
     is_alone = s.is_tuned and s.actors.count == "auto" and not s.task.copies and s.env.id != REMOTE
@@ -333,6 +342,12 @@ def _(s: Inputs) -> Any:
         return 256, 256
     # Values turn on fine differences between a state and a goal.
     return (128, 128, 128) if has_critic(s) and s.replay.hindsight else None
+
+
+@tuned("algo.encoder")
+def _(s: Inputs) -> Any:
+    """On a CPU, many cheap updates learn more than few dear ones."""
+    return "small" if s.task.images and not (on_gpu(s) or _reads_images_itself(s)) else None
 
 
 @tuned("algo.critic_hidden")

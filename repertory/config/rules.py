@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from repertory.actors.settings import REMOTE, batched_suite
+from repertory.actors.settings import REMOTE
 from repertory.config.layers import Layer
 from repertory.config.plan import Plan
 from repertory.config.recipe import hindsight_obstacle
@@ -37,7 +37,7 @@ def check_together(s: Any) -> None:
         raise InputError("--resume needs --run-dir")
     second_copies = {
         "--inline": s.run.inline,
-        "actors.envs above 1": s.actors.envs > 1 and not batched_suite(s.env.id),
+        "actors.envs above 1": s.actors.envs > 1 and not s.env.named_copies,
         "eval.envs above 1": s.eval.envs > 1,
         "eval.video_every_s": s.eval.video_every_s,
     }

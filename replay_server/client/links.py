@@ -12,7 +12,7 @@ import numpy as np
 
 from repertory.protos import replay_pb2 as pb
 from repertory.protos import replay_pb2_grpc
-from repertory.protos.codec import MalformedError, read_array, read_rows, write_array, write_rows
+from repertory.protos.codec import MalformedError, read_array, read_rows, write_array, write_insert
 from repertory.protos.data import Recency, Rows
 from repertory.protos.greeting import Greeted, SilenceError, greet
 from repertory.protos.support.errors import InputError
@@ -170,7 +170,7 @@ class RemoteLink:
         origin: str = "",
     ) -> Future[pb.ShardStats]:
         request = pb.InsertRequest(writer=writer, sequence=sequence, origin=origin)
-        write_rows(request.columns, rows)
+        write_insert(request, rows)
         if priorities is not None:
             write_array(request.priorities, priorities)
         return self._call("Insert", request)

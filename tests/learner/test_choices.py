@@ -1,5 +1,7 @@
 """Actions of several choices, and masks, against plain loops."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -105,10 +107,11 @@ def test_updates_on_masked_choices_are_replayed(name, caplog):
 
 
 @pytest.mark.parametrize("height", [5, 16, 17, 19, 22, 30, 35, 36, 41, 47, 64, 83, 84, 95])
-def test_every_pixel_reaches_the_features(height):
+@pytest.mark.parametrize("kind", ["nature", "small"])
+def test_every_pixel_reaches_the_features(height, kind):
     shape = (1, height, height + 3)
     encoder, image = (
-        Encoder({"image0": shape}, padded=True),
+        Encoder({"image0": shape}, Mock(pads_images=True), kind),
         torch.ones(1, *shape, requires_grad=True),
     )
     for parameter in encoder.parameters():

@@ -7,6 +7,9 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+# Keys of `info`, for a simulator whose reward and ends are not what the learner should go by.
+LEARNED_REWARD, LEARNED_DISCOUNT = "repertory_reward", "repertory_discount"
+
 
 class Batch(VectorEnv):
     """One with a `max_episode_steps` of its own keeping truncates a copy's episode when its
