@@ -18,11 +18,17 @@ import numpy as np
 from benchmarks import runs
 from benchmarks.report import report, scratch_run
 
-MARKS = {"Acrobot-v1": -100, "LunarLander-v3": 200}
+MARKS = {"Acrobot-v1": -100, "LunarLander-v3": 200, "Pendulum-v1": -200}
 MARKS |= {"Hopper-v5": 2500, "HalfCheetah-v5": 3000, "Walker2d-v5": 2000}
 SEEDS, LIMIT, EPISODES, JUDGED_EVERY_S = (41, 42, 43), 3, 10, 1.0
 PPO_ENVS = 32
 PPO = {"n_steps": 128, "batch_size": 256, "n_epochs": 10, "learning_rate": 1e-3}
+# Where the best of a few trials was another.
+TUNED = {
+    "HalfCheetah-v5": {"n_steps": 64, "n_epochs": 5, "learning_rate": 5e-4}
+    | {"policy_kwargs": {"log_std_init": -1, "net_arch": [128, 128]}},
+    "Pendulum-v1": {"n_steps": 64, "gamma": 0.9},
+}
 
 
 def pool_for_sb3(task: str, seed: int) -> Any:
@@ -58,7 +64,7 @@ def race_ppo(task: str, seed: int, origin: float, limit_s: float, options: dict[
     from stable_baselines3.common.vec_env import VecNormalize
 
     env, last = VecNormalize(pool_for_sb3(task, seed)), [0.0, -math.inf]
-    model = sbx.PPO("MlpPolicy", env, seed=seed, **PPO | options)
+    model = sbx.PPO("MlpPolicy", env, seed=seed, **PPO | TUNED.get(task, {}) | options)
 
     def score() -> float:
         judge = envpool.make_gymnasium(task, num_envs=EPISODES, seed=model.num_timesteps)

@@ -208,9 +208,11 @@ class ActorController:
         weights = self._run.weights.for_acting
         if weights is None or weights.version == actor.weights_version:
             return None
+        actor.weights_version = weights.version
+        if len(self._actors) == 1:  # The object store would cost more than it saves.
+            return weights
         if weights.version != self._published_version:
             self._published, self._published_version = self._backend.put(weights), weights.version
-        actor.weights_version = weights.version
         return self._published
 
     def _count_order(self, slot: ActorSlot, orders: int, grant: int) -> None:
