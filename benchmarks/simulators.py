@@ -12,6 +12,7 @@ from benchmarks import runs
 from benchmarks.cpu_time import role_of
 from benchmarks.report import report, scratch_run
 from benchmarks.tasks.simulated import POOL_TASK, pool
+from repertory.driver.state import GROWN_UP_S
 
 WINDOW_S = 15
 UNPACED = "--set pacing.samples_per_insert=null"
@@ -50,7 +51,7 @@ def steady(arguments: str, revision: str | None = None) -> dict[str, float]:
 
         runs.eventually(lambda: (run.dir / "summary.json").exists(), 120)
         runs.eventually(lambda: runs.summary(run.dir)["eval_return"] is not None, 120)
-        time.sleep(2)
+        runs.eventually(lambda: runs.summary(run.dir)["wall_s"] > GROWN_UP_S, 120)
         before, spent_before = look()
         time.sleep(WINDOW_S)
         after, spent = look()

@@ -155,7 +155,8 @@ class LearnerSection(Reservation):
     """On a GPU, fuse an update's small operations into compiled kernels. Try `repertory gpu`
     first."""
     publish_every_s: Annotated[Positive, Field(le=5)] = 0.15
-    """Seconds between broadcasts of the policy's weights to the actors."""
+    """Seconds between broadcasts of the policy's weights to the actors. They are more frequent in
+    a run's first 25 s."""
     cpus: NonNegative = 1
     """CPUs that the learner reserves on a cluster."""
     gpus: Positive = 1

@@ -10,6 +10,8 @@ from repertory.monitor.status import Moment
 from repertory.result import EvaluationReport
 from repertory.store.checkpoints import Totals
 
+LEAST_TURN_SHARE, GROWN_UP_S = 0.3, 25.0
+
 
 class Phase(Enum):
     STARTING = auto()  # The learner has not reported yet, so there is nothing to save.
@@ -55,6 +57,12 @@ class RunState:
     @property
     def wall_s(self) -> float:
         return (self._ended_at or self._clock.now()) - self._wall_origin
+
+    @property
+    def turn_share(self) -> float:
+        """How much of their usual length turns have. A young policy changes fast, so that old
+        weights cost it more than short turns do."""
+        return min(1, max(LEAST_TURN_SHARE, self.wall_s / GROWN_UP_S))
 
     def moment(self) -> Moment:
         return Moment(self._totals.env_steps, self._totals.updates, self.wall_s)

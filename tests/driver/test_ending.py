@@ -19,7 +19,11 @@ def scores(world):
 
 
 def test_a_stop_while_one_shard_is_being_replaced_saves_the_others(play, caplog):
-    world = play((5, "kill", "shard"), (5.6, "hang", "shard"), (5.7, "stop"), replay={"shards": 3})
+    def hang_its_replacement():
+        play.worlds[-1].living("shard")[-1].hang()
+
+    faults = (5, "kill", "shard"), (5.4, "do", hang_its_replacement), (5.7, "stop")
+    world = play(*faults, replay={"shards": 3})
     assert len(world.last.fleet.shard_addresses) == 2
     assert all(world.checks.saved_rows())
     assert "keeps its part of the replay buffer's last save: it is not in service" in caplog.text

@@ -111,7 +111,8 @@ class ActorController:
 
     @property
     def _turn_s(self) -> float:
-        return max(TURN_S, min(MAX_TURN_S, self._pool.wanted / FLEET_TURNS_PER_S))
+        usual_s = TURN_S * self._run.state.turn_share
+        return max(usual_s, min(MAX_TURN_S, self._pool.wanted / FLEET_TURNS_PER_S))
 
     def _start(self, slot: ActorSlot) -> None:
         def started() -> None:

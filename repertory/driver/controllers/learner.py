@@ -101,7 +101,7 @@ class LearnerController:
         most = 2 * limiter.turn_updates + _SPARE_UPDATES
         grant = math.floor(max(0, min(allowed - self._granted, most)))
         if (snapshot := run.weights.asks_for_snapshot()) or grant:
-            turn_s = run.plan.learner.publish_every_s
+            turn_s = run.plan.learner.publish_every_s * run.state.turn_share
             shards, share_left = self._shards.in_service, run.stop_rule.share_left()
             order = LearningOrder(grant, snapshot, shards, turn_s, share_left)
             self._order(order, step_deadline(run.plan.actors, turn_s))
