@@ -111,7 +111,8 @@ class ActorController:
 
     @property
     def _turn_s(self) -> float:
-        return max(TURN_S, min(MAX_TURN_S, self._pool.wanted / FLEET_TURNS_PER_S))
+        usual_s = TURN_S * self._run.state.turn_share
+        return max(usual_s, min(MAX_TURN_S, self._pool.wanted / FLEET_TURNS_PER_S))
 
     def _start(self, slot: ActorSlot) -> None:
         def started() -> None:
@@ -208,9 +209,11 @@ class ActorController:
         weights = self._run.weights.for_acting
         if weights is None or weights.version == actor.weights_version:
             return None
+        actor.weights_version = weights.version
+        if len(self._actors) == 1:  # The object store would cost more than it saves.
+            return weights
         if weights.version != self._published_version:
             self._published, self._published_version = self._backend.put(weights), weights.version
-        actor.weights_version = weights.version
         return self._published
 
     def _count_order(self, slot: ActorSlot, orders: int, grant: int) -> None:
