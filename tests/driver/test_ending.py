@@ -19,10 +19,15 @@ def scores(world):
 
 
 def test_a_stop_while_one_shard_is_being_replaced_saves_the_others(play, caplog):
-    def hang_its_replacement():
-        play.worlds[-1].living("shard")[-1].hang()
+    def stop_once_its_replacement_hangs():
+        world = play.worlds[-1]
+        if len(shards := world.living("shard")) < 3:
+            world.clock.after(0.001, stop_once_its_replacement_hangs)
+        else:
+            shards[-1].hang()
+            world.clock.after(0.3, world.stop)
 
-    faults = (5, "kill", "shard"), (5.4, "do", hang_its_replacement), (5.7, "stop")
+    faults = (5, "kill", "shard"), (5.1, "do", stop_once_its_replacement_hangs)
     world = play(*faults, replay={"shards": 3})
     assert len(world.last.fleet.shard_addresses) == 2
     assert all(world.checks.saved_rows())
