@@ -26,8 +26,15 @@ class Atari(Batch):
         self, env_id: str, num_envs: int, max_episode_steps: int | None = None, **kwargs: Any
     ) -> None:
         options = gym.spec(env_id).kwargs | {"frameskip": FRAME_SKIP} | kwargs
-        skip, most_frames = options.pop("frameskip"), options.pop("max_num_frames_per_episode", None)
-        if not isinstance(skip, int) or options.pop("obs_type", "rgb") != "rgb" or "continuous" in options:
+        skip, most_frames = (
+            options.pop("frameskip"),
+            options.pop("max_num_frames_per_episode", None),
+        )
+        if (
+            not isinstance(skip, int)
+            or options.pop("obs_type", "rgb") != "rgb"
+            or "continuous" in options
+        ):
             raise InputError(
                 "env.atari needs the screen, discrete actions and one number for frameskip"
             )
