@@ -93,9 +93,9 @@ ALGORITHMS = {
     "hybrid-sac": Entry(HYBRID_SAC, {}),
 }
 # Each is the default for some environments.
-DEFAULTS = ("sac", "rainbow", "decqn", "hybrid-sac")
-# Rainbow has 51 noisy outputs for each option. Beyond this many, they are nearly all of its work.
-MAX_RAINBOW_OPTIONS = 64
+DEFAULTS = ("sac", "dqn", "rainbow", "decqn", "hybrid-sac")
+# Beyond this many, DecQN's one-step returns and long average take over.
+MAX_DQN_OPTIONS = 64
 
 
 def find_entry(name: str) -> Entry:
@@ -109,10 +109,11 @@ def find_entry(name: str) -> Entry:
     return users_entry(name)
 
 
-def default_algorithm(spec: EnvSpec) -> str:
-    """The first algorithm that suits the action space. Rainbow's distributions do not separate over
-    several discrete actions."""
+def default_algorithm(spec: EnvSpec, is_for_speed: bool) -> str:
+    """The first algorithm that suits the action space. With fitted hyperparameters, DQN learns
+    from a transition as much as Rainbow does, in little over half the time."""
     choices = spec.actions.choices
-    suits_rainbow = len(choices) == 1 and choices[0] <= MAX_RAINBOW_OPTIONS
-    names = (name for name in DEFAULTS if name != "rainbow" or suits_rainbow)
-    return next(name for name in names if ALGORITHMS[name].fits(spec))
+    suits_dqn = len(choices) == 1 and choices[0] <= MAX_DQN_OPTIONS
+    names = (name for name in DEFAULTS if name not in ("dqn", "rainbow") or suits_dqn)
+    name = next(name for name in names if ALGORITHMS[name].fits(spec))
+    return "rainbow" if name == "dqn" and not is_for_speed else name

@@ -19,6 +19,7 @@ from repertory.learner.settings import (
     EntropySettings,
     SACSettings,
 )
+from repertory.learner.sizes import MIN_NATURE_SIDE
 from repertory.protos.rows import stride_of
 from repertory.protos.spec import VECTOR, Leaf, Task
 
@@ -43,7 +44,7 @@ MAX_FITTED_ROWS = 10_000_000
 FREE_ACTORS_EACH, PACED_ACTORS_EACH = 8, 128
 # Together they pass more than one learner can read.
 MAX_FITTED_SHARDS = 4
-FINAL_EPSILON = 0.05
+FINAL_EPSILON, FINAL_EPSILON_IN_GAMES = 0.05, 0.01
 ACTOR_CRITICS = ("sac", "td3", "ddpg")
 
 
@@ -152,6 +153,12 @@ def is_small_body(s: Inputs) -> bool:
     return is_locomotion(s) and s.task.observed_numbers <= NARROW_OBS
 
 
+def plays_from_a_screen(s: Inputs) -> bool:
+    """Convolutions are most of an update, and their weights need slower rates and targets."""
+    is_large = s.family == "dqn" and s.task.image_side >= MIN_NATURE_SIDE
+    return bool(is_large and not is_sample_efficient(s))
+
+
 def hindsight_obstacle(s: Inputs) -> str | None:
     if s.algo.standardize_rewards:
         return "it cannot go with algo.standardize_rewards"
@@ -178,7 +185,14 @@ def _(s: Inputs) -> Any:
 
 @always("eval.envs")
 def _(s: Inputs) -> Any:
-    return 1 if s.env.one_per_process else None
+    """A batch of games would play on until its longest had ended."""
+    return 1 if s.env.one_per_process or s.env.atari else None
+
+
+@tuned("eval.episodes")
+def _(s: Inputs) -> Any:
+    """A game takes thousands of steps, each as dear as one of training."""
+    return 4 if s.env.atari else None
 
 
 def _can_use_privileged(s: Inputs) -> bool:
@@ -270,7 +284,9 @@ def _(s: Inputs) -> Any:
 @always("exploration.final_scale")
 def _(s: Inputs) -> Any:
     is_decaying = issubclass(s.Settings, DQNSettings) and not s.algo.noisy
-    return FINAL_EPSILON if is_decaying and s.exploration.kind != "none" else None
+    if not is_decaying or s.exploration.kind == "none":
+        return None
+    return FINAL_EPSILON_IN_GAMES if s.is_tuned and plays_from_a_screen(s) else FINAL_EPSILON
 
 
 @tuned("exploration.decay_env_steps")
@@ -314,7 +330,7 @@ def _(s: Inputs) -> Any:
     falling pays. Over a long one, a large body settles for moving slowly."""
     if "v_min" in s.Settings.model_fields and (s.algo.v_min, s.algo.v_max) != (None, None):
         return None  # The user's support is for the discount that they know.
-    if has_small_steps(s) or (is_locomotion(s) and not is_small_body(s)):
+    if has_small_steps(s) or plays_from_a_screen(s) or (is_locomotion(s) and not is_small_body(s)):
         return 0.99
     if steps := s.task.episode_steps:
         return min(max(1 - HORIZONS / steps, MIN_GAMMA), MAX_GAMMA)
@@ -328,7 +344,7 @@ def _(s: Inputs) -> Any:
     falling ends the episode."""
     if s.replay.hindsight:
         return 1
-    return 8 if has_small_steps(s) else {"sac": 2, "ddpg": 3, "dqn": 3}.get(s.family)
+    return 8 if has_small_steps(s) else {"sac": 2, "ddpg": 3, "dqn": 5}.get(s.family)
 
 
 # Networks.
@@ -338,6 +354,8 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     if s.algo.policy:
         return None
+    if plays_from_a_screen(s):
+        return (512 if on_gpu(s) else 128,)
     if is_widened(s):
         return 256, 256
     # Values turn on fine differences between a state and a goal.
@@ -382,7 +400,13 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.double")
 def _(s: Inputs) -> Any:
-    """Without this, LayerNorm and 3-step returns, DQN solves CartPole and then falls back."""
+    """Without this, LayerNorm and longer returns, DQN solves CartPole and then falls back.
+    With a screen, its third pass through the convolutions does not pay."""
+    return True if s.family == "dqn" and not plays_from_a_screen(s) else None
+
+
+@tuned("algo.dueling")
+def _(s: Inputs) -> Any:
     return True if s.family == "dqn" else None
 
 
@@ -424,6 +448,16 @@ def _(s: Inputs) -> Any:
 # Updates.
 
 
+@tuned("algo.lr")
+def _(s: Inputs) -> Any:
+    return 5e-4 if plays_from_a_screen(s) else None
+
+
+@tuned("algo.target_period")
+def _(s: Inputs) -> Any:
+    return 128 if plays_from_a_screen(s) and s.algo.tau == 1 else None
+
+
 @tuned("algo.final_lr")
 def _(s: Inputs) -> Any:
     """The last policy settles, and is then usually the best."""
@@ -458,7 +492,7 @@ def _(s: Inputs) -> Any:
     if s.replay.hindsight:  # Each env step makes five transitions.
         return 4, 64
     # Convolutions make a transition expensive to learn from, so fresh ones are the better buy.
-    return (8, 256) if s.task.images else None
+    return (4 if plays_from_a_screen(s) else 8, 256) if s.task.images else None
 
 
 # The replay buffer.

@@ -83,7 +83,9 @@ def _algorithm(request: Request, task: Task | None) -> str:
         if not task:
             return "auto"
         is_sorted = "critic_only" in request.given.get("env", {})
-        return default_algorithm(task.spec.hiding(() if is_sorted else task.privileged))
+        defaults = Values(request, "auto", None, Machine()).get("run", "defaults")
+        spec = task.spec.hiding(() if is_sorted else task.privileged)
+        return default_algorithm(spec, is_for_speed=defaults == "fitted")
     if name not in ALGORITHMS and ":" not in name:
         raise InputError(
             f"unknown algorithm {name!r}. Choose from: {', '.join(ALGORITHMS)}, or give your own "
