@@ -19,7 +19,7 @@ from repertory.learner.networks.users import (
     count_user_weights,
     import_networks,
 )
-from repertory.learner.recording.team import Team
+from repertory.learner.recording.compiler.team import Team
 from repertory.learner.sources.device_copy import OutgrownError
 from repertory.learner.torch_state import torch_defaults
 from repertory.machine import physical_cores

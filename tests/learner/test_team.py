@@ -11,8 +11,8 @@ import torch
 from benchmarks.runs import eventually
 from repertory.learner.recording.compiler import ir, runner
 from repertory.learner.recording.compiler.targets import host_targets
+from repertory.learner.recording.compiler.team import GRAINS, Team
 from repertory.learner.recording.playback import record
-from repertory.learner.recording.team import GRAINS, Team
 from tests.learner.random_programs import judge, own_code
 from tests.learner.support import same, trained
 

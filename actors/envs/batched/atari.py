@@ -25,7 +25,7 @@ class Atari(Batch):
     def __init__(
         self, env_id: str, num_envs: int, max_episode_steps: int | None = None, **kwargs: Any
     ) -> None:
-        options = gym.spec(env_id).kwargs | {"frameskip": FRAME_SKIP} | kwargs
+        options: dict[str, Any] = {**gym.spec(env_id).kwargs, "frameskip": FRAME_SKIP, **kwargs}
         skip, most_frames = (
             options.pop("frameskip"),
             options.pop("max_num_frames_per_episode", None),
@@ -46,12 +46,13 @@ class Atari(Batch):
         self.metadata["render_fps"], self.render_mode = 60 / skip, options.get("render_mode")
         self._can_fire = _action_names(self._env)[FIRE] == "FIRE"
         self._lives, self._steps = np.zeros((2, num_envs), np.int64)
+        self._must_serve = np.ones(num_envs, bool)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         frames, info = self._env.reset(seed=seed, options=options and dict(options))
         fresh = (options or {}).get("reset_mask", slice(None))
         self._lives[fresh], self._steps[fresh] = info["lives"][fresh], 0
-        self._must_serve = self._steps == 0 if options is None else self._must_serve | fresh
+        self._must_serve[fresh] = True
         return frames.reshape(-1, SIDE, SIDE), info
 
     def step(self, actions: Any) -> Any:
@@ -79,13 +80,14 @@ def _emulators(
 
     if options.keys() - _BATCHED_OPTIONS or not most_frames:
         return SyncVectorEnv([single] * count, autoreset_mode=AutoresetMode.DISABLED)
-    plain = {"stack_num": 1, "reward_clipping": False, "use_fire_reset": False}
     return AtariVectorEnv(
         num_envs=count,
         num_threads=1,
         frameskip=skip,
         max_num_frames_per_episode=most_frames,
-        **plain,
+        stack_num=1,
+        reward_clipping=False,
+        use_fire_reset=False,
         **options,
     )
 

@@ -153,8 +153,8 @@ class _Product:
             yield list(itertools.product(*outer))
             return
         extent = self._first.shape[axis], heights[axis]
-        blocks = function.shared_blocks(*extent, *sharing) if sharing else function.blocks(*extent)
-        for start, size in blocks:
+        shared = sharing and function.shared_blocks(extent[0], extent[1], *sharing)
+        for start, size in shared or function.blocks(*extent):
             yield from self._each_tile([*outer, [*map(start.plus, range(size))]], heights, None)
 
     def _lanes(self, position: list[Index], count: int | None = None) -> Lanes:

@@ -19,6 +19,7 @@ from repertory.learner.recording.compiler.products import generate_product
 from repertory.learner.recording.compiler.runner import RUNNER
 from repertory.learner.recording.compiler.signature import kernel_signature, tape_signature
 from repertory.learner.recording.compiler.targets import Target
+from repertory.learner.recording.compiler.team import current_team
 from repertory.learner.recording.compiler.views import View, aligned_zeros, place_scratch
 from repertory.learner.recording.operations import (
     Operation,
@@ -27,7 +28,6 @@ from repertory.learner.recording.operations import (
     repeat_in_torch,
     tensors,
 )
-from repertory.learner.recording.team import current_team
 
 MAX_REMEMBERED_PROGRAMS = 256
 _RUN = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)

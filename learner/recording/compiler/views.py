@@ -86,8 +86,9 @@ class View(NamedTuple):
         """Two axes in place of one, the second of this length."""
         twice = self._replace(lookup=None).pick([*range(axis + 1), *range(axis, len(self.shape))])
         both = twice.narrow(axis, 0, self.shape[axis] // length, length).narrow(axis + 1, 0, length)
-        indices = self.lookup and self.lookup.indices.split(axis, length)
-        return both._replace(lookup=self.lookup and self.lookup._replace(indices=indices))
+        lookup = self.lookup
+        indirect = lookup and lookup._replace(indices=lookup.indices.split(axis, length))
+        return both._replace(lookup=indirect)
 
     def looked_up(self, axis: int, indices: "View") -> "View":
         """What `gather` reads and `scatter` writes."""
