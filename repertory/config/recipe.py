@@ -224,7 +224,7 @@ def _(s: Inputs) -> Any:
     if is_fixed or (s.has_task and s.task.numbered):
         is_batch = s.env.named_copies or (s.has_task and s.task.copies and not s.task.numbered)
         return 1 if is_batch and s.run.inline else 2
-    return None
+    return "auto"  # As a fitted value, it gives way when the run is resumed inline.
 
 
 @always("actors.envs")

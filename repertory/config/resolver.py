@@ -60,7 +60,7 @@ def _sections(
     request: Request, task: Task | None, machine: Machine
 ) -> tuple[Values, dict[str, Any]]:
     values = Values(request, _algorithm(request, task), task, machine)
-    if "id" not in values.section("env"):
+    if not values.is_set("env", "id"):
         if values.get("run", "resume"):
             folder = values.get("run", "dir")
             lack = f"{folder} holds no run to resume, and no environment is given for a new one"

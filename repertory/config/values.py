@@ -90,6 +90,9 @@ class Values:
         written = self._written.get(name, {})
         return key in written and not isinstance(written[key], Fit)
 
+    def is_set(self, name: str, key: str) -> bool:
+        return self._find(name, key) is not _NOT_SET
+
     def is_chosen(self, name: str, key: str) -> bool:
         """Given, and with another value than its default."""
         return self.is_given(name, key) and self.get(name, key) != self.default(name, key)

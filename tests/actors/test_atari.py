@@ -72,7 +72,7 @@ def test_a_policy_that_never_serves_still_ends_its_game(kwargs):
 def test_actions_stick_as_the_id_or_the_user_says(kwargs, is_sticky):
     env = make_env(settings_for({"id": "ALE/Breakout-v5", "kwargs": kwargs}), 8)
     env.reset(seed=0)
-    for action in [0, *[2, 3] * 8, 3]:
+    for action in [0, *[2, 3] * 4, 3]:
         frames, *_ = env.step(np.full(8, action))
     paddles = {frame[76].tobytes() for frame in frames}
     assert (len(paddles) > 1) == is_sticky

@@ -236,3 +236,12 @@ def test_the_policy_never_sees_a_batchs_privileged_keys(name, setting):
     plan = plan_for(None, task, Machine(), env="Any", algo={"name": name})
     assert getattr(plan.env, setting) == ("critic",)
     assert plan.spec.seen.shapes == {"vector": (17,)}
+
+
+def test_dqn_on_a_screen_makes_cheap_updates_and_a_gpu_gets_the_papers_network():
+    screen, buttons = spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(6)
+    on_cpu, on_gpu = (fitted(screen, buttons, machine=each) for each in (None, GPU))
+    assert (on_cpu.algo.name, on_cpu.algo.encoder, on_cpu.algo.double) == ("dqn", "small", False)
+    assert (on_gpu.algo.encoder, on_gpu.algo.hidden) == ("nature", (512,))
+    assert on_gpu.pacing == on_cpu.pacing
+    assert fitted(VECTOR, buttons).algo.double

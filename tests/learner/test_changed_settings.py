@@ -46,6 +46,7 @@ CHANGES = [
     ("td3", "shared_encoder", True, NEITHER),
     ("td3", "final_lr", 0, BOTH),
     ("pixels", "random_shift", 2, BOTH),
+    ("pixels", "encoder", "nature", NEITHER),
     ("pixels", "center_images", False, NEITHER),
     ("pixels", "stretch_images", False, NEITHER),
     ("sac", "critics", 1, NEITHER),

@@ -54,10 +54,12 @@ def test_the_options_of_a_lone_choice_average_to_the_value():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "name"), [((64,), "rainbow"), ((65,), "decqn"), ((2, 2), "decqn")]
+    ("sizes", "for_speed", "otherwise"),
+    [((64,), "dqn", "rainbow"), ((65,), "decqn", "decqn"), ((2, 2), "decqn", "decqn")],
 )
-def test_the_default_algorithm_depends_on_the_options(sizes, name):
-    assert default_algorithm(EnvSpec(leaves=(VECTOR,), actions=choices_of(*sizes))) == name
+def test_the_default_algorithm_depends_on_the_options(sizes, for_speed, otherwise):
+    spec = EnvSpec(leaves=(VECTOR,), actions=choices_of(*sizes))
+    assert [default_algorithm(spec, each) for each in (True, False)] == [for_speed, otherwise]
 
 
 def learner_for(name, spec=MASKED, graphs=False, **changes):

@@ -115,6 +115,8 @@ USES = {
     "minatar": STEP.format("MinAtar/Breakout-v1"),
     "dm-control": STEP.format("dm_control/cartpole-swingup"),
     "bsuite": STEP.format("bsuite/catch"),
+    "envpool": STEP.format("envpool/CartPole-v1"),
+    "gymnax": STEP.format("gymnax/CartPole-v1"),
     "pettingzoo": "import pettingzoo.utils; " + STEP.format("tests.users_envs:Relay"),
     "minari": "record_dataset(load_policy(RUN), 'mine-v0', 1); "
     "Dataset('mine-v0', (p := load_policy(RUN)).env, p.stored.spec)",
@@ -147,8 +149,9 @@ def pendulum(tmp_path_factory):
 
 
 def test_each_extra_is_tried():
-    # The S3 test uses the last.
-    assert {*USES, "dev", "aws"} == set(metadata.metadata("repertory").get_all("Provides-Extra"))
+    # The S3 test uses `aws`. Playground is large, so its test runs only where it is installed.
+    extras = metadata.metadata("repertory").get_all("Provides-Extra")
+    assert {*USES, "dev", "aws", "playground"} == set(extras)
 
 
 @pytest.mark.parametrize("extra", USES)

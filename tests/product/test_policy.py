@@ -59,7 +59,7 @@ def part_of(action, name):
 @pytest.mark.parametrize(
     ("actions", "place", "algorithm"),
     [
-        ("discrete", "obs", "rainbow"),
+        ("discrete", "obs", "dqn"),
         ("multi", "method", "decqn"),
         ("mixed", "info", "hybrid-sac"),
         ("rounded", None, "sac"),

@@ -80,6 +80,8 @@ def test_a_stacked_atari_transition_costs_under_16_kb_and_is_freed_when_overwrit
             actor.step(0)
             if writer:
                 shard.insert("a", sequence, writer.pop())
+        actor.flush(drain=True)  # What the actor still holds is not the shard's.
+        writer.clear()
         gc.collect()
         held = tracemalloc.get_traced_memory()[0]
     finally:

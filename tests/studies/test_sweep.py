@@ -94,7 +94,7 @@ def test_each_run_has_a_mirror_of_its_own(tmp_path):
 
 @pytest.mark.parametrize(("free", "fit"), [((64, 0), 21), ((64, 4), 4), ((7, 4), 2), ((1, 0), 1)])
 def test_as_many_run_at_once_as_the_scarcest_resource_allows(tmp_path, free, fit):
-    (trial,) = plan_trials(None, GIVEN, "0", (), tmp_path)
+    (trial,) = plan_trials(None, GIVEN | {"actors": {"count": 2}}, "0", (), tmp_path)
     cluster = Cluster({"a": Node(Resources(*free), {})}, "a", Resources(*free))
     assert sweeping._fitting_on(cluster, setup_for(trial.config)) == fit
 

@@ -59,7 +59,7 @@ def test_a_chosen_metrics_port_that_is_taken_is_named(command):
     assert (status, f"port {port}" in errors) == (2, True)
 
 
-@pytest.mark.parametrize(("env", "algo"), [("Pendulum-v1", "sac"), ("CartPole-v1", "rainbow")])
+@pytest.mark.parametrize(("env", "algo"), [("Pendulum-v1", "sac"), ("CartPole-v1", "dqn")])
 def test_config_prints_yaml_that_reads_back_the_same(command, tmp_path, env, algo):
     status, printed, _ = command(f"config --env {env} --seed 3 --set algo.hidden=256,256")
     config = yaml.safe_load(printed)

@@ -61,7 +61,7 @@ def test_a_warm_start_keeps_the_networks_that_another_machine_chose(tmp_path, mo
         return repertory.load_policy(tmp_path / name).stored.algo
 
     with monkeypatch.context() as patch:
-        patch.setattr("repertory.driver.inline.this_machine", lambda: Machine(has_gpu=True))
+        patch.setattr("repertory.driver.inline.this_machine", lambda _: Machine(has_gpu=True))
         source = train("source")
     assert train("warm", init_from=tmp_path / "source").hidden == source.hidden
     assert train("cold").hidden != source.hidden
