@@ -10,35 +10,37 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from repertory.actors.settings import ATARI_ID, REMOTE
+from repertory.config.kinds import (
+    Inputs,
+    crowding,
+    has_critic,
+    has_own_networks,
+    has_small_steps,
+    hindsight_obstacle,
+    is_locomotion,
+    is_sample_efficient,
+    is_small_body,
+    is_widened,
+    on_gpu,
+    plays_from_a_screen,
+    reads_images_itself,
+)
 from repertory.config.plan import transition_bytes
 from repertory.config.sections import DEFAULT_ENV_STEPS
-from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import (
-    CriticSettings,
     DQNSettings,
     EntropySettings,
     SACSettings,
 )
-from repertory.learner.sizes import MIN_NATURE_SIDE
 from repertory.protos.rows import stride_of
-from repertory.protos.spec import VECTOR, Leaf, Task
 
-# What a formula is given: `s.algo.lr` and every other setting, `s.task` with the `facts` below,
-# `s.has_task`, `s.machine`, `s.spec`, the algorithm's `s.family` and class `s.Settings`, and
-# `s.default`.
-Inputs = Any
-
-MIN_CAMERA_SIDE = 48
 FINAL_LR_SHARE = 0.1
 # An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
 HORIZONS = 5
 MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
-FEW_ACTIONS, LONG_EPISODE, NARROW_OBS = 2, 500, 32
 HINDSIGHT_GOALS = 4
 RECENT_ROWS = 15_000
 BATCH = 128
-# The other defaults suit an actor with up to this many copies of the environment.
-FEW_COPIES = 128
 MAX_FITTED_ROWS = 10_000_000
 # Actors for each shard: free ones can each send an eighth of what it takes, and paced ones little.
 FREE_ACTORS_EACH, PACED_ACTORS_EACH = 8, 128
@@ -65,106 +67,6 @@ def always(*keys: str, fills_null: bool = False) -> Callable[[Callable[[Inputs],
 
 def tuned(key: str) -> Callable[[Callable[[Inputs], Any]], None]:
     return lambda compute: FORMULAS.update({key: Formula(compute, True)})
-
-
-def facts(task: Task) -> dict[str, Any]:
-    """All that formulas know of a task."""
-    spec = task.spec
-    images = spec.images.values()
-    return {
-        "episode_steps": task.episode_steps,
-        "actions": spec.actions.size,
-        "observed_numbers": spec.critic_shapes.get(VECTOR, (0,))[0],
-        "images": len(images),
-        "policy_images": len(spec.seen.images),
-        "image_side": min((min(leaf.planes[1:]) for leaf in images), default=0),
-        "camera": all(map(_is_from_a_camera, images)),
-        "goals": not task.goals.obstacle,
-        "copies": task.copies,
-        "privileged": list(task.privileged),
-        "on_gpu": task.is_on_gpu,
-        "numbered": task.is_numbered,
-    }
-
-
-def _is_from_a_camera(image: Leaf) -> bool:
-    """Boards, grids and windows of time are smaller, or are not bytes in three colours."""
-    channels, *sides = image.planes
-    is_rgb = (channels, image.dtype, image.peak) == (3, "uint8", 255)
-    return is_rgb and min(sides) >= MIN_CAMERA_SIDE
-
-
-# Kinds of run.
-
-
-def has_critic(s: Inputs) -> bool:
-    return issubclass(s.Settings, CriticSettings)
-
-
-def has_own_networks(s: Inputs) -> bool:
-    return bool(s.algo.policy or (has_critic(s) and s.algo.critic))
-
-
-def _reads_images_itself(s: Inputs) -> bool:
-    """Whether images reach a network of the user's, and not one of our encoders."""
-    policy = find_entry(s.algo.name).algorithm.Policy if ":" in s.algo.name else None
-    is_theirs = has_own_networks(s) or (policy and not policy.__module__.startswith("repertory."))
-    return bool(is_theirs and not (s.algo.has_memory or (has_critic(s) and s.algo.shared_encoder)))
-
-
-def on_gpu(s: Inputs) -> bool:
-    return bool(s.machine.has_gpu and s.learner.device != "cpu")
-
-
-def is_widened(s: Inputs) -> bool:
-    """A GPU has time for wider networks. With few transitions, they learn no sooner."""
-    return on_gpu(s) and not is_sample_efficient(s)
-
-
-def crowding(s: Inputs) -> float:
-    """How many times an actor has more than few copies. The more there are, the less of each
-    one's episode a number of env steps covers."""
-    return max(1, (s.task.copies or s.actors.envs) / FEW_COPIES)
-
-
-def is_sample_efficient(s: Inputs) -> bool:
-    return bool(s.run.defaults == "sample-efficient")
-
-
-def _is_sac_on_long_episodes(s: Inputs) -> bool:
-    return issubclass(s.Settings, SACSettings) and (s.task.episode_steps or 0) >= LONG_EPISODE
-
-
-def has_small_steps(s: Inputs) -> bool:
-    """One step changes little, so actions are explored and judged over several."""
-    return _is_sac_on_long_episodes(s) and s.task.actions <= FEW_ACTIONS
-
-
-def is_locomotion(s: Inputs) -> bool:
-    """Many actions over long episodes, with cheap transitions that are drawn uniformly."""
-    if not _is_sac_on_long_episodes(s) or s.task.actions <= FEW_ACTIONS:
-        return False
-    is_expensive = is_sample_efficient(s) or s.task.images or s.algo.has_memory
-    return not (is_expensive or s.replay.prioritized or s.replay.hindsight or s.replay.demos)
-
-
-def is_small_body(s: Inputs) -> bool:
-    """With bounded critics or a low temperature, it often settles for moving on its back."""
-    return is_locomotion(s) and s.task.observed_numbers <= NARROW_OBS
-
-
-def plays_from_a_screen(s: Inputs) -> bool:
-    """Convolutions are most of an update, and their weights need slower rates and targets."""
-    is_large = s.family == "dqn" and s.task.image_side >= MIN_NATURE_SIDE
-    return bool(is_large and not is_sample_efficient(s))
-
-
-def hindsight_obstacle(s: Inputs) -> str | None:
-    if s.algo.standardize_rewards:
-        return "it cannot go with algo.standardize_rewards"
-    if s.algo.has_memory:
-        return "it cannot go with algo.memory, whose stored states are of the real goal"
-    return None
 
 
 # Environments.
@@ -365,7 +267,7 @@ def _(s: Inputs) -> Any:
 @tuned("algo.encoder")
 def _(s: Inputs) -> Any:
     """On a CPU, many cheap updates learn more than few dear ones."""
-    return "small" if s.task.images and not (on_gpu(s) or _reads_images_itself(s)) else None
+    return "small" if s.task.images and not (on_gpu(s) or reads_images_itself(s)) else None
 
 
 @tuned("algo.critic_hidden")
@@ -422,14 +324,14 @@ def _(s: Inputs) -> Any:
 @tuned("algo.center_images")
 def _(s: Inputs) -> Any:
     """A bright background would drown a small detail."""
-    is_ours = s.task.images and not (has_own_networks(s) or _reads_images_itself(s))
+    is_ours = s.task.images and not (has_own_networks(s) or reads_images_itself(s))
     return True if is_ours and s.algo.normalize_obs else None
 
 
 @always("algo.stretch_images")
 def _(s: Inputs) -> Any:
     """A user's network may be pretrained, on images in [0, 1]."""
-    return False if s.task.images and s.algo.normalize_obs and _reads_images_itself(s) else None
+    return False if s.task.images and s.algo.normalize_obs and reads_images_itself(s) else None
 
 
 @tuned("algo.shared_encoder")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from repertory.actors.settings import REMOTE
+from repertory.config.kinds import hindsight_obstacle
 from repertory.config.layers import Layer
 from repertory.config.plan import Plan
-from repertory.config.recipe import hindsight_obstacle
 from repertory.config.sections import SECTIONS
 from repertory.learner.algorithms import ALGORITHMS, find_entry
 from repertory.protos.spec import Task

@@ -19,7 +19,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from repertory.config import recipe
+from repertory.config import kinds, recipe
 from repertory.config.layers import Fit, Layer, merge, plain
 from repertory.config.mistakes import explain
 from repertory.config.sections import SECTIONS
@@ -53,7 +53,7 @@ class Values:
         self, request: Request, algorithm: str, task: Task | None, machine: Machine
     ) -> None:
         self.algorithm, self.task, self.machine = algorithm, task, machine
-        self.facts = recipe.facts(task) if task else {}
+        self.facts = kinds.facts(task) if task else {}
         self.entry = find_entry(algorithm) if algorithm != "auto" else None
         self.kinds = SECTIONS | ({"algo": self.entry.Settings} if self.entry else {})
         self._request = request

@@ -2,19 +2,21 @@
 
 from repertory.learner.recording.compiler.rules import (
     arithmetic,
+    convolutions,
     layers,
     movement,
+    pooling,
     reductions,
-    windows,
 )
 from repertory.learner.recording.compiler.rules.registry import Assignment, find_rule
 
 __all__ = [
     "Assignment",
     "arithmetic",
+    "convolutions",
     "find_rule",
     "layers",
     "movement",
+    "pooling",
     "reductions",
-    "windows",
 ]

@@ -1,4 +1,4 @@
-"""Rules for copies, gathers and scatters."""
+"""Rules for copies, padding, gathers and scatters."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from repertory.learner.recording.compiler.rules.registry import (
     procedure,
     rule,
 )
+from repertory.learner.recording.compiler.views import View
 
 rule("clone", "_to_copy")(lambda x: x)
 rule("copy")(lambda target, source, non_blocking=False: source)
@@ -47,6 +48,38 @@ def slice_backward(
     part = range(sizes[axis])[start:end:step]
     yield Assignment(out.view, 0)
     yield Assignment(out.view.narrow(axis, part.start, len(part), step), grad)
+
+
+def _margins(x: Expr, pads: list[int]) -> list[tuple[int, int, int]]:
+    """Each padded axis, with its margin before and after. Torch starts from the last axis."""
+    if min(pads, default=0) < 0:
+        raise UnsupportedError("padding that crops")
+    return list(zip(range(len(x.shape))[::-1], pads[::2], pads[1::2], strict=False))
+
+
+def _middle(out: View, x: Expr, margins: list[tuple[int, int, int]]) -> View:
+    for axis, before, _ in margins:
+        out = out.narrow(axis, before, x.shape[axis])
+    return out
+
+
+@procedure("constant_pad_nd")
+def constant_pad(outputs: list[Expr], x: Expr, pads: list[int], value: float = 0) -> Assignments:
+    yield Assignment(outputs[0].view, value)
+    yield Assignment(_middle(outputs[0].view, x, _margins(x, pads)), x)
+
+
+@procedure("replication_pad2d")
+def replication_pad(outputs: list[Expr], x: Expr, pads: list[int]) -> Assignments:
+    out, margins = outputs[0].view, _margins(x, pads)
+    yield Assignment(_middle(out, x, margins), x)
+    for done, (axis, before, after) in enumerate(margins, 1):
+        filled, end = _middle(out, x, margins[done:]), before + x.shape[axis]
+        for start, length, edge in (0, before, before), (end, after, end - 1):
+            if length:
+                yield Assignment(
+                    filled.narrow(axis, start, length), load(filled.narrow(axis, edge, 1))
+                )
 
 
 @rule("gather")

@@ -1,0 +1,118 @@
+"""What the recipe knows of a task, and the kinds of run that it tells apart."""
+
+from typing import Any
+
+from repertory.learner.algorithms import find_entry
+from repertory.learner.settings import (
+    CriticSettings,
+    SACSettings,
+)
+from repertory.learner.sizes import MIN_NATURE_SIDE
+from repertory.protos.spec import VECTOR, Leaf, Task
+
+# What a formula is given: `s.algo.lr` and every other setting, `s.task` with its `facts`,
+# `s.has_task`, `s.machine`, `s.spec`, the algorithm's `s.family` and class `s.Settings`, and
+# `s.default`.
+Inputs = Any
+
+MIN_CAMERA_SIDE = 48
+FEW_ACTIONS, LONG_EPISODE, NARROW_OBS = 2, 500, 32
+# The other defaults suit an actor with up to this many copies of the environment.
+FEW_COPIES = 128
+
+
+def facts(task: Task) -> dict[str, Any]:
+    """All that formulas know of a task."""
+    spec = task.spec
+    images = spec.images.values()
+    return {
+        "episode_steps": task.episode_steps,
+        "actions": spec.actions.size,
+        "observed_numbers": spec.critic_shapes.get(VECTOR, (0,))[0],
+        "images": len(images),
+        "policy_images": len(spec.seen.images),
+        "image_side": min((min(leaf.planes[1:]) for leaf in images), default=0),
+        "camera": all(map(_is_from_a_camera, images)),
+        "goals": not task.goals.obstacle,
+        "copies": task.copies,
+        "privileged": list(task.privileged),
+        "on_gpu": task.is_on_gpu,
+        "numbered": task.is_numbered,
+    }
+
+
+def _is_from_a_camera(image: Leaf) -> bool:
+    """Boards, grids and windows of time are smaller, or are not bytes in three colours."""
+    channels, *sides = image.planes
+    is_rgb = (channels, image.dtype, image.peak) == (3, "uint8", 255)
+    return is_rgb and min(sides) >= MIN_CAMERA_SIDE
+
+
+def has_critic(s: Inputs) -> bool:
+    return issubclass(s.Settings, CriticSettings)
+
+
+def has_own_networks(s: Inputs) -> bool:
+    return bool(s.algo.policy or (has_critic(s) and s.algo.critic))
+
+
+def reads_images_itself(s: Inputs) -> bool:
+    """Whether images reach a network of the user's, and not one of our encoders."""
+    policy = find_entry(s.algo.name).algorithm.Policy if ":" in s.algo.name else None
+    is_theirs = has_own_networks(s) or (policy and not policy.__module__.startswith("repertory."))
+    return bool(is_theirs and not (s.algo.has_memory or (has_critic(s) and s.algo.shared_encoder)))
+
+
+def on_gpu(s: Inputs) -> bool:
+    return bool(s.machine.has_gpu and s.learner.device != "cpu")
+
+
+def is_widened(s: Inputs) -> bool:
+    """A GPU has time for wider networks. With few transitions, they learn no sooner."""
+    return on_gpu(s) and not is_sample_efficient(s)
+
+
+def crowding(s: Inputs) -> float:
+    """How many times an actor has more than few copies. The more there are, the less of each
+    one's episode a number of env steps covers."""
+    return max(1, (s.task.copies or s.actors.envs) / FEW_COPIES)
+
+
+def is_sample_efficient(s: Inputs) -> bool:
+    return bool(s.run.defaults == "sample-efficient")
+
+
+def _is_sac_on_long_episodes(s: Inputs) -> bool:
+    return issubclass(s.Settings, SACSettings) and (s.task.episode_steps or 0) >= LONG_EPISODE
+
+
+def has_small_steps(s: Inputs) -> bool:
+    """One step changes little, so actions are explored and judged over several."""
+    return _is_sac_on_long_episodes(s) and s.task.actions <= FEW_ACTIONS
+
+
+def is_locomotion(s: Inputs) -> bool:
+    """Many actions over long episodes, with cheap transitions that are drawn uniformly."""
+    if not _is_sac_on_long_episodes(s) or s.task.actions <= FEW_ACTIONS:
+        return False
+    is_expensive = is_sample_efficient(s) or s.task.images or s.algo.has_memory
+    return not (is_expensive or s.replay.prioritized or s.replay.hindsight or s.replay.demos)
+
+
+def is_small_body(s: Inputs) -> bool:
+    """With bounded critics or a low temperature, it often settles for moving on its back."""
+    return is_locomotion(s) and s.task.observed_numbers <= NARROW_OBS
+
+
+def plays_from_a_screen(s: Inputs) -> bool:
+    """Convolutions are most of an update, and their weights need slower rates and targets."""
+    is_large = s.family == "dqn" and s.task.image_side >= MIN_NATURE_SIDE
+    return bool(is_large and not is_sample_efficient(s))
+
+
+def hindsight_obstacle(s: Inputs) -> str | None:
+    if s.algo.standardize_rewards:
+        return "it cannot go with algo.standardize_rewards"
+    if s.algo.has_memory:
+        return "it cannot go with algo.memory, whose stored states are of the real goal"
+    return None
