@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from repertory.driver.controllers.outside import MAX_NEED
 from repertory.driver.rate_limiter import LEAD_TURNS
 from repertory.protos.data import count_rows
 from repertory.replay_server.client.links import LocalLink
@@ -163,7 +164,8 @@ class Invariants:
         if self._has_kept_its_rows():
             turn = config.learner.publish_every_s / self._world.scenario.update_s + 1
             in_flight = 2 * (256 + config.actors.envs) * self._most_actors
-            in_flight += self._outside_allowances()
+            # What would keep an outside actor busy is in flight, even if others get it.
+            in_flight += max(self._outside_allowances(), MAX_NEED * len(self._world.dialers))
             earned = (samples + LEAD_TURNS * turn * batch) / band[0]
             limit = config.replay.warmup_rows + in_flight + earned
             require(self.env_steps <= limit, "pacing holds the actors", self.env_steps, limit)
