@@ -83,6 +83,7 @@ class Mirror:
         self._copied: dict[str, Entry] = {}
         # What uploads that were cut short have left, if the directory may not have it too.
         self._strays: set[str] = set()
+        self._lacking: set[str] = set()
         self._first_checkpoint = ""
         try:
             self._fs, root = fsspec.core.url_to_fs(uri)
@@ -356,6 +357,10 @@ class Mirror:
         self._synced = storage.manifest
         sender.write_plain_copies(self._copied)
         needed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
+        if sender.lacking - self._lacking:  # What it would replace may hold the lost transitions.
+            for key in sorted(set(matching(CHUNK, storage.sizes)) - needed):
+                storage.copy([(key, storage.sizes[key])], f"{aside}/{key}")
+        self._lacking = sender.lacking
         self._clear_out(storage, gone, needed, aside, has_replay)
         write_atomically(self._directory.path / SYNCED, text, durable=False)
 

@@ -46,6 +46,8 @@ class Sender:
         self.files: dict[str, Entry] = {}
         # The files that start with all that the mirror had of them.
         self.continued: set[str] = set()
+        # The chunks that the save of the replay buffer lists, and that were missing or damaged.
+        self.lacking: set[str] = set()
 
     def send_all(self, texts: dict[str, bytes]) -> None:
         # The replay buffer takes longest, so the rest is fresher if it comes after.
@@ -87,7 +89,8 @@ class Sender:
                     self.files[name] = self._before[name]
                 else:
                     self._send(name)
-            if names == self.files.keys() or read_manifest(folder).number == manifest.number:
+            self.lacking = names - self.files.keys()
+            if not self.lacking or read_manifest(folder).number == manifest.number:
                 return {REPLAY_MANIFEST: manifest.text()} if manifest.number else {}
         raise TimeoutError("the replay buffer is saved faster than it can be uploaded")
 

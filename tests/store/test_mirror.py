@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -349,3 +350,17 @@ def test_a_chunk_that_only_the_mirror_has_and_nothing_lists_is_set_aside(tmp_pat
         save_replay(run, 10)
         upload(directory, mirror)
     assert data in snapshot(mirrored).values()
+
+
+@pytest.mark.parametrize("harm", [flip, Path.unlink])
+def test_a_save_that_arrives_without_a_chunk_destroys_none_of_the_save_before(tmp_path, harm):
+    mirrored, run = tmp_path / "mirror", tmp_path / "run"
+    with opened(run, mirrored) as (directory, mirror):
+        advance(directory, 100)
+        upload(directory, mirror)
+        (earlier,) = (chunk.read_bytes() for chunk in mirrored.glob("checkpoints/replay/rows-*"))
+        shutil.rmtree(run / "checkpoints/replay")
+        save_replay(run, 10)
+        harm(*(run / "checkpoints/replay").glob("rows-*"))
+        upload(directory, mirror)
+    assert earlier in snapshot(mirrored).values()
