@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from repertory.learner.algorithm import Algorithm, Batch, Context, Due, Outcome
 from repertory.learner.networks import PolicyNetwork, user_module
 from repertory.learner.networks.choices import Choices
+from repertory.learner.networks.encoders import Encoder
 from repertory.learner.networks.layers import (
     Dense,
-    Encoder,
     Mlp,
     NoisyDense,
     Observation,

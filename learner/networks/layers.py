@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from repertory.learner.settings import Activation, AlgorithmSettings, Initializer
-from repertory.learner.sizes import convolution_plan, dense_plan
-from repertory.protos.spec import CRITIC, MASK, NOISE, VECTOR, EnvSpec, Shapes
+from repertory.learner.sizes import dense_plan
+from repertory.protos.spec import CRITIC, MASK, NOISE, VECTOR
 
 Observation = dict[str, Tensor]
 
@@ -132,34 +132,3 @@ class Mlp(nn.Module):
 def normalized(x: Tensor) -> Tensor:
     """LayerNorm without a gain or a bias, which the next layer's weights make up for."""
     return F.layer_norm(x, x.shape[-1:])
-
-
-class Encoder(nn.Module):
-    """An observation → [B, `size`]: the vector as it is, and each image through convolutions."""
-
-    def __init__(self, shapes: Shapes, spec: EnvSpec, encoder: str) -> None:
-        super().__init__()
-        self.images = nn.ModuleDict(
-            {
-                name: convolutions(shape, spec, encoder)
-                for name, shape in shapes.items()
-                if name != VECTOR
-            }
-        )
-        with torch.no_grad():
-            blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
-            self.size = self(blank).shape[1]
-
-    def forward(self, obs: Observation) -> Tensor:
-        parts = [obs[VECTOR]] if VECTOR in obs else []
-        parts += [convolve(obs[name]) for name, convolve in self.images.items()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-
-def convolutions(shape: tuple[int, ...], spec: EnvSpec, encoder: str) -> nn.Module:
-    """[B, C, H, W] → [B, features]."""
-    layers: list[nn.Module] = []
-    for each in convolution_plan(shape, spec, encoder):
-        convolution = nn.Conv2d(each.channels, each.filters, each.kernel, each.stride, each.padding)
-        layers += [convolution, nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Flatten())

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from repertory.learner.networks.encoders import Encoder
 from repertory.learner.networks.layers import (
     Dense,
-    Encoder,
     Mlp,
     Observation,
     critic_view,

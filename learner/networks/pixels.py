@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from repertory.learner.networks.layers import Dense, Observation, convolutions, normalized
+from repertory.learner.networks.encoders import convolutions
+from repertory.learner.networks.layers import Dense, Observation, normalized
 from repertory.learner.networks.models import PolicyNetwork
 from repertory.learner.settings import AlgorithmSettings
 from repertory.learner.sizes import convolution_plan, image_features

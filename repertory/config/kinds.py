@@ -104,10 +104,14 @@ def is_small_body(s: Inputs) -> bool:
     return is_locomotion(s) and s.task.observed_numbers <= NARROW_OBS
 
 
+def plays_from_images(s: Inputs) -> bool:
+    """Convolutions are most of an update, so fresh transitions are a better buy than old ones."""
+    return bool(s.family == "dqn" and s.task.images and not is_sample_efficient(s))
+
+
 def plays_from_a_screen(s: Inputs) -> bool:
-    """Convolutions are most of an update, and their weights need slower rates and targets."""
-    is_large = s.family == "dqn" and s.task.image_side >= MIN_NATURE_SIDE
-    return bool(is_large and not is_sample_efficient(s))
+    """Unlike a board, it changes little in a step, and rewards come long after their cause."""
+    return plays_from_images(s) and s.task.image_side >= MIN_NATURE_SIDE
 
 
 def hindsight_obstacle(s: Inputs) -> str | None:

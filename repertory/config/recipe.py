@@ -23,6 +23,7 @@ from repertory.config.kinds import (
     is_widened,
     on_gpu,
     plays_from_a_screen,
+    plays_from_images,
     reads_images_itself,
 )
 from repertory.config.plan import transition_bytes
@@ -39,7 +40,7 @@ FINAL_LR_SHARE = 0.1
 HORIZONS = 5
 MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
 HINDSIGHT_GOALS = 4
-RECENT_ROWS = 15_000
+RECENT_ROWS, RECENT_ROWS_IN_GAMES = 15_000, 100_000
 BATCH = 128
 MAX_FITTED_ROWS = 10_000_000
 # Actors for each shard: free ones can each send an eighth of what it takes, and paced ones little.
@@ -188,7 +189,7 @@ def _(s: Inputs) -> Any:
     is_decaying = issubclass(s.Settings, DQNSettings) and not s.algo.noisy
     if not is_decaying or s.exploration.kind == "none":
         return None
-    return FINAL_EPSILON_IN_GAMES if s.is_tuned and plays_from_a_screen(s) else FINAL_EPSILON
+    return FINAL_EPSILON_IN_GAMES if s.is_tuned and plays_from_images(s) else FINAL_EPSILON
 
 
 @tuned("exploration.decay_env_steps")
@@ -246,6 +247,8 @@ def _(s: Inputs) -> Any:
     falling ends the episode."""
     if s.replay.hindsight:
         return 1
+    if plays_from_images(s):
+        return 4 if plays_from_a_screen(s) else 3
     return 8 if has_small_steps(s) else {"sac": 2, "ddpg": 3, "dqn": 5}.get(s.family)
 
 
@@ -256,7 +259,7 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     if s.algo.policy:
         return None
-    if plays_from_a_screen(s):
+    if plays_from_images(s):
         return (512 if on_gpu(s) else 128,)
     if is_widened(s):
         return 256, 256
@@ -303,8 +306,8 @@ def _(s: Inputs) -> Any:
 @tuned("algo.double")
 def _(s: Inputs) -> Any:
     """Without this, LayerNorm and longer returns, DQN solves CartPole and then falls back.
-    With a screen, its third pass through the convolutions does not pay."""
-    return True if s.family == "dqn" and not plays_from_a_screen(s) else None
+    With images, its third pass through the convolutions does not pay."""
+    return True if s.family == "dqn" and not plays_from_images(s) else None
 
 
 @tuned("algo.dueling")
@@ -355,11 +358,6 @@ def _(s: Inputs) -> Any:
     return 5e-4 if plays_from_a_screen(s) else None
 
 
-@tuned("algo.target_period")
-def _(s: Inputs) -> Any:
-    return 128 if plays_from_a_screen(s) and s.algo.tau == 1 else None
-
-
 @tuned("algo.final_lr")
 def _(s: Inputs) -> Any:
     """The last policy settles, and is then usually the best."""
@@ -394,7 +392,7 @@ def _(s: Inputs) -> Any:
     if s.replay.hindsight:  # Each env step makes five transitions.
         return 4, 64
     # Convolutions make a transition expensive to learn from, so fresh ones are the better buy.
-    return (4 if plays_from_a_screen(s) else 8, 256) if s.task.images else None
+    return (4 if plays_from_images(s) else 8, 256) if s.task.images else None
 
 
 # The replay buffer.
@@ -409,6 +407,8 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     """Cheap env steps soon fill the buffer with behaviour that the policy has left behind. The old
     transitions keep the critic from forgetting what went wrong. No weight undoes the bias."""
+    if plays_from_images(s) and not (s.replay.prioritized or s.algo.has_memory):
+        return round(RECENT_ROWS_IN_GAMES * crowding(s))
     return round(RECENT_ROWS * crowding(s)) if is_locomotion(s) else None
 
 

@@ -1,4 +1,4 @@
-# ALE's Pong with Rainbow, on stacks of four grey 84×84 frames. It wants a GPU.
+# Pong with Rainbow and the DQN paper's network, for a GPU. On a CPU, use `--env ALE/Pong-v5` alone.
 run: {env_steps: 5_000_000, defaults: plain}
 env:
   id: ALE/Pong-v5

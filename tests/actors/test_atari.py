@@ -59,7 +59,7 @@ def test_returns_are_the_games_score_and_the_learner_gets_signs_and_lives(kwargs
     assert episodes.returns[list(episodes.copies).index(0)] >= 5 * rewards.sum() > 0
 
 
-@pytest.mark.parametrize("kwargs", [{}, {"difficulty": 0}])
+@pytest.mark.parametrize("kwargs", [{}, {"difficulty": 0}, {"repeat_action_probability": 0.6}])
 def test_a_policy_that_never_serves_still_ends_its_game(kwargs):
     settings = settings_for({"id": "ALE/Breakout-v5", "kwargs": kwargs})
     envs, _ = play(settings, 600, lambda rng, envs: np.zeros(envs.size, np.int64))

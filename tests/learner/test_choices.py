@@ -10,7 +10,7 @@ from repertory.learner.algorithm import Batch, Due
 from repertory.learner.algorithms import default_algorithm
 from repertory.learner.learner import Learner
 from repertory.learner.networks.choices import Choices
-from repertory.learner.networks.layers import Encoder
+from repertory.learner.networks.encoders import MOTION_GAIN, STILL_GAIN, Encoder
 from repertory.protos.actions import ChoiceActions
 from repertory.protos.spec import EnvSpec, MaskSource
 from tests.learner.support import VECTOR, RandomReplay, settings_for, streamed
@@ -109,14 +109,24 @@ def test_updates_on_masked_choices_are_replayed(name, caplog):
 
 
 @pytest.mark.parametrize("height", [5, 16, 17, 19, 22, 30, 35, 36, 41, 47, 64, 83, 84, 95])
-@pytest.mark.parametrize("kind", ["nature", "small"])
-def test_every_pixel_reaches_the_features(height, kind):
-    shape = (1, height, height + 3)
+@pytest.mark.parametrize(("kind", "frames"), [("nature", 1), ("small", 1), ("small", 4)])
+def test_every_pixel_reaches_the_features(height, kind, frames):
+    shape = (frames, height, height + 3)
     encoder, image = (
-        Encoder({"image0": shape}, Mock(pads_images=True), kind),
+        Encoder({"image0": shape}, Mock(pads_images=True, frame_stack=frames), kind),
         torch.ones(1, *shape, requires_grad=True),
     )
     for parameter in encoder.parameters():
         torch.nn.init.constant_(parameter, 0.01)
     encoder({"image0": image}).sum().backward()
     assert (image.grad > 0).all()
+
+
+def test_the_small_encoder_amplifies_what_moves_between_frames_and_damps_the_rest():
+    spec = Mock(pads_images=True, frame_stack=4)
+    first = Encoder({"image0": (4 * 3, 42, 42)}, spec, "small").images["image0"][0]
+    frames = torch.rand(2, 4, 3, 42, 42, generator=torch.Generator().manual_seed(0))
+    still = frames.mean(1, keepdim=True)
+    scaled = ((frames - still) * MOTION_GAIN + still * STILL_GAIN).flatten(1, 2)
+    expected = torch.nn.functional.conv2d(scaled, first.weight, first.bias, first.stride)
+    torch.testing.assert_close(first(frames.flatten(1, 2)), expected)

@@ -11,6 +11,8 @@ from repertory.actors.envs.batched.base import LEARNED_DISCOUNT, LEARNED_REWARD,
 from repertory.protos.support.errors import InputError
 
 SIDE, FRAME_SKIP, FIRE = 84, 4, 1
+# Sticky actions swallow one step in 256.
+SERVING_STEPS = 3
 # What ale-py's batched emulator can be told. Anything else needs its single environments.
 _BATCHED_OPTIONS = {"game", "repeat_action_probability", "full_action_space"}
 
@@ -45,23 +47,23 @@ class Atari(Batch):
         super().__init__(num_envs, screen, actions, AutoresetMode.DISABLED, limit)
         self.metadata["render_fps"], self.render_mode = 60 / skip, options.get("render_mode")
         self._can_fire = _action_names(self._env)[FIRE] == "FIRE"
-        self._lives, self._steps = np.zeros((2, num_envs), np.int64)
-        self._must_serve = np.ones(num_envs, bool)
+        self._lives, self._steps, self._life_steps = np.zeros((3, num_envs), np.int64)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         frames, info = self._env.reset(seed=seed, options=options and dict(options))
         fresh = (options or {}).get("reset_mask", slice(None))
-        self._lives[fresh], self._steps[fresh] = info["lives"][fresh], 0
-        self._must_serve[fresh] = True
+        self._lives[fresh] = info["lives"][fresh]
+        self._steps[fresh] = self._life_steps[fresh] = 0
         return frames.reshape(-1, SIDE, SIDE), info
 
     def step(self, actions: Any) -> Any:
-        actions = np.where(self._must_serve & self._can_fire, FIRE, actions)
+        actions = np.where((self._life_steps < SERVING_STEPS) & self._can_fire, FIRE, actions)
         frames, reward, terminated, truncated, info = self._env.step(actions)
-        self._must_serve, self._lives[:] = info["lives"] < self._lives, info["lives"]
+        has_survived, self._lives[:] = info["lives"] >= self._lives, info["lives"]
+        self._life_steps = (self._life_steps + 1) * has_survived
         self._steps += 1
         truncated = truncated | (self._steps >= (self.max_episode_steps or np.inf))
-        info |= {LEARNED_REWARD: np.sign(reward), LEARNED_DISCOUNT: ~self._must_serve}
+        info |= {LEARNED_REWARD: np.sign(reward), LEARNED_DISCOUNT: has_survived}
         return frames.reshape(-1, SIDE, SIDE), reward, terminated, truncated, info
 
     def render(self) -> Any:
