@@ -247,8 +247,8 @@ def _(s: Inputs) -> Any:
     falling ends the episode."""
     if s.replay.hindsight:
         return 1
-    if plays_from_images(s):
-        return 4 if plays_from_a_screen(s) else 3
+    if plays_from_images(s) and not plays_from_a_screen(s):
+        return 3
     return 8 if has_small_steps(s) else {"sac": 2, "ddpg": 3, "dqn": 5}.get(s.family)
 
 
@@ -356,6 +356,11 @@ def _(s: Inputs) -> Any:
 @tuned("algo.lr")
 def _(s: Inputs) -> Any:
     return 5e-4 if plays_from_a_screen(s) else None
+
+
+@tuned("algo.target_period")
+def _(s: Inputs) -> Any:
+    return 128 if plays_from_a_screen(s) and s.algo.tau == 1 else None
 
 
 @tuned("algo.final_lr")
