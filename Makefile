@@ -59,7 +59,7 @@ generate: $(VENV)/.dev
 	$(BIN)/python scripts/generate_reference.py
 
 # One at a time, and hours in all. For some of them: make bench AGAINST_PEERS=replay ALONE= WITH_ROBOTS=
-AGAINST_PEERS ?= learner_updates replay whole_run time_to_return race_ppo
+AGAINST_PEERS ?= learner_updates replay whole_run time_to_return race_ppo race_atari
 ALONE ?= start_and_exit cpu_time actor threads machines simulators gpu_defaults resident fan_in driver_scale scaling outside tls chaos driver_kills replay_saves soak learning small_tasks
 WITH_ROBOTS ?= sparse
 bench: $(VENV)/.dev .venv-peers/.ready build/robots
@@ -72,7 +72,7 @@ build/robots: benchmarks/robots.txt | $(VENV)/.dev
 
 .venv-peers/.ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt -e ".[mujoco,plot]"
+	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt -e ".[mujoco,atari,plot]"
 	touch $@
 
 $(VENV)/.core: pyproject.toml constraints.txt

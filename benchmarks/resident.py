@@ -43,7 +43,7 @@ def atari_batches() -> Iterator[tuple[Rows, int]]:
     """Three-step transitions of many envs, where every frame is new. Raw transitions have each
     frame once."""
     rng, ones = np.random.default_rng(0), np.ones(ATARI_ENVS, bool)
-    builder, raw_bytes = NStepAdder(ReturnSettings(n_step=3), ATARI_ENVS), 0
+    builder, raw_bytes = NStepAdder(ReturnSettings(n_step=3), ATARI_ENVS, shares_frames=True), 0
 
     def frames() -> np.ndarray:
         nonlocal raw_bytes
@@ -67,7 +67,7 @@ def atari_batches() -> Iterator[tuple[Rows, int]]:
         builder.add(step)
         if time % ATARI_STEPS_PER_SEND == 0:
             rows = builder.take()
-            numbers = sum(column.nbytes for column in rows.values() if column.ndim < 4)
+            numbers = sum(column.nbytes for column in rows.values() if len(column.shape) < 4)
             yield rows, raw_bytes + numbers
             raw_bytes = 0
 
@@ -127,7 +127,7 @@ def main() -> None:
     if args.only != "wire":
         # A fresh process for each, so that none reuses memory that another has freed.
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            cases = [("HalfCheetah", 1_000_000), ("Atari", 100_000)]
+            cases = [("HalfCheetah", 1_000_000), ("Atari", 1_000_000)]
             report("resident-memory", pool.starmap_async(copy_memory, cases, 1).get(3600))
     if args.only != "memory":
         report("resident-wire", [wire(args.env_steps)])
