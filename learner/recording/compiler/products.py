@@ -36,6 +36,8 @@ _UNROLL, _PREFETCH_DISTANCE = 2, 8
 # A last inner axis up to this long, such as a window's side, has no loop.
 _SHORT_AXIS = 8
 _LINE_FLOATS = 16
+# More at once would stall the core, as a miss does.
+_MAX_PREFETCHED_LINES = 64
 # With fewer sums in a tile, each waits for its last multiply-add.
 _LEAST_SUMS = 8
 
@@ -149,6 +151,8 @@ class _Product:
             for kernel in fuse(prologue, seen=[self._left]):
                 assert isinstance(kernel, Kernel)
                 write_loops(function, kernel, self._target, [PART, *outer[0]])
+        if axis == 2 < len(heights):
+            self._prefetch_next_item(outer[0][0], outer[1])
         if axis == len(heights):
             yield list(itertools.product(*outer))
             return
@@ -156,6 +160,26 @@ class _Product:
         shared = sharing and function.shared_blocks(extent[0], extent[1], *sharing)
         for start, size in shared or function.blocks(*extent):
             yield from self._each_tile([*outer, [*map(start.plus, range(size))]], heights, None)
+
+    def _prefetch_next_item(self, item: Index, rows: list[Index]) -> None:
+        """Gathered frames lie anywhere in the replay buffer. Each row of this item's result
+        fetches its share of the next one's, so that memory works while the multipliers do."""
+        function, (items, shares, *_) = self._function, self._first.shape
+        loads = (view for statement in self._first.prologue for view in statement.loads)
+        for view in loads:
+            if not view.lookup or len(view.shape) != 5:
+                continue
+            *_, planes, height, width = view.shape
+            is_whole = view.strides[3:] == (width, 1) and not any(view.lookup.indices.strides[3:])
+            starts = range(0, height // shares * width, 4 * _LINE_FLOATS // view.dtype.itemsize)
+            lines = list(itertools.product(range(planes), rows, starts))
+            if not (is_whole and item.counters and 0 < len(lines) <= _MAX_PREFETCHED_LINES):
+                continue
+            bands = view.split(3, height // shares)
+            for _ in function.when(function.emit(f"icmp slt i64 {item.counters[0]}, {items - 1}")):
+                for plane, row, start in lines:
+                    place = [Index((), plane), row, Index(), Index((), start)]
+                    Lanes(function, [PART, item.plus(1), *place], -1, 1, 1).prefetch(bands)
 
     def _lanes(self, position: list[Index], count: int | None = None) -> Lanes:
         return Lanes(self._function, position, -1, count or self._width, self._width)
