@@ -80,8 +80,8 @@ class AlgorithmSettings(ReturnSettings):
         "nature"
     )
     """The convolutions for images of 36 pixels a side or more. `nature` is the DQN paper's network.
-    `small` has two layers and a thirteenth of its arithmetic, and amplifies what moves between
-    stacked frames."""
+    `small` has two layers and a thirteenth of its arithmetic, and in a Q-network amplifies what
+    moves between stacked frames."""
     random_shift: Annotated[Natural, Field(le=64)] = 0
     """Augment each image in a batch by shifting it up to this many pixels each way. It suits
     cameras, and would mislead on a board, a grid or a time window."""

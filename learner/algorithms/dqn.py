@@ -42,7 +42,8 @@ class QNetwork(PolicyNetwork):
             features, *hidden = settings.hidden
             self.torso = user_module(settings.policy, "algo.policy", spec.shapes, features)
         else:
-            self.torso = Encoder(spec.shapes, spec, settings.encoder)
+            motion = settings.encoder == "small"
+            self.torso = Encoder(spec.shapes, spec, settings.encoder, motion)
             features, hidden = self.torso.size, list(settings.hidden)
         outputs = (self.choices.options + settings.dueling) * self._outputs
         layer = partial(NoisyDense, sigma=settings.noisy_sigma) if settings.noisy else Dense

@@ -15,11 +15,11 @@ MOTION_GAIN, STILL_GAIN = 8.0, 0.25
 class Encoder(nn.Module):
     """An observation → [B, `size`]: the vector as it is, and each image through convolutions."""
 
-    def __init__(self, shapes: Shapes, spec: EnvSpec, encoder: str) -> None:
+    def __init__(self, shapes: Shapes, spec: EnvSpec, encoder: str, motion: bool = False) -> None:
         super().__init__()
         self.images = nn.ModuleDict(
             {
-                name: convolutions(shape, spec, encoder)
+                name: convolutions(shape, spec, encoder, motion)
                 for name, shape in shapes.items()
                 if name != VECTOR
             }
@@ -52,11 +52,13 @@ class MotionConv2d(nn.Conv2d):
         return F.conv2d(input, weight.flatten(1, 2), self.bias, self.stride, self.padding)
 
 
-def convolutions(shape: tuple[int, ...], spec: EnvSpec, encoder: str) -> nn.Module:
-    """[B, C, H, W] → [B, features]."""
+def convolutions(
+    shape: tuple[int, ...], spec: EnvSpec, encoder: str, motion: bool = False
+) -> nn.Module:
+    """[B, C, H, W] → [B, features]. `motion` suits games. It slows a task that turns on a pose."""
     layers: list[nn.Module] = []
     for layer in convolution_plan(shape, spec, encoder):
-        if not layers and encoder == "small" and spec.frame_stack > 1:
+        if not layers and motion and spec.frame_stack > 1:
             layers.append(MotionConv2d(layer, spec.frame_stack))
         else:
             layers.append(nn.Conv2d(*layer[:5]))

@@ -113,7 +113,7 @@ def test_updates_on_masked_choices_are_replayed(name, caplog):
 def test_every_pixel_reaches_the_features(height, kind, frames):
     shape = (frames, height, height + 3)
     encoder, image = (
-        Encoder({"image0": shape}, Mock(pads_images=True, frame_stack=frames), kind),
+        Encoder({"image0": shape}, Mock(pads_images=True, frame_stack=frames), kind, motion=True),
         torch.ones(1, *shape, requires_grad=True),
     )
     for parameter in encoder.parameters():
@@ -124,7 +124,7 @@ def test_every_pixel_reaches_the_features(height, kind, frames):
 
 def test_the_small_encoder_amplifies_what_moves_between_frames_and_damps_the_rest():
     spec = Mock(pads_images=True, frame_stack=4)
-    first = Encoder({"image0": (4 * 3, 42, 42)}, spec, "small").images["image0"][0]
+    first = Encoder({"image0": (4 * 3, 42, 42)}, spec, "small", motion=True).images["image0"][0]
     frames = torch.rand(2, 4, 3, 42, 42, generator=torch.Generator().manual_seed(0))
     still = frames.mean(1, keepdim=True)
     scaled = ((frames - still) * MOTION_GAIN + still * STILL_GAIN).flatten(1, 2)
