@@ -42,10 +42,15 @@ class Blockages:
         return len(self._waits)
 
     def note(self, slot: object, cause: str, now: float) -> bool:
-        """Returns whether this slot has now been blocked for longer than the limit."""
+        """Returns whether this slot has now been blocked for longer than the limit. With no
+        cause, as while the shard in question is replaced, the last one stands."""
         since = self._waits[slot].since if slot in self._waits else now
+        cause = cause or self.cause(slot)
         self._waits[slot] = Wait(f"{slot} to reach the replay buffer", since, cause)
         return self.limit.is_missed(now - since)
+
+    def cause(self, slot: object) -> str:
+        return self._waits[slot].why if slot in self._waits else ""
 
     def clear(self, slot: object) -> None:
         self._waits.pop(slot, None)

@@ -38,6 +38,11 @@ def test_every_invariant_holds_under_random_faults(first):
     assert len(struck) > 10
 
 
+@pytest.mark.parametrize("seed", [477231, 508590, 548722])
+def test_a_firewall_is_still_named_while_its_shard_is_replaced(seed):
+    assert any(": no answer" in str(world.error) for world in play_seed(seed))
+
+
 def test_a_seed_replays_exactly():
     def history(seed):
         return [[(s.totals, s.waiting_for, s.fleet) for s in w.statuses] for w in play_seed(seed)]

@@ -124,5 +124,6 @@ class LearnerController:
         if report.updates or not run.limiter.is_warm:
             self.blockages.clear(slot)
         elif order.max_updates and self.blockages.note(slot, cause or "", self._supervisor.now):
-            cause = cause or "the shards hold enough transitions, but too few have reached it"
+            too_few = "the shards hold enough transitions, but too few have reached it"
+            cause = self.blockages.cause(slot) or too_few
             raise RunFailedError(f"{slot} made no update for {self.blockages.limit}: {cause}")
