@@ -11,6 +11,7 @@ import sys
 import time
 from typing import Any
 
+from benchmarks import suite
 from benchmarks.report import report
 
 GAMES = ("SpaceInvaders", "Qbert", "Seaquest")
@@ -63,13 +64,11 @@ def peer(name: str, game: str, seconds: float) -> tuple[float, int]:
 
 
 def ours(game: str, seconds: float) -> tuple[float, int]:
-    from benchmarks import runs
-    from benchmarks.report import scratch_run
-
-    arguments = f"--env ALE/{game}-v5 --seed {SEED} --time-limit {seconds} --set replay.save=false"
-    with runs.LiveRun(arguments.split(), run_dir := scratch_run(f"atari-{game}")) as run:
-        summary = run.finish(seconds + 600)
-    return runs.fresh_return(run_dir, EPISODES), summary["env_steps"]
+    arguments = f"--env ALE/{game}-v5 --seed {SEED} --time-limit {seconds}".split()
+    result = suite.measure(
+        suite.Trial(game, "race", SEED, arguments, EPISODES, None), seconds + 600
+    )
+    return result["return"], result["env_steps"]
 
 
 def measure(game: str, seconds: float) -> dict[str, Any]:

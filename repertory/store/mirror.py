@@ -83,6 +83,7 @@ class Mirror:
         self._copied: dict[str, Entry] = {}
         # What uploads that were cut short have left, if the directory may not have it too.
         self._strays: set[str] = set()
+        # The chunks that the last upload's save listed, and that could not be sent.
         self._lacking: set[str] = set()
         self._first_checkpoint = ""
         try:
@@ -357,11 +358,7 @@ class Mirror:
         self._synced = storage.manifest
         sender.write_plain_copies(self._copied)
         needed = {key for entry in files.values() for key, _ in entry.pieces} | files.keys()
-        if sender.lacking - self._lacking:  # What it would replace may hold the lost transitions.
-            for key in sorted(set(matching(CHUNK, storage.sizes)) - needed):
-                storage.copy([(key, storage.sizes[key])], f"{aside}/{key}")
-        self._lacking = sender.lacking
-        self._clear_out(storage, gone, needed, aside, has_replay)
+        self._clear_out(storage, gone, needed, aside, has_replay, sender.lacking)
         write_atomically(self._directory.path / SYNCED, text, durable=False)
 
     def _find_strays(self, storage: Storage) -> None:
@@ -375,16 +372,25 @@ class Mirror:
                 self._strays -= set(matching(CHUNK, self._synced.files)) - own
 
     def _clear_out(
-        self, storage: Storage, gone: set[str], needed: set[str], aside: str, has_replay: bool
+        self,
+        storage: Storage,
+        gone: set[str],
+        needed: set[str],
+        aside: str,
+        has_replay: bool,
+        lacking: set[str],
     ) -> None:
         """Removes what is replaced. What may be the last of its kind is set aside, or stays."""
         files = storage.manifest.files
         is_followed = max(matching(CHECKPOINT, files), default="") >= self._first_checkpoint
         if is_followed and not self._is_behind:
             self._strays -= set(matching(PART, self._strays))
-        for key in sorted((self._strays & storage.sizes.keys()) - needed - gone):
+        doubtful = (self._strays & storage.sizes.keys()) - gone
+        if lacking - self._lacking:  # What the save would replace may hold the lost transitions.
+            doubtful.update(matching(CHUNK, storage.sizes))
+        for key in sorted(doubtful - needed):
             storage.copy([(key, storage.sizes[key])], f"{aside}/{key}")
-        self._strays = set()
+        self._strays, self._lacking = set(), lacking
         unlisted = set(matching(rf"{PART}|{CHUNK}(\.partial)?", storage.sizes)) - needed
         # The replay buffer's folder went during this upload, and these had been sent from it.
         if not has_replay:
