@@ -41,7 +41,8 @@ def play_as_peer(name: str, game: str, seconds: float) -> tuple[float, int]:
     end = time.monotonic() + seconds
     model: Any
     if name == "PPO":
-        rates = {"learning_rate": lambda _: PPO_LR * left(), "clip_range": lambda _: PPO_CLIP}
+        rates = {"learning_rate": lambda _: PPO_LR * left()}
+        rates["clip_range"] = lambda _: PPO_CLIP * left()
         model = sb3.PPO("CnnPolicy", sb3_env(game, PPO_ENVS, SEED), seed=SEED, **PPO | rates)
     else:
         model = sb3.DQN("CnnPolicy", sb3_env(game, 1, SEED), seed=SEED, **DQN)

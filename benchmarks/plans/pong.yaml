@@ -6,4 +6,4 @@ tasks:
   ALE/Pong-v5: {floor: -21, reference: 21}
 variants:
   plain: --set env.kwargs.repeat_action_probability=0
-  sticky: --time-limit 450
+  sticky: --time-limit 600
