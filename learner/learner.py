@@ -150,8 +150,10 @@ class Learner:
                 self._metrics |= outcome.metrics
         return made
 
-    def follow_run(self, share_left: float) -> None:
+    def follow_run(self, share_left: float, horizon_limit: float | None = None) -> None:
         """Moves the learning rates on, by the share of the run that is still to come."""
+        if horizon_limit is not None:
+            self._parts.horizon.limit_to(horizon_limit)
         first, last = self.settings.lr, self.settings.final_lr
         if last is not None and self._parts.lr_factor is not None:
             self._parts.lr_factor.fill_((last + (first - last) * share_left) / first)
@@ -171,12 +173,18 @@ class Learner:
             fields = self._parts.sequences.real_steps(fields)
         for scaler in self._parts.scalers.values():
             scaler.observe(fields["obs"], survey.stands_for, survey.peaks)
-        self.rewards.observe(fields["reward"], survey.stands_for, survey.largest_rewards)
+        reward, discount, horizon = fields["reward"], fields["discount"], self._parts.horizon
+        horizon.grow(survey.stands_for / self.settings.batch_size)
+        self.rewards.observe(reward, discount, survey.stands_for, survey.largest_rewards)
         self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
         progress = min(1, self.updates / self.settings.beta_updates)
         self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
+        if isinstance(rate := self._parts.average_rate, Tensor):
+            span = self.settings.average_share * self.updates / self.algorithm.policy_period
+            rate.fill_(1 / max(span, 1 / self.settings.average_rate))
         if not self._is_calibrated:
-            self.algorithm.calibrate(self.rewards.clip(fields["reward"]), fields["discount"])
+            discount = horizon(discount)
+            self.algorithm.calibrate(self.rewards.unscaled(reward, discount), discount)
             self._is_calibrated = True
 
     def metrics(self) -> dict[str, float]:
@@ -188,14 +196,16 @@ class Learner:
             if not math.isfinite(value):
                 raise DivergedError(f"{name} after update {self.updates}")
         if "q" in values:
-            values["q"] /= float(self.rewards.scale)
+            values["q"] = float(self.rewards.in_task_units(self._metrics["q"]))
+        if values and self.settings.gamma == "auto":
+            values["gamma"] = self._parts.horizon.gamma
         if values and self._parts.lr_factor is not None:
             values["lr"] = self.settings.lr * float(self._parts.lr_factor)
         return values
 
     def value_bound(self, metrics: dict[str, float]) -> float:
         """The return of the largest reward at every step, with any bonus for entropy."""
-        gamma, n_step = self.settings.gamma, self.settings.n_step
+        gamma, n_step = metrics.get("gamma", self.settings.stored_gamma), self.settings.n_step
         if gamma == 1 or not self._largest_reward:
             return math.inf
         bonus = abs(metrics.get("temperature", 0) * metrics.get("entropy", 0))

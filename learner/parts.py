@@ -20,10 +20,12 @@ from repertory.learner.attributes import (
     modules_of,
     set_attributes,
 )
+from repertory.learner.horizon import Horizon
 from repertory.learner.networks.layers import Observation
 from repertory.learner.networks.memory import Memory
 from repertory.learner.networks.pixels import SharedEncoder, randomly_shifted
-from repertory.learner.scaling import ObservationScaler, RewardScaler
+from repertory.learner.rewards import RewardScaler
+from repertory.learner.scaling import ObservationScaler
 from repertory.learner.sequences import Sequences
 from repertory.learner.settings import AlgorithmSettings, CriticSettings
 from repertory.learner.sizes import encoded, sequence_layout
@@ -53,7 +55,8 @@ class Parts:
         }
         layout = sequence_layout(spec, settings)
         rows_per_reward = -(-layout.observations // layout.stride) if layout else settings.n_step
-        self.rewards = RewardScaler(settings.scale_rewards, rows_per_reward, device)
+        self.horizon = Horizon(settings, device)
+        self.rewards = RewardScaler(settings, self.horizon, rows_per_reward, device)
         self._spec, self._shift, self._generator = spec, settings.random_shift, generator
         self.encoder: Trainable | None = None
         self.sequences: Sequences | None = None
@@ -70,13 +73,17 @@ class Parts:
             self.algorithm = find_entry(settings.name).algorithm(settings, context)
         if not isinstance(getattr(self.algorithm, "policy", None), Trainable):
             raise InputError(f"{settings.name} must keep its policy in self.policy, as a Trainable")
-        self.average = Follower(self.algorithm.policy, settings.average_rate)
+        # A tensor where it falls, so that a recorded update follows it.
+        self.average_rate: float | Tensor = settings.average_rate
+        if settings.average_share:
+            self.average_rate = torch.full((), settings.average_rate, device=device)
+        self.average = Follower(self.algorithm.policy, self.average_rate)
         # What is published of each network, by its place in an `ActingPolicy`.
         self.averages = {"policy": self.average}
         self._shared: dict[str, Any] = {"average": self.average, **self.scalers}
-        self._shared["rewards"] = self.rewards
+        self._shared |= {"rewards": self.rewards, "horizon": self.horizon}
         if self.encoder:
-            average = Follower(self.encoder, settings.average_rate)
+            average = Follower(self.encoder, self.average_rate)
             self.averages = {"policy.head": self.average, "policy.encoder": average}
             self._shared |= {"encoder": self.encoder, "average_encoder": average}
         is_built_in = settings.name in ALGORITHMS  # They keep only constants and aliases loose.
@@ -160,7 +167,8 @@ class Parts:
 
     def batch(self, fields: dict[str, Any], weight: Tensor) -> Batch:
         """From transitions as they are stored, by role, to what the algorithm takes."""
-        fields = fields | {"reward": self.rewards(fields["reward"])}
+        discount = self.horizon(fields["discount"])
+        fields = fields | {"reward": self.rewards(fields["reward"], discount), "discount": discount}
         if self.sequences:
             return self.sequences.transitions(
                 fields, weight, lambda obs: self._scale(self.augment(obs))

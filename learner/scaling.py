@@ -1,4 +1,4 @@
-"""Brings observations and rewards to a size that networks learn well from."""
+"""Brings observations to a size that networks learn well from."""
 
 from typing import Self
 
@@ -16,13 +16,10 @@ from repertory.protos.support.errors import warn_once
 MAX_DEVIATIONS = 10.0
 # An element that hardly moves must not have its rounding errors blown up to unit size.
 MIN_DEVIATION, MIN_RELATIVE_DEVIATION = 1e-6, 1e-4
-MAX_SCALED_REWARD = 10.0
 # A rare value this many times the size of the others is an outlier, and sets no scale.
 OUTLIER_RATIO = 100.0
 # Of an observation's values in a survey, fewer than this share are rare.
 RARE_SHARE = 0.02
-# A reward is no outlier once it has come more often than this.
-RARE_REWARDS = 2
 # An outlier is in the survey, or known only by its size.
 _SEEN, _UNSEEN = 1, 2
 
@@ -217,64 +214,3 @@ class _ImageScaler(nn.Module):
             means = images.mean((2, 3), dtype=torch.float32).median(0).values
             self.count += count
             self.mean.lerp_(means[:, None, None], (count / self.count).float())
-
-
-class RewardScaler:
-    """`scale` brings rewards to a root mean square of 1, or less where a few are far larger.
-
-    A positive factor leaves the best policy as it is. While there are outliers, rewards are
-    clipped to ±`limit` first. One reward is in up to `rows_per_reward` transitions.
-    """
-
-    def __init__(self, enabled: bool, rows_per_reward: int, device: torch.device) -> None:
-        self._enabled = enabled
-        self._rare_rows = RARE_REWARDS * rows_per_reward
-        self.scale = torch.ones((), device=device)
-        self.limit = torch.full((), torch.inf, device=device)
-        self._count, self._mean_square, self._peak = torch.zeros(3, dtype=torch.float64).to(device)
-
-    def __call__(self, rewards: Tensor) -> Tensor:
-        return self.clip(rewards) * self.scale
-
-    def clip(self, rewards: Tensor) -> Tensor:
-        return rewards.minimum(self.limit).maximum(-self.limit)
-
-    def observe(self, rewards: Tensor, count: int, largest: np.ndarray) -> None:
-        """Adds rewards [N] as a sample of `count` of them. `largest` has the sizes of the largest
-        in replay, in falling order."""
-        if not self._enabled:
-            return
-        rewards, peak = rewards.double(), float(largest[0]) if len(largest) else 0.0
-        usual = float(largest[: self._rare_rows + 1][-1]) if len(largest) else 0.0
-        self.limit.fill_(torch.inf)
-        if peak > OUTLIER_RATIO * usual:
-            outlier, peak = peak, float(largest[largest <= OUTLIER_RATIO * usual][0])
-            self._set_aside(outlier, peak)
-            rewards = rewards.clamp(-peak, peak)
-        self._count += count
-        self._mean_square.lerp_(rewards.square().mean(), count / self._count)
-        self._peak.clamp_(min=peak)
-        size = self._mean_square.sqrt().maximum(self._peak / MAX_SCALED_REWARD)
-        self.scale.copy_(torch.where(size > 1e-30, 1 / size, 1))
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {
-            "scale": self.scale,
-            "count": self._count,
-            "mean_square": self._mean_square,
-            "peak": self._peak,
-        }
-
-    def _set_aside(self, outlier: float, peak: float) -> None:
-        limit = MAX_SCALED_REWARD * peak
-        self.limit.fill_(limit)
-        # It may have come before any other reward, and so have set the scale.
-        is_sound = self._peak <= OUTLIER_RATIO * peak
-        for statistic in self._count, self._peak:
-            statistic.mul_(is_sound)
-        warn_once(
-            f"A reward of size {outlier:g} is an outlier, over {OUTLIER_RATIO:g} times any usual "
-            f"one. It is learned from as {limit:g}, until such rewards have come "
-            f"{RARE_REWARDS + 1} times",
-            topic="reward outlier",
-        )

@@ -120,6 +120,9 @@ class AlgorithmSettings(ReturnSettings):
     average_rate: Rate = 0.05
     """The published policy is a Polyak average of the learner's, and moves this far at each policy
     update. 1 publishes the online weights."""
+    average_share: Share = 0
+    """Lengthen that average as the run goes on, so that it spans this share of all updates so
+    far."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
     sparse_obs: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
@@ -132,6 +135,9 @@ class AlgorithmSettings(ReturnSettings):
     scale_rewards: Annotated[bool, ShapesNetworks] = True
     """Divide rewards by their running size, so that the other hyperparameters suit any reward
     scale."""
+    center_rewards: Annotated[bool, ShapesNetworks] = False
+    """Take the mean off rewards before they are scaled, in a way that leaves the best policy as it
+    is. Where episodes terminate, a constant reward has meaning, and stays."""
     beta: Annotated[Share, NeedsPriorities] = 0.4
     """The initial importance-sampling exponent of prioritised replay."""
     beta_updates: Annotated[Count, NeedsPriorities] = 100_000
@@ -143,6 +149,21 @@ class AlgorithmSettings(ReturnSettings):
             if getattr(self, name):
                 raise ValueError(f"algo.memory cannot go with algo.{name}")
         return self
+
+    @model_validator(mode="after")
+    def _can_center(self) -> Self:
+        if self.center_rewards and not self.scale_rewards:
+            raise ValueError("algo.center_rewards needs algo.scale_rewards")
+        if self.center_rewards and self.has_own_support:
+            raise ValueError(
+                "algo.center_rewards moves values, so it cannot go with v_min or v_max"
+            )
+        return self
+
+    @property
+    def has_own_support(self) -> bool:
+        """Whether the user has placed the atoms, in the environment's units."""
+        return any(getattr(self, name, None) is not None for name in ("v_min", "v_max"))
 
     @property
     def has_memory(self) -> bool:
@@ -239,6 +260,9 @@ class EntropySettings(CriticSettings):
     """Tune the temperature automatically, to hold the policy at `target_entropy`."""
     temperature_lr: Annotated[Positive | None, NeedsLearnedTemperature] = None
     """The temperature's learning rate. Unset: `lr`."""
+    max_temperature: Annotated[Positive | None, NeedsLearnedTemperature] = None
+    """A learned temperature stays below this, so that entropy yields where it costs too much
+    return. Unset: no limit."""
     target_entropy: Annotated[Real | None, NeedsLearnedTemperature] = None
     """The target entropy of the continuous actions. Unset: minus the number of their dimensions."""
 

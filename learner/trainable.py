@@ -38,7 +38,7 @@ class _FlatParameters:
 class Follower:
     """A frozen copy of a network that trails it: a target, or the published average."""
 
-    def __init__(self, leader: "Trainable", rate: float) -> None:
+    def __init__(self, leader: "Trainable", rate: float | Tensor) -> None:
         self.module = copy.deepcopy(leader.module).eval()
         self.leader = leader
         self.weights = _FlatParameters(self.module)

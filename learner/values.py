@@ -7,10 +7,9 @@ from torch import Tensor
 
 from repertory.learner.algorithm import Batch, Metrics
 from repertory.learner.losses import project, td_loss
+from repertory.learner.rewards import MAX_SCALED_REWARD
 from repertory.learner.settings import CategoricalSettings
 
-# The range of a task whose warm-up saw no reward at all.
-BLIND_RANGE = (-1.0, 1.0)
 # An end moves out by this share of the width in each update that clips this share of the mass.
 WIDENING_STEP, WIDENING_THRESHOLD = 0.002, 0.001
 
@@ -44,11 +43,13 @@ class ScalarValues:
 class CategoricalValues:
     """Logits over evenly spaced atoms.
 
-    `ends` is in the environment's units. What goes in and out is in scaled rewards.
+    What goes in and out is in scaled rewards. `ends` is in the environment's units, or where
+    rewards are centred, in scaled ones too, so that the atoms stay with the values.
     """
 
     def __init__(self, settings: CategoricalSettings, reward_scale: Tensor) -> None:
         device = reward_scale.device
+        self._has_scaled_ends = getattr(settings, "center_rewards", False)
         given = settings.v_min, settings.v_max
         self.outputs = settings.atoms
         self.ends = torch.tensor([end or 0.0 for end in given], device=device)
@@ -60,7 +61,7 @@ class CategoricalValues:
         self.calibrate(*torch.zeros(2, 1, device=device))
 
     def _atoms(self) -> Tensor:
-        low, high = self.ends * self._reward_scale
+        low, high = self.ends if self._has_scaled_ends else self.ends * self._reward_scale
         return torch.lerp(low, high, self._grid)
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -89,10 +90,13 @@ class CategoricalValues:
         return loss, {"clipped_mass": clipped.sum()}
 
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:
-        """Covers 0, every single reward, and twice the value of the behaviour that gave them."""
+        """Covers 0, every single reward, and twice the value of the behaviour that gave them.
+        With no reward at all, it covers a unit one of either sign."""
+        blind_end = MAX_SCALED_REWARD if self._has_scaled_ends else 1.0
+        reward = reward * self._reward_scale if self._has_scaled_ends else reward
         typical = reward.mean() / (1 - discount.mean()).clamp(min=1e-3)
         seen = torch.stack([torch.zeros_like(typical), 2 * typical, reward.min(), reward.max()])
-        extremes = zip((seen.min(), seen.max()), BLIND_RANGE, strict=True)
+        extremes = zip((seen.min(), seen.max()), (-blind_end, blind_end), strict=True)
         found = torch.stack([end.where(seen.any(), blind) for end, blind in extremes])
         width = found[1] - found[0]
         self.ends.copy_(torch.where(self._is_free, found, self.ends))

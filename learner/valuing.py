@@ -28,4 +28,4 @@ class StoredCritic:
         with torch_defaults(), torch.no_grad():
             scaled = parts.prepare({name: torch.from_numpy(part) for name, part in obs.items()})
             values = parts.algorithm.q(scaled, torch.from_numpy(actions))
-            return (values / parts.rewards.scale).numpy()
+            return parts.rewards.in_task_units(values).numpy()

@@ -59,7 +59,7 @@ class Terms(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., config: _Optional[str] = ..., spec: _Optional[str] = ...) -> None: ...
 
 class EpisodeReport(_message.Message):
-    __slots__ = ("total_reward", "length", "success", "info")
+    __slots__ = ("total_reward", "length", "success", "info", "terminated")
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -71,11 +71,13 @@ class EpisodeReport(_message.Message):
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     SUCCESS_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
+    TERMINATED_FIELD_NUMBER: _ClassVar[int]
     total_reward: float
     length: int
     success: float
     info: _containers.ScalarMap[str, float]
-    def __init__(self, total_reward: _Optional[float] = ..., length: _Optional[int] = ..., success: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    terminated: bool
+    def __init__(self, total_reward: _Optional[float] = ..., length: _Optional[int] = ..., success: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., terminated: bool = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("sequence", "columns", "env_steps", "elapsed_s", "episodes", "faults", "noise_scale", "policy_updates")

@@ -13,6 +13,10 @@ VECTOR, MASK = "vector", "mask"
 NOISE = "noise"
 # The state [N, S] that a policy with memory is handed.
 STATE = "state"
+# The code [N, 1] of the task that a transition is from, or 0. No network sees it.
+TASK = "task"
+# This many tasks get their own figures and reward scale, and any further ones share one more.
+MAX_TASKS = 64
 # Starts the names of the parts that only critics see.
 CRITIC = "critic_"
 # The keys of a goal environment's observation.

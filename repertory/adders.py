@@ -14,12 +14,12 @@ from repertory.learner.sizes import sequence_layout
 def plain_adder(plan: Workload, streams: int, shares_frames: bool = False) -> Adder:
     """One that needs no environment."""
     if layout := sequence_layout(plan.spec, plan.algo):
-        return SequenceAdder(layout, plan.algo.gamma, streams)
+        return SequenceAdder(layout, plan.algo.stored_gamma, streams)
     return NStepAdder(plan.algo, streams, shares_frames)
 
 
 def actors_adder(plan: Workload, envs: Environments, rng: np.random.Generator) -> Adder:
     adder = plain_adder(plan, envs.size, shares_frames=not plan.replay.hindsight)
     if goals := plan.replay.hindsight:
-        return HindsightAdder(adder, envs, goals, plan.algo.gamma, rng)
+        return HindsightAdder(adder, envs, goals, plan.algo.stored_gamma, rng)
     return adder

@@ -78,7 +78,7 @@ class NStepAdder:
         cuts, is_open = np.array(self._cuts), np.array(self._open)  # [T, N]
         cuts[-1] |= drain
         rewards = np.array([step.reward for step in steps])
-        factors = self._settings.gamma * np.array([step.continuation for step in steps])
+        factors = self._settings.stored_gamma * np.array([step.continuation for step in steps])
 
         times = np.arange(len(steps))[:, None]
         next_cut = np.minimum.accumulate(np.where(cuts, times, len(steps))[::-1])[::-1]

@@ -54,10 +54,9 @@ class EnvList:
                 executed[i] = info[EXECUTED_ACTION]
         frames, acted = self._observer.encode(self._observed), self._running
         reward, done = np.array(rewards, np.float64), np.array(dones)
-        episodes = EpisodeStep(reward, acted, done)
-        return SimulatorStep(
-            frames, reward, np.array(continuations), done, acted, episodes, executed
-        )
+        continuation = np.array(continuations)
+        episodes = EpisodeStep(reward, acted, done, continuation == 0)
+        return SimulatorStep(frames, reward, continuation, done, acted, episodes, executed)
 
     def agents(self, copies: np.ndarray) -> int:
         return 1

@@ -241,16 +241,16 @@ class Environments:
     def _finish(self, copies: np.ndarray, result: SimulatorStep) -> None:
         settings, simulator = self._settings, self._simulator
         returns, lengths = self._returns[copies] / simulator.agents(copies), self._lengths[copies]
-        is_done, reported = (
-            result.episodes.done[copies],
-            simulator.reported(copies, settings.info_keys),
+        is_done = result.episodes.done[copies]
+        is_terminated = is_done & result.episodes.terminated[copies]
+        reported = simulator.reported(copies, settings.info_keys)
+        self._finished.append(
+            Episodes(copies, returns, lengths, ~is_done, is_terminated, *reported)
         )
-        self._finished.append(Episodes(copies, returns, lengths, ~is_done, *reported))
         self.finished_episodes += len(copies)
         self._watch.forgive(copies)
         if limit := settings.max_episode_steps:
-            goes_on = (result.acted & (result.continuation != 0)).reshape(self.copies, -1)[copies]
-            is_early = is_done & goes_on.any(axis=1) & (lengths * settings.action_repeat < limit)
+            is_early = is_done & ~is_terminated & (lengths * settings.action_repeat < limit)
             for length in lengths[is_early][:1]:
                 warn_once(
                     f"The environment itself truncated an episode after {length:,} steps. Its own "

@@ -17,6 +17,7 @@ class Episodes:
     returns: np.ndarray
     lengths: np.ndarray
     capped: np.ndarray
+    terminated: np.ndarray
     # NaN where the last step's `info` did not say.
     success: np.ndarray
     info: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -28,11 +29,13 @@ class Episodes:
         lengths: ArrayLike = 0,
         success: ArrayLike = np.nan,
         info: Mapping[str, np.ndarray] | None = None,
+        terminated: ArrayLike = False,
     ) -> "Episodes":
         """For those whose copies are not known."""
         count = len(returns := np.asarray(returns, np.float64))
         columns = np.zeros(count, np.int64), returns, np.full(count, lengths, np.int64)
-        return cls(*columns, np.zeros(count, bool), np.full(count, success, np.float64), info or {})
+        endings = np.zeros(count, bool), np.full(count, terminated, bool)
+        return cls(*columns, *endings, np.full(count, success, np.float64), info or {})
 
     @classmethod
     def join(cls, parts: Iterable["Episodes"]) -> "Episodes":
@@ -55,7 +58,7 @@ class Episodes:
 
     @property
     def _columns(self) -> tuple[np.ndarray, ...]:
-        return self.copies, self.returns, self.lengths, self.capped, self.success
+        return self.copies, self.returns, self.lengths, self.capped, self.terminated, self.success
 
 
 NO_EPISODES = Episodes.of()

@@ -71,7 +71,7 @@ class MultiAgentSimulator:
 
     def step(self, actions: np.ndarray) -> SimulatorStep:
         each, count = self._codec.decode_each(actions), len(actions)
-        episodes = EpisodeStep(np.zeros(self.copies), *np.zeros((2, self.copies), bool))
+        episodes = EpisodeStep(np.zeros(self.copies), *np.zeros((3, self.copies), bool))
         done, acted = np.zeros((2, count), bool)
         result = SimulatorStep({}, np.zeros(count), np.ones(count), done, acted, episodes, {})
         for copy, team in enumerate(self._teams):
@@ -79,6 +79,8 @@ class MultiAgentSimulator:
                 episodes.reward[copy] = self._step(team, each, result)
                 episodes.acted[copy] = True
                 episodes.done[copy] = not (team.seats or team.arrivals)
+        goes_on = (acted & (result.continuation != 0)).reshape(self.copies, -1)
+        episodes.terminated[:] = ~goes_on.any(axis=1)
         return result._replace(frames=self._observer.encode(self._observed))
 
     def agents(self, copies: np.ndarray) -> np.ndarray:

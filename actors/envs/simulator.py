@@ -18,6 +18,7 @@ class EpisodeStep(NamedTuple):
     reward: np.ndarray  # of all its agents together, and 0 where it has not acted
     acted: np.ndarray
     done: np.ndarray
+    terminated: np.ndarray
 
 
 class SimulatorStep(NamedTuple):

@@ -112,7 +112,7 @@ class VectorSimulator:
                 frames = overlay(frames, done, {k: v[done] for k, v in self._acted_on.items()})
                 lost = done & ~terminated
         reward = np.where(acted, self._column(reward, "the reward"), 0.0)
-        episodes = EpisodeStep(reward, acted, done)
+        episodes = EpisodeStep(reward, acted, done, terminated)
         executed = self._executed(acted)
         continuation = 1.0 - terminated
         if LEARNED_REWARD in info:

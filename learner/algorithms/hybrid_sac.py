@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from repertory.learner.algorithm import Algorithm, Batch, Context, Due, Metrics, Outcome
-from repertory.learner.algorithms.sac import LOG_STD_RANGE, LOG_TEMPERATURE_RANGE, LogTemperature
+from repertory.learner.algorithms.sac import LOG_STD_RANGE, LogTemperature, log_temperature_range
 from repertory.learner.losses import squashed_gaussian, td_loss
 from repertory.learner.networks import PolicyNetwork, critics, exploration_noise, policy_body
 from repertory.learner.networks.choices import Choices
@@ -166,7 +166,7 @@ class HybridSAC(Algorithm):
         most = self.choices.entropy(torch.zeros_like(advantages), mask).mean()
         excess = entropy - self.target_entropy, choice_entropy - self.settings.choice_entropy * most
         self.log_temperature.minimize((self.log_temperature() * torch.stack(excess)).sum())
-        self.log_temperature.flat.clamp_(*LOG_TEMPERATURE_RANGE)
+        self.log_temperature.flat.clamp_(*log_temperature_range(0, self.settings.max_temperature))
         self.network.temperature.copy_(self.log_temperature.flat[1].exp())
 
     def _split(self, action: Tensor) -> tuple[Tensor, Tensor]:

@@ -47,6 +47,11 @@ class LogTemperature(nn.Module):
         return self.value
 
 
+def log_temperature_range(lowest: float, highest: float | None) -> tuple[float, float]:
+    low, high = LOG_TEMPERATURE_RANGE
+    return math.log(max(lowest, math.exp(low))), math.log(highest) if highest else high
+
+
 class SAC(ActorCritic):
     Settings = SACSettings
     Policy = GaussianPolicy
@@ -60,8 +65,7 @@ class SAC(ActorCritic):
         self.log_temperature = Trainable(first, settings, lr, context.device)
         given = settings.target_entropy
         self.target_entropy = -context.spec.actions.size if given is None else given
-        low, high = LOG_TEMPERATURE_RANGE
-        self.log_range = math.log(max(settings.min_temperature, math.exp(low))), high
+        self.log_range = log_temperature_range(settings.min_temperature, settings.max_temperature)
 
     def reapply_settings(self) -> None:
         if not self.settings.learn_temperature:

@@ -23,6 +23,8 @@ from repertory.protos.support import arguments
 
 Mark = TypeVar("Mark")
 
+LARGEST_AUTO_GAMMA = 0.999
+
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
@@ -157,8 +159,9 @@ class Section(BaseModel):
 class ReturnSettings(Section):
     """The algorithm's settings that actors apply, since they form the transitions."""
 
-    gamma: Annotated[Share, ShapesRows] = 0.99
-    """The discount factor per env step."""
+    gamma: Annotated[Share | Literal["auto"], AsKeyword, ShapesRows] = 0.99
+    """The discount factor per env step. With `auto` it rises during the run, to at most 0.999, as
+    far as the length of the episodes calls for."""
     n_step: Annotated[Count, Field(le=1000), ShapesRows] = 3
     """The n of n-step returns: how many rewards are summed in one transition."""
     segments: Annotated[bool, ShapesRows] = False
@@ -166,3 +169,8 @@ class ReturnSettings(Section):
     standardize_rewards: Annotated[bool, ShapesRows] = False
     """Standardise each reward by a running mean and deviation. Subtracting the mean changes the
     best policy wherever episodes can end early."""
+
+    @property
+    def stored_gamma(self) -> float:
+        """What transitions are made with. Under `auto`, the learner discounts them further."""
+        return LARGEST_AUTO_GAMMA if self.gamma == "auto" else self.gamma

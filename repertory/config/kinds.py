@@ -5,7 +5,6 @@ from typing import Any
 from repertory.learner.algorithms import find_entry
 from repertory.learner.settings import (
     CriticSettings,
-    SACSettings,
 )
 from repertory.learner.sizes import MIN_NATURE_SIDE
 from repertory.protos.spec import VECTOR, Leaf, Task
@@ -16,7 +15,6 @@ from repertory.protos.spec import VECTOR, Leaf, Task
 Inputs = Any
 
 MIN_CAMERA_SIDE = 48
-FEW_ACTIONS, LONG_EPISODE, NARROW_OBS = 2, 500, 32
 # The other defaults suit an actor with up to this many copies of the environment.
 FEW_COPIES = 128
 
@@ -26,7 +24,6 @@ def facts(task: Task) -> dict[str, Any]:
     spec = task.spec
     images = spec.images.values()
     return {
-        "episode_steps": task.episode_steps,
         "actions": spec.actions.size,
         "observed_numbers": spec.critic_shapes.get(VECTOR, (0,))[0],
         "images": len(images),
@@ -82,26 +79,25 @@ def is_sample_efficient(s: Inputs) -> bool:
     return bool(s.run.defaults == "sample-efficient")
 
 
-def _is_sac_on_long_episodes(s: Inputs) -> bool:
-    return issubclass(s.Settings, SACSettings) and (s.task.episode_steps or 0) >= LONG_EPISODE
+def is_built_in(s: Inputs) -> bool:
+    """A user's algorithm may read `gamma`, or place values in the environment's units."""
+    return ":" not in s.algo.name
 
 
-def has_small_steps(s: Inputs) -> bool:
-    """One step changes little, so actions are explored and judged over several."""
-    return _is_sac_on_long_episodes(s) and s.task.actions <= FEW_ACTIONS
+def has_own_support(s: Inputs) -> bool:
+    """It is for the discount that the user knows, and in the environment's units."""
+    return "v_min" in s.Settings.model_fields and (s.algo.v_min, s.algo.v_max) != (None, None)
 
 
-def is_locomotion(s: Inputs) -> bool:
-    """Many actions over long episodes, with cheap transitions that are drawn uniformly."""
-    if not _is_sac_on_long_episodes(s) or s.task.actions <= FEW_ACTIONS:
+def is_actor_critic(s: Inputs) -> bool:
+    return s.family in ("sac", "td3", "ddpg", "d3pg", "d4pg")
+
+
+def tunes_its_temperature(s: Inputs) -> bool:
+    """Against scaled rewards, and not towards an entropy that the user has chosen."""
+    if not (s.algo.learn_temperature and s.algo.scale_rewards):
         return False
-    is_expensive = is_sample_efficient(s) or s.task.images or s.algo.has_memory
-    return not (is_expensive or s.replay.prioritized or s.replay.hindsight or s.replay.demos)
-
-
-def is_small_body(s: Inputs) -> bool:
-    """With bounded critics or a low temperature, it often settles for moving on its back."""
-    return is_locomotion(s) and s.task.observed_numbers <= NARROW_OBS
+    return bool(s.algo.target_entropy == -s.task.actions / 2)
 
 
 def plays_from_images(s: Inputs) -> bool:

@@ -108,6 +108,8 @@ class Plan(Workload, Setup):
     pacing: sections.PacingSection
     # Whether actors may step fewer environments than `actors.envs`, if those are slow.
     may_have_fewer_envs: bool
+    # Whether the warm-up may end before `replay.warmup_rows`, if the time limit calls for that.
+    may_cut_warmup: bool
     # The content of `config.yaml`.
     text: str
     # For the start of the run: what was fitted and from what, and what has no effect.

@@ -15,16 +15,17 @@ from repertory.config.kinds import (
     crowding,
     has_critic,
     has_own_networks,
-    has_small_steps,
+    has_own_support,
     hindsight_obstacle,
-    is_locomotion,
+    is_actor_critic,
+    is_built_in,
     is_sample_efficient,
-    is_small_body,
     is_widened,
     on_gpu,
     plays_from_a_screen,
     plays_from_images,
     reads_images_itself,
+    tunes_its_temperature,
 )
 from repertory.config.plan import transition_bytes
 from repertory.config.sections import DEFAULT_ENV_STEPS
@@ -36,9 +37,7 @@ from repertory.learner.settings import (
 from repertory.protos.rows import stride_of
 
 FINAL_LR_SHARE = 0.1
-# An episode is this many times as long as the discount's horizon, 1 / (1 − γ).
-HORIZONS = 5
-MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
+MAX_WARMUP_SHARE, MIN_WARMUP_ROWS = 0.2, 32
 HINDSIGHT_GOALS = 4
 RECENT_ROWS, RECENT_ROWS_IN_GAMES = 15_000, 100_000
 BATCH = 128
@@ -48,7 +47,6 @@ FREE_ACTORS_EACH, PACED_ACTORS_EACH = 8, 128
 # Together they pass more than one learner can read.
 MAX_FITTED_SHARDS = 4
 FINAL_EPSILON, FINAL_EPSILON_IN_GAMES = 0.05, 0.01
-ACTOR_CRITICS = ("sac", "td3", "ddpg")
 
 
 class Formula(NamedTuple):
@@ -199,12 +197,15 @@ def _(s: Inputs) -> Any:
 
 @tuned("exploration.hold_steps")
 def _(s: Inputs) -> Any:
-    return 16 if has_small_steps(s) else None
+    """Independent noise in a few actions averages out before it has moved anything."""
+    return max(1, round(16 / s.task.actions)) if is_actor_critic(s) else None
 
 
 @tuned("algo.temperature")
 def _(s: Inputs) -> Any:
-    return 0.2 if is_small_body(s) and s.algo.learn_temperature and s.algo.scale_rewards else None
+    """A policy that narrows early keeps its first gait."""
+    is_ours = issubclass(s.Settings, SACSettings) and s.algo.scale_rewards
+    return 0.1 if is_ours and s.algo.learn_temperature else None
 
 
 @tuned("algo.target_entropy")
@@ -213,15 +214,19 @@ def _(s: Inputs) -> Any:
     return -s.task.actions / 2 if issubclass(s.Settings, SACSettings) else None
 
 
+@tuned("algo.max_temperature")
+def _(s: Inputs) -> Any:
+    """Where actions must be precise, that entropy would cost the task itself."""
+    return max(0.1, s.algo.temperature) if tunes_its_temperature(s) else None
+
+
 @tuned("algo.min_temperature")
 def _(s: Inputs) -> Any:
-    """Under a sparse reward the temperature would fall, and exploration with it."""
-    if not (has_small_steps(s) and s.algo.learn_temperature and s.algo.scale_rewards):
-        return None
-    # A floor would keep the policy from a lower entropy that the user asks for.
-    target = s.algo.target_entropy
-    is_thwarted = target is None or target < -s.task.actions / 2
-    return None if is_thwarted else min(0.02, 0.4 * s.algo.temperature)
+    """Under a sparse reward the temperature would fall, and exploration with it. Exploring costs
+    about half the temperature for each action."""
+    return (
+        min(0.02 / s.task.actions, 0.4 * s.algo.temperature) if tunes_its_temperature(s) else None
+    )
 
 
 # Returns.
@@ -229,27 +234,27 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.gamma")
 def _(s: Inputs) -> Any:
-    """A horizon longer than the episode only adds noise. With a much shorter one, running fast and
-    falling pays. Over a long one, a large body settles for moving slowly."""
-    if "v_min" in s.Settings.model_fields and (s.algo.v_min, s.algo.v_max) != (None, None):
-        return None  # The user's support is for the discount that they know.
-    if has_small_steps(s) or plays_from_a_screen(s) or (is_locomotion(s) and not is_small_body(s)):
-        return 0.99
-    if steps := s.task.episode_steps:
-        return min(max(1 - HORIZONS / steps, MIN_GAMMA), MAX_GAMMA)
-    # Where each step costs, a long horizon makes a crash pay.
-    return MIN_GAMMA if s.replay.hindsight else None
+    """A short horizon is learned sooner, and a long one sees more."""
+    return "auto" if is_built_in(s) and not (has_own_support(s) or s.env.atari) else None
+
+
+@tuned("algo.center_rewards")
+def _(s: Inputs) -> Any:
+    """A constant would drown the differences between rewards."""
+    return True if is_built_in(s) and s.algo.scale_rewards and not has_own_support(s) else None
 
 
 @tuned("algo.n_step")
 def _(s: Inputs) -> Any:
-    """Longer returns speed up balancing, and blur fast running. With one step, DDPG stalls where
-    falling ends the episode."""
+    """Longer returns carry values further, and gather the noise of every action on the way. With
+    one step, DDPG stalls where falling ends the episode."""
     if s.replay.hindsight:
         return 1
     if plays_from_images(s) and not plays_from_a_screen(s):
         return 3
-    return 8 if has_small_steps(s) else {"sac": 2, "ddpg": 3, "dqn": 5}.get(s.family)
+    if s.family in ("sac", "td3", "ddpg"):
+        return max(round(4 / s.task.actions ** (1 / 3)), 2 if s.family == "sac" else 3)
+    return 5 if s.family == "dqn" else None
 
 
 # Networks.
@@ -289,18 +294,18 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.critic_layer_norm")
 def _(s: Inputs) -> Any:
-    if s.algo.critic or is_small_body(s):
+    if s.algo.critic:
         return None
     # With demonstrations, values would run away on actions that they never show.
-    return True if s.family in ACTOR_CRITICS or is_sample_efficient(s) or s.replay.demos else None
+    return True if is_actor_critic(s) or is_sample_efficient(s) or s.replay.demos else None
 
 
 @tuned("algo.atoms")
 def _(s: Inputs) -> Any:
     """With LayerNorm, they learn more from each update than they cost, and values stay bounded."""
-    if s.family not in ACTOR_CRITICS or s.algo.critic or s.algo.loss != "mse":
+    if s.family not in ("sac", "td3", "ddpg") or s.algo.critic or s.algo.loss != "mse":
         return None
-    return None if s.replay.hindsight or is_small_body(s) else 51
+    return None if s.replay.hindsight else 51
 
 
 @tuned("algo.double")
@@ -372,7 +377,7 @@ def _(s: Inputs) -> Any:
 @tuned("algo.policy_period")
 def _(s: Inputs) -> Any:
     """As the small batch does, this gives more critic updates in a second."""
-    return 2 if s.family in ACTOR_CRITICS else None
+    return 2 if is_actor_critic(s) else None
 
 
 @always("algo.batch_size")
@@ -384,7 +389,7 @@ def _(s: Inputs) -> Any:
         return None
     if s.task.images:
         return 64
-    usual = BATCH if s.family in ACTOR_CRITICS else s.default
+    usual = BATCH if is_actor_critic(s) else s.default
     # Many copies are a cheap simulator, whose steps are worth fewer updates each.
     size = usual * 2 ** (math.floor(math.log2(crowding(s))) // 2)
     return None if size == s.default else size
@@ -414,7 +419,10 @@ def _(s: Inputs) -> Any:
     transitions keep the critic from forgetting what went wrong. No weight undoes the bias."""
     if plays_from_images(s) and not (s.replay.prioritized or s.algo.has_memory):
         return round(RECENT_ROWS_IN_GAMES * crowding(s))
-    return round(RECENT_ROWS * crowding(s)) if is_locomotion(s) else None
+    is_expensive = is_sample_efficient(s) or s.task.images or s.algo.has_memory
+    is_sorted = s.replay.prioritized or s.replay.hindsight or s.replay.demos
+    is_wanted = is_actor_critic(s) and not (is_expensive or is_sorted)
+    return round(RECENT_ROWS * crowding(s)) if is_wanted else None
 
 
 @always("replay.warmup_rows")
@@ -422,6 +430,8 @@ def _(s: Inputs) -> Any:
     rows = 2000 if s.is_tuned and is_sample_efficient(s) and not s.algo.has_memory else s.default
     if s.is_tuned:
         rows = _for_its_copies(s, rows) or rows
+        if s.run.env_steps:
+            rows = min(rows, max(round(MAX_WARMUP_SHARE * s.run.env_steps), MIN_WARMUP_ROWS))
     if s.algo.has_memory:
         rows = math.ceil(rows / stride_of(s.algo.sequence_length))
     return None if rows == s.default else rows

@@ -34,6 +34,8 @@ def resolve(request: Request, task: Task, machine: Machine) -> Plan:
         may_have_fewer_envs=not (
             values.is_given("actors", "envs") or task.is_numbered or task.copies
         ),
+        may_cut_warmup=built["run"].defaults != "plain"
+        and not values.is_given("replay", "warmup_rows"),
         text=_as_file(request, values, built).text(),
         notes=tuple(_describe_fits(values)),
         warnings=(),

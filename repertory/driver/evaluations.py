@@ -7,6 +7,7 @@ from repertory.actors.envs.environments import ENDLESS_STEPS
 from repertory.actors.envs.episodes import NO_EPISODES, Episodes, TaskReport
 from repertory.actors.evaluator import Evaluation
 from repertory.config.plan import Workload
+from repertory.driver.peaks import PeakWatch
 from repertory.driver.weights import Version
 from repertory.protos.support.errors import InputError
 
@@ -46,6 +47,7 @@ class EvaluationSchedule:
             self._due_at = 2 * plan.replay.warmup_rows
         self._started_at = env_steps
         self._candidate: Version | None = None
+        self._peaks = PeakWatch()
         self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.
         self._expects_a_pass = False
         self._has_warned = False
@@ -64,14 +66,16 @@ class EvaluationSchedule:
 
     def next_version(self, env_steps: int, newest: Version | None) -> Version | None:
         """The weights to evaluate now, if any."""
-        if self._candidate is not None:
-            return self._candidate
+        if waiting := self._candidate or self._peaks.missed:
+            return waiting
         if newest is None or newest is self.last or env_steps < self._due_at:
             return None
         self._started_at = env_steps
         return newest
 
-    def note_training(self, episodes: Episodes) -> None:
+    def note_training(self, episodes: Episodes, acting: Version | None = None) -> None:
+        if episodes and not self._settings.every_env_steps and acting is not self.last:
+            self._peaks.add(episodes.returns, acting)
         if self._awaits_success and TaskReport.of(episodes).success_rate is not None:
             self._awaits_success = False
 
@@ -92,6 +96,7 @@ class EvaluationSchedule:
         gap = self._settings.every_env_steps or self._gap(evaluation.env_steps, to_mark)
         self._due_at, self._expects_a_pass = self._started_at + gap, to_mark <= gap
         self.last = version
+        self._peaks.note_evaluation(version)
         passed = self._mark_reached("evaluation", score, rate)
         if passed and version is self._candidate:
             self.winner, self.reason = version, passed

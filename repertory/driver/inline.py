@@ -143,7 +143,7 @@ class _InlineSchedule:
     def _learn(self, updates: int, share_left: float) -> None:
         if updates > 0 and not self._is_interrupted():
             snapshot = self._run.weights.asks_for_snapshot()
-            order = LearningOrder(updates, snapshot, share_left=share_left)
+            order = self._run.learning_order(updates, snapshot, share_left)
             # An update that is cut short would leave the networks half changed.
             with self._backend.calling(self._is_interrupted, may_interrupt=False):
                 report = self._learner.run(order)

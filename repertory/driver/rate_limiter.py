@@ -52,6 +52,11 @@ class RateLimiter:
         self.env_steps += env_steps
         self.updates += updates
 
+    def cut_warmup(self, rows: int) -> None:
+        """While the buffer is cold: it will be warm at this smaller size."""
+        spared = self._in_env_steps(self._warmup_rows - rows)
+        self._warmup_rows, self._earliest_origin = rows, max(0, self._earliest_origin - spared)
+
     def observe_replay(self, size: int, env_steps_then: int, unstored_rows: int = 0) -> None:
         """`env_steps_then` and `unstored_rows`, which actors held, are from when it was asked."""
         missing, held = map(self._in_env_steps, (self._warmup_rows - size, unstored_rows))

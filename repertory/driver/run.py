@@ -11,6 +11,7 @@ from repertory.actors.settings import Training
 from repertory.backends.clock import Clock
 from repertory.backends.remote.roster import Roster
 from repertory.config.plan import Plan, Setup
+from repertory.config.recipe import MAX_WARMUP_SHARE, MIN_WARMUP_ROWS
 from repertory.config.resolver import resolve
 from repertory.config.values import Request
 from repertory.control.server import Commands
@@ -18,6 +19,7 @@ from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.evaluations import EvaluationSchedule
 from repertory.driver.health import HealthWatch
 from repertory.driver.rate_limiter import RateLimiter
+from repertory.driver.reach import Reach
 from repertory.driver.restore import StoredState
 from repertory.driver.scaling import ScaleLimits
 from repertory.driver.signals import SignalWatch
@@ -35,7 +37,7 @@ from repertory.protos.support.errors import InputError
 from repertory.protos.transport import Access
 from repertory.protos.wording import describe_reading
 from repertory.result import EvaluationReport
-from repertory.roles.messages import LastRows, LearningReport, RolloutReport
+from repertory.roles.messages import LastRows, LearningOrder, LearningReport, RolloutReport
 from repertory.roles.parts import Parts
 from repertory.store.checkpoints import Checkpoint
 from repertory.store.policy_file import StoredPolicy
@@ -96,6 +98,8 @@ class Run:
         self._clock = clock
         self._on_evaluation = on_evaluation
         self._fleet = FleetStatus()
+        self._reach = Reach()
+        self._cut_warmup_rows: int | None = None
         self._is_final = False
         self._series_due_at = 0.0
         self._shown_at = self._fault_logged_at = -math.inf
@@ -151,7 +155,9 @@ class Run:
         self.most_actors = max(self.most_actors, actors)
         self._health.hear_training(report.episodes)
         self.limiter.count(env_steps=report.env_steps)
-        self.evaluations.note_training(report.episodes)
+        trained = self.weights.newest if report.policy_updates else None
+        self.evaluations.note_training(report.episodes, trained)
+        self._reach.add(report.episodes)
         self.statistics.note_rollout(report, actors, state.moment())
         if report.faults and self._clock.now() - self._fault_logged_at >= FAULT_LOG_EVERY_S:
             self._fault_logged_at = self._clock.now()
@@ -185,7 +191,28 @@ class Run:
     ) -> None:
         self.statistics.note_shards(stats)
         size = sum(each.size for each in stats.values() if each)
+        is_late = self.plan.may_cut_warmup and self.stop_rule.has_spent(MAX_WARMUP_SHARE)
+        if (
+            is_late
+            and size >= MIN_WARMUP_ROWS
+            and not (self.limiter.is_warm or self.limiter.updates)
+        ):
+            self._cut_warmup_rows = min(size, self.plan.replay.warmup_rows)
+            self.limiter.cut_warmup(self._cut_warmup_rows)
+            logger.info(f"The warm-up ends at {size:,} transitions, to leave time for learning")
         self.limiter.observe_replay(size, env_steps_then, unstored_rows)
+
+    def learning_order(
+        self, max_updates: float, snapshot: bool, share_left: float
+    ) -> LearningOrder:
+        """With all that the learner follows as the run goes on."""
+        return LearningOrder(
+            max_updates,
+            snapshot,
+            share_left=share_left,
+            horizon_limit=self._reach.steps,
+            warmup_rows=self._cut_warmup_rows,
+        )
 
     def hear_evaluation(self, version: Version, evaluation: Evaluation) -> None:
         """A score belongs to the env step at which its weights were published."""

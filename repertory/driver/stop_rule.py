@@ -85,6 +85,10 @@ class StopRule:
             shares.append(self._limit_left_s() / (self._earlier_s + (1 - _CLOCK_GRACE) * limit_s))
         return max(0, min(shares))
 
+    def has_spent(self, share: float) -> bool:
+        """Whether this share of the time limit has passed."""
+        return bool(self._limit_s and self._limit_left_s() <= (1 - share) * self._limit_s)
+
     def _limit_left_s(self) -> float:
         limit_s, began_at = self._limit_s, self._state.first_step_at
         return inf if not limit_s or began_at is None else began_at + limit_s - self._clock.now()

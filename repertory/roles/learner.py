@@ -91,7 +91,9 @@ class LearnerRole:
         self._connections.follow(order.shards)
         learner, started = self._learner, time.monotonic()
         if order.max_updates:
-            learner.follow_run(order.share_left)
+            learner.follow_run(order.share_left, order.horizon_limit)
+        if order.warmup_rows:
+            self._sources.cut_warmup(order.warmup_rows)
         self._poll()
         with self._team.at_work():
             updates, waited_s = self._learn(order.max_updates, started, order.duration_s)

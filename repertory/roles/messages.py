@@ -97,6 +97,10 @@ class LearningOrder:
     duration_s: float = math.inf
     # The share of the run that is still to come, as far as its limits tell.
     share_left: float = 1.0
+    # The steps that it is worth looking ahead, once episodes have ended.
+    horizon_limit: float | None = None
+    # Where the warm-up has been cut short, the transitions that it then takes.
+    warmup_rows: int | None = None
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,12 @@ class SourceChooser:
         # Measured once, since a copy that is built again takes the place of the last.
         self._free_bytes = free_bytes(device, plan.learner.gpus) - reserved_bytes
         self.images_per_row = 1.0
+        self._warmup_rows = plan.replay.warmup_rows
+        self._reader: ReplayReader | TailReader | None = None
+
+    def cut_warmup(self, rows: int) -> None:
+        assert self._reader
+        self._warmup_rows = self._reader.min_size = rows
 
     def choose(self) -> tuple[BatchSource, str]:
         """A source, and a sentence that says which it is and why."""
@@ -78,8 +84,8 @@ class SourceChooser:
     def streamed(self) -> BatchSource:
         replay, batch_size = self._plan.replay, self._live_rows
         batches = batches_per_sample(self._schema, batch_size)
-        reader = ReplayReader(
-            self._links, batches * batch_size, replay.warmup_rows, self._rng, recency=replay.recency
+        reader = self._reader = ReplayReader(
+            self._links, batches * batch_size, self._warmup_rows, self._rng, recency=replay.recency
         )
         sizes = batch_size, batches
         source = StreamedReplay(reader, self._schema, *sizes, replay.prioritized, self._device)
@@ -122,7 +128,7 @@ class SourceChooser:
         if not self._can_hold(plan):
             setting = "--capacity of the shards" if replay.addresses else "replay.capacity"
             raise _NoCopyError(f"{sizes}. A lower {setting} would fit")
-        tails = TailReader(self._links, capacities, alpha, replay.warmup_rows)
+        tails = self._reader = TailReader(self._links, capacities, alpha, self._warmup_rows)
         try:
             copy = DeviceCopy(plan, self._device, self._can_hold)
         except (MemoryError, torch.OutOfMemoryError):  # Another program took it meanwhile.

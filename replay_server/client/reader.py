@@ -66,7 +66,7 @@ class ReplayReader:
     ) -> None:
         self._links = links
         self._rows = rows
-        self._min_size = min_size
+        self.min_size = min_size
         self._rng = rng
         self._prefetch = prefetch
         self._recency = recency
@@ -103,11 +103,11 @@ class ReplayReader:
             shard: peer if (peer := self._peers.get(shard)) and peer.link is link else _Peer(link)
             for shard, link in self._links.items()
         }
-        warm = self._size() >= self._min_size
+        warm = self._size() >= self.min_size
         for peer in self._peers.values():
             if not warm or peer.stats is None:
                 self._probe(peer)
-        if self._size() < self._min_size:
+        if self._size() < self.min_size:
             return
         masses = {shard: peer.stats.mass for shard, peer in self._peers.items() if peer.stats}
         shares = np.array(list(masses.values())) / sum(masses.values())

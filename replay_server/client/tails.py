@@ -64,14 +64,14 @@ class TailReader:
         self._links = links
         self._capacities = capacities
         self._alpha = alpha
-        self._min_size = min_size
+        self.min_size = min_size
         self._peers: dict[int, _Peer] = {}
 
     @property
     def is_warm(self) -> bool:
         """Whether the shards hold `min_size` transitions, and as many have been read."""
         held = (min(p.rows_read, p.stats.size) for p in self._peers.values() if p.stats)
-        return sum(held) >= self._min_size
+        return sum(held) >= self.min_size
 
     @property
     def is_behind(self) -> bool:

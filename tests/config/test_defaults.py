@@ -1,5 +1,7 @@
 """The defaults that follow from the task and the machine."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -16,6 +18,7 @@ from tests.plans import plan_for
 VECTOR, TORQUES = spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,))
 CAMERA = spaces.Box(0, 255, (84, 84, 3), np.uint8)
 GPU = Machine(has_gpu=True)
+SIZES = lambda n: (n, 3), lambda n: (17, n)
 
 
 def fitted(obs=VECTOR, actions=TORQUES, steps=1000, machine=None, env="Any", **sections):
@@ -30,11 +33,38 @@ def test_the_name_of_the_environment_plays_no_part():
     assert values(fitted(env="Humanoid-v5")) | {"env.id": "Any"} == values(fitted())
 
 
+@pytest.mark.parametrize("actions", [TORQUES, spaces.Box(-1, 1, (1,)), spaces.Discrete(3)])
+def test_a_declared_length_plays_no_part(actions):
+    plans = [values(fitted(actions=actions, steps=each)) for each in (None, 10, 499, 500, 10**4)]
+    assert all(each == plans[0] for each in plans)
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "ddpg", "d3pg", "d4pg"])
+def test_one_more_observed_number_or_action_flips_no_switch_and_makes_no_leap(name):
+    def sized(observed, actions):
+        boxes = (spaces.Box(-1, 1, (size,)) for size in (observed, actions))
+        return values(fitted(*boxes, algo={"name": name}))
+
+    wider, busier = ([sized(*each(n)) for n in range(1, 36)] for each in SIZES)
+    for before, after in (*pairwise(wider), *pairwise(busier)):
+        for key in (key for key in before if before[key] != after[key]):
+            assert np.array(before[key]).dtype.kind in "if", key
+            assert np.all(abs(np.log2(np.divide(after[key], before[key]))) <= 1), key
+
+
 @pytest.mark.parametrize(
-    ("steps", "gamma"), [(10, 0.95), (200, 0.975), (10**4, 0.995), (None, 0.99)]
+    ("algo", "chosen"),
+    [
+        ({}, ("auto", True)),
+        ({"gamma": 0.999}, (0.999, True)),
+        ({"scale_rewards": False}, ("auto", False)),
+        ({"name": "d4pg", "v_min": 0}, (0.99, False)),
+        ({"name": "examples.tqc:TQC"}, (0.99, False)),
+    ],
 )
-def test_the_discount_follows_the_length_of_an_episode(steps, gamma):
-    assert fitted(steps=steps).algo.gamma == pytest.approx(gamma)
+def test_the_discount_grows_and_rewards_are_centred_unless_the_user_relies_on_them(algo, chosen):
+    own = fitted(algo=algo).algo
+    assert (own.gamma, own.center_rewards) == chosen
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "ddpg"])
@@ -98,8 +128,8 @@ def test_giving_any_defaults_own_value_changes_nothing(case):
 
 def test_the_start_says_what_was_fitted_and_from_what():
     notes = fitted(steps=200, algo={"lr": 0.002}).notes
-    (line,) = (line for line in notes if "algo.gamma=0.975" in line)
-    assert "(from task.episode_steps=200)" in line
+    (line,) = (line for line in notes if "algo.target_entropy=-3" in line)
+    assert "(from task.actions=6)" in line
     assert "algo.final_lr=0.0002 (from algo.lr=0.002)" in notes
 
 
@@ -148,32 +178,20 @@ def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
     assert not resumed.changes
 
 
-def test_few_amounts_in_long_episodes_are_explored_and_judged_over_several_steps():
-    two = spaces.Box(-1, 1, (2,))
-    config = fitted(actions=two)
-    assert config.algo.min_temperature and config.exploration.hold_steps > 1
-    for other in fitted(), fitted(actions=two, steps=200), fitted(actions=two, steps=None):
-        assert other.algo.n_step < config.algo.n_step
-        assert (other.algo.min_temperature, other.exploration.hold_steps) == (0, 1)
-    assert fitted(actions=two, algo={"temperature": 0.001}).algo.min_temperature < 0.001
-    assert not fitted(actions=two, algo={"target_entropy": -4}).algo.min_temperature
+def test_the_temperature_has_bounds_unless_the_user_has_chosen_an_entropy():
+    algo = fitted().algo
+    assert 0 < algo.min_temperature < algo.temperature <= algo.max_temperature
+    assert fitted(algo={"temperature": 0.001}).algo.min_temperature < 0.001
+    assert fitted(algo={"temperature": 1}).algo.max_temperature == 1
+    chosen = fitted(algo={"target_entropy": -4}).algo
+    assert (chosen.min_temperature, chosen.max_temperature) == (0, None)
 
 
-def test_many_amounts_in_long_episodes_learn_from_recent_rows():
+def test_actor_critics_favour_recent_transitions():
     config, on_gpu = fitted(), fitted(machine=GPU)
     assert config.replay.recency == (15_000, 0.75)
     assert on_gpu.replay.recent_rows / on_gpu.algo.batch_size == 15_000 / config.algo.batch_size
     assert fitted(replay={"recent_rows": 0}).replay.recency is None
-
-
-@pytest.mark.parametrize(
-    ("width", "chosen"), [(32, (0, False, 0.2, 0.995)), (33, (51, True, 0.05, 0.99))]
-)
-def test_their_critics_and_horizon_follow_the_width_of_the_observation(width, chosen):
-    config = fitted(spaces.Box(-1, 1, (width,)))
-    algo = config.algo
-    assert (algo.atoms, algo.critic_layer_norm, algo.temperature, algo.gamma) == chosen
-    assert config.replay.recency
 
 
 def test_a_temperature_that_is_not_learned_keeps_its_default():
@@ -183,9 +201,6 @@ def test_a_temperature_that_is_not_learned_keeps_its_default():
 @pytest.mark.parametrize(
     "case",
     [
-        {"steps": 200},
-        {"steps": None},
-        {"actions": spaces.Box(-1, 1, (2,))},
         {"obs": CAMERA},
         {"algo": {"memory": "gru"}},
         {"replay": {"prioritized": True}},
@@ -195,8 +210,7 @@ def test_a_temperature_that_is_not_learned_keeps_its_default():
     ids=lambda case: str(case)[:40],
 )
 def test_other_tasks_draw_all_rows_alike(case):
-    config = fitted(**case)
-    assert (config.replay.recency, config.algo.atoms, config.algo.temperature) == (None, 51, 0.05)
+    assert fitted(**case).replay.recency is None
 
 
 def batch_of(copies, **sections):

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from repertory.learner.scaling import ObservationScaler, RewardScaler
+from repertory.learner.horizon import Horizon
+from repertory.learner.rewards import RewardScaler
+from repertory.learner.scaling import ObservationScaler
 from repertory.learner.sources.extremes import KEPT, LargestRewards, ObservationPeaks
 from repertory.protos.spec import Layout, Leaf
+from tests.learner.support import settings_for
 
 SENSORS = Layout((Leaf(path=("arm",), kind="real", shape=(3,)),), 1)
 
@@ -65,20 +68,22 @@ def test_a_gpu_leaves_out_the_same_outliers_and_names_the_first(caplog):
 
 def observe(scaler, largest, rewards):
     largest.add(np.float32(rewards))
-    scaler.observe(torch.tensor(rewards, dtype=torch.float32), len(rewards), largest.sizes)
+    rewards = torch.tensor(rewards, dtype=torch.float32)
+    scaler.observe(rewards, torch.zeros_like(rewards), len(rewards), largest.sizes)
 
 
 @pytest.mark.parametrize("comes_first", [False, True])
 def test_a_huge_reward_is_clipped_until_it_has_come_three_times(comes_first, caplog):
-    scaler, largest = RewardScaler(True, 2, torch.device("cpu")), LargestRewards()
+    settings, cpu, ends = settings_for("sac"), torch.device("cpu"), torch.zeros(2)
+    scaler, largest = RewardScaler(settings, Horizon(settings, cpu), 2, cpu), LargestRewards()
     event = [1e6, 9e5]  # It is in two rows of two steps each.
     for rewards in (event, [0.5] * 99) if comes_first else ([0.5] * 99, event):
         observe(scaler, largest, rewards)
     observe(scaler, largest, event)
-    assert scaler(torch.tensor([0.5, -1e6])).tolist() == pytest.approx([1, -10])
+    assert scaler(torch.tensor([0.5, -1e6]), ends).tolist() == pytest.approx([1, -10])
     assert "reward of size 1e+06 is an outlier" in caplog.text
     observe(scaler, largest, event)
-    small, huge = scaler(torch.tensor([0.5, 1e6])).tolist()
+    small, huge = scaler(torch.tensor([0.5, 1e6]), ends).tolist()
     assert huge / small == pytest.approx(2e6) and huge <= 10
 
 

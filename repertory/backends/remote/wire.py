@@ -19,7 +19,7 @@ from repertory.protos.spec import MASK, Task
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import RolloutPlan
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_BATCH_ENV_STEPS = 2**16
 CALL_TIMEOUT_S = 30.0
 _MAX_FIGURE = 1e100
@@ -92,6 +92,7 @@ def write_batch(rows: Rows, report: RolloutReport) -> pb.Batch:
         batch.episodes.add(
             total_reward=episodes.returns[at],
             length=episodes.lengths[at],
+            terminated=bool(episodes.terminated[at]),
             success=None if np.isnan(success) else success,
             info={key: each[at] for key, each in episodes.info.items() if not np.isnan(each[at])},
         )
@@ -120,6 +121,7 @@ def _read_episodes(sent: Sequence[pb.EpisodeReport], keys: Collection[str]) -> E
         [_figure(each.length, "an episode's length", 0, 2**62) for each in sent],
         [_figure(e.success, "a success", 0, 1) if e.HasField("success") else np.nan for e in sent],
         {key: np.array([info.get(key, np.nan) for info in infos]) for key in keys},
+        [each.terminated for each in sent],
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -102,8 +103,8 @@ class LearnerController:
         grant = math.floor(max(0, min(allowed - self._granted, most)))
         if (snapshot := run.weights.asks_for_snapshot()) or grant:
             turn_s = run.plan.learner.publish_every_s * run.state.turn_share
-            shards, share_left = self._shards.in_service, run.stop_rule.share_left()
-            order = LearningOrder(grant, snapshot, shards, turn_s, share_left)
+            order = run.learning_order(grant, snapshot, run.stop_rule.share_left())
+            order = replace(order, shards=self._shards.in_service, duration_s=turn_s)
             self._order(order, step_deadline(run.plan.actors, turn_s))
 
     def _order(self, order: LearningOrder, deadline: Deadline) -> None:

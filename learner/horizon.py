@@ -1,0 +1,64 @@
+"""The discount's horizon, 1 / (1 − γ), which under `algo.gamma: auto` grows as values settle."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from repertory.learner.settings import AlgorithmSettings
+
+SHORTEST, FIRST = 20.0, 50.0
+# The limit until an episode has ended, and so for a task that has no episodes.
+USUAL = 100.0
+# A value's error grows with its horizon, and falls with the root of the updates. So the square of
+# the horizon grows by this for each env step that values have been backed up.
+GROWTH = float(__import__("os").environ.get("GROWTH", 16))
+FIRST = float(__import__("os").environ.get("FIRST", 50))
+
+
+class Horizon:
+    """Shortens the discounts of stored transitions to those of the present horizon.
+
+    Actors store them for the longest, so the replay buffer stays valid as it moves. `shortening` is
+    how many times larger 1 − discount becomes.
+    """
+
+    def __init__(self, settings: AlgorithmSettings, device: torch.device) -> None:
+        self._is_fixed, self._n_step = settings.gamma != "auto", settings.n_step
+        self._stored_loss = 1 - settings.stored_gamma**settings.n_step
+        self._longest = 1 / (1 - settings.stored_gamma) if settings.stored_gamma < 1 else math.inf
+        updates_per_backup = (
+            getattr(settings, "policy_period", 1) * settings.target_period / settings.tau
+        )
+        self._growth = GROWTH * settings.n_step / updates_per_backup
+        self._limit: float | None = None
+        self._steps = torch.full((), self._longest if self._is_fixed else FIRST, device=device)
+        self.shortening = torch.ones((), device=device)
+        self.grow(0)
+
+    def __call__(self, discount: Tensor) -> Tensor:
+        """A termination stays one, and an environment's own discount is not multiplied."""
+        if self._is_fixed:
+            return discount
+        loss = (1 - discount).clamp_(max=self._stored_loss)
+        return torch.addcmul(discount, 1 - self.shortening, loss).clamp_(min=0)
+
+    @property
+    def gamma(self) -> float:
+        """Waits for the device."""
+        return 1 - 1 / float(self._steps)
+
+    def limit_to(self, steps: float) -> None:
+        """Takes how far ahead the task's episodes make it worth looking."""
+        self._limit = min(max(steps, SHORTEST), self._longest)
+
+    def grow(self, updates: float) -> None:
+        if self._is_fixed:
+            return
+        steps = self._steps
+        limit = steps.clamp(min=USUAL) if self._limit is None else self._limit
+        steps.copy_((steps.square() + self._growth * updates).sqrt().clamp(max=limit))
+        self.shortening.copy_((1 - (1 - 1 / steps) ** self._n_step) / self._stored_loss)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {} if self._is_fixed else {"steps": self._steps, "shortening": self.shortening}
