@@ -9,10 +9,10 @@ import numpy as np
 
 from repertory.actors.adders import Adder
 from repertory.actors.envs.environments import Environments
-from repertory.actors.envs.faults import StillnessWatch
 from repertory.actors.exploration.explorer import Explorer
 from repertory.actors.on_device import DeviceRollout
 from repertory.actors.policy_state import Policy, PolicyState
+from repertory.actors.realized import RealizedValue
 from repertory.protos.data import Rows, count_bytes, count_rows
 from repertory.protos.spec import MASK
 
@@ -44,12 +44,16 @@ class Actor:
         self._writer = writer
         self._unsent = 0
         envs.reset()
-        self._stillness = StillnessWatch(envs.spec, envs.obs)
+        self.realized = RealizedValue(envs.size)
         row_bytes = 2 * count_bytes(envs.obs) // envs.size
         wanted = min(max(MIN_ROWS_PER_SEND, STEPS_PER_SEND * envs.size), MAX_ROWS_PER_SEND)
         # A stack's frames travel once.
         self._bytes_per_send = BYTES_PER_SEND * min(envs.spec.frame_stack, 4)
         self._rows_per_send = max(1, min(wanted, self._bytes_per_send // row_bytes))
+
+    def explore_with(self, explorer: Explorer) -> None:
+        self.explorer = explorer
+        vars(self).pop("_on_device", None)
 
     def step(self, env_steps: int, noise_scale: float = 1.0, most: float = math.inf) -> int | None:
         """Steps every environment once, at `env_steps` of the whole run. A simulator on a GPU makes
@@ -63,7 +67,7 @@ class Actor:
         for actions in self._actions(env_steps, noise_scale, most):
             step = self._state.follow(self.envs.step(actions))
             self._adder.add(step)
-            self._stillness.observe(step.next_obs)
+            self.realized.add(step)
             if np.count_nonzero(step.last):
                 self.explorer.begin_episodes(step.last)
             self._unsent += self.envs.size

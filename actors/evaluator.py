@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,13 +10,24 @@ import numpy as np
 
 from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected
-from repertory.actors.envs.episodes import Episodes, TaskReport
+from repertory.actors.envs.episodes import (
+    NO_EPISODES,
+    UNNAMED_TASK,
+    Episodes,
+    TaskReport,
+    mean_return,
+    task_scores,
+)
 from repertory.actors.envs.factory import context_names
 from repertory.actors.on_device import DeviceRollout
 from repertory.actors.policy_state import Policy, PolicyState
 from repertory.actors.settings import EnvSettings, EvalSettings, Training
+from repertory.protos.spec import MAX_TASKS, TASK
+from repertory.protos.support.errors import warn_once
 
 AT_A_BOUND = 0.99
+# How often a task that is still owed episodes is drawn for: by resets, and by whole episodes.
+MAX_RESETS, MAX_ROUNDS = 200, 16
 
 
 @dataclass(frozen=True)
@@ -29,14 +41,26 @@ class Evaluation:
     video: bytes | None = field(default=None, repr=False)
     # None if no episode's last `info` has `is_success` or `success`.
     success_rate: float | None = None
-    # The mean of each of `env.info_keys`.
+    # The mean of each of `env.info_keys` and `env.info_sums`.
     info: dict[str, float] = field(default_factory=dict, hash=False)
     # The share of the policy's continuous actions that were at a bound.
     saturation: float = 0.0
+    episodes: Episodes = field(default=NO_EPISODES, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, episodes: Episodes, capped_episodes: int, saturation: float) -> "Evaluation":
+        totals = tuple(episodes.returns.tolist()), int(episodes.lengths.sum()), capped_episodes
+        return cls(*totals, None, *TaskReport.of(episodes), saturation, episodes)
 
     @property
     def mean_return(self) -> float:
-        return float(np.mean(self.returns))
+        """With `env.task_key`, the mean of the tasks' means."""
+        return mean_return(self.episodes) if self.episodes else float(np.mean(self.returns))
+
+    @property
+    def tasks(self) -> dict[str, dict[str, float]]:
+        """With `env.task_key`: each task's `return`, `episodes` and any `success_rate`."""
+        return task_scores(self.episodes.by_task())
 
     @property
     def std_return(self) -> float:
@@ -72,23 +96,55 @@ class Evaluator:
         self._places = most // self._size
         self._open: dict[int, tuple[Purpose, Environments]] = {}
         self.faults: list[str] = []
+        self._tasks: set[str] = set()
+        self._absent_tasks: set[str] = set()
         if self._group(0, 0, 0).batch:
             self._by_env = False  # An actor builds only one, whatever its `actors.envs`.
 
-    def evaluation(self, policy: Policy, actors: int) -> Iterator[Evaluation | None]:
+    def follow(self, env: EnvSettings, settings: EvalSettings) -> None:
+        """Takes settings that have changed, between two evaluations."""
+        if env.attributes != self._env.attributes:
+            self._tasks, self._absent_tasks = set(), set()
+        self._env, self._settings = env, settings
+        for _, envs in self._open.values():
+            envs.set_attributes(env.attributes)
+
+    def evaluation(self, policy: Policy, training: Training) -> Iterator[Evaluation | None]:
         """Yields None after each step of the environments, and at last the result."""
         firsts = range(0, self._envs_each, self._size) if self._by_env else range(1)
-        groups = list(itertools.product(range(actors if self._by_actor else 1), firsts))
+        groups = list(itertools.product(range(training.actors if self._by_actor else 1), firsts))
         tally = _Tally()
         for number, (actor, first) in enumerate(groups):
             envs, episodes = self._group(number, actor, first), self._settings.episodes
             if self._by_actor or self._by_env or envs.has_own_count:
                 episodes = math.ceil(episodes / len(groups) / envs.copies) * envs.copies
-            for _ in _play(envs, policy, episodes, tally):
-                self.faults += envs.faults
-                envs.faults.clear()
-                yield None
+            envs.reset()
+            owed = (episodes + np.arange(envs.copies)[::-1]) // envs.copies
+            yield from _play(envs, policy, owed, tally, self.faults)
+        if self._env.task_key:
+            yield from self._play_missing_tasks(envs, policy, training, tally)
         yield tally.result()
+
+    def _play_missing_tasks(
+        self, envs: Environments, policy: Policy, training: Training, tally: "_Tally"
+    ) -> Iterator[None]:
+        """Where a reset draws the task, it draws again until every task has had its share."""
+        self._tasks |= {*training.tasks, *tally.tasks()} - {UNNAMED_TASK}
+        tasks, rounds = sorted(self._tasks - self._absent_tasks)[:MAX_TASKS], 0
+        share = max(1, self._settings.episodes // max(1, len(tasks)))
+        for _ in range(MAX_RESETS):
+            played = tally.tasks()
+            missing = {task for task in tasks if played[task] < share}
+            if not missing or rounds == MAX_ROUNDS * share:
+                break
+            envs.reset()
+            owed = np.array([task is None or task in missing for task in envs.notes.tasks], int)
+            rounds += None in envs.notes.tasks.tolist()
+            yield from _play(envs, policy, owed, tally, self.faults)
+            yield None
+        for task in set(tasks) - tally.tasks().keys():
+            self._absent_tasks.add(task)
+            warn_once(f"Evaluation does not meet the task {task!r}, and leaves it out")
 
     def close(self) -> None:
         while self._open:
@@ -113,21 +169,21 @@ class _Tally:
     elements: int = 0
     saturated: int = 0
 
+    def tasks(self) -> Counter[str]:
+        return Counter(task for part in self.episodes for task in part.texts[TASK] if task)
+
     def result(self) -> Evaluation:
         episodes = Episodes.join(self.episodes)
-        return Evaluation(
-            returns=tuple(episodes.returns.tolist()),
-            env_steps=int(episodes.lengths.sum()),
-            capped_episodes=int(episodes.capped.sum()),
-            saturation=self.saturated / max(self.elements, 1),
-            **TaskReport.of(episodes)._asdict(),
-        )
+        saturation = self.saturated / max(self.elements, 1)
+        return Evaluation.of(episodes, int(episodes.capped.sum()), saturation)
 
 
-def _play(envs: Environments, policy: Policy, episodes: int, tally: _Tally) -> Iterator[None]:
-    """Each copy owes a fixed number of episodes. The first to finish would be the short ones."""
-    state, owed = PolicyState(envs.size), (episodes + np.arange(envs.copies)[::-1]) // envs.copies
-    envs.reset()
+def _play(
+    envs: Environments, policy: Policy, owed: np.ndarray, tally: _Tally, faults: list[str]
+) -> Iterator[None]:
+    """Each copy is `owed` a fixed number of episodes. The first to finish would be short ones."""
+    state = PolicyState(envs.size)
+    envs.suspend(owed == 0)
     on_device = DeviceRollout.if_possible(envs, policy)
     while np.count_nonzero(owed):
         for actions in on_device.play(policy) if on_device else [state.act(policy, envs.obs)]:
@@ -140,4 +196,6 @@ def _play(envs: Environments, policy: Policy, episodes: int, tally: _Tally) -> I
                 tally.episodes.append(counted := finished[owed[finished.copies] > 0])
                 owed[counted.copies] -= 1
                 envs.suspend(owed == 0)
+        faults += envs.faults
+        envs.faults.clear()
         yield

@@ -78,6 +78,8 @@ class EnvSettings(Section):
     have environments."""
     kwargs: Annotated[Kwargs, Trait.SHAPES_RETURNS, Trait.SECRET] = Field(default_factory=dict)
     """Keyword arguments for the environment or its factory."""
+    attributes: Annotated[Kwargs, Trait.SHAPES_RETURNS, Trait.LIVE] = Field(default_factory=dict)
+    """Attributes to set on every copy of the environment, as by Gymnasium's `set_wrapper_attr`."""
     wrappers: Annotated[
         tuple[Wrapper, ...], AsList, Trait.CODE, Trait.SHAPES_RETURNS, Trait.SECRET
     ] = ()
@@ -109,8 +111,12 @@ class EnvSettings(Section):
     action_masks: Annotated[bool, ShapesRows] = True
     """Apply the environment's action mask, if it has one."""
     info_keys: Annotated[Keys, Field(max_length=32)] = ()
-    """Keys of `info` whose numbers are reported from each episode's last step. Dots reach nested
-    ones."""
+    """Keys of `info` that are reported from each episode's last step. Dots reach nested ones."""
+    info_sums: Annotated[Keys, Field(max_length=32)] = ()
+    """Keys of `info` whose numbers are summed over each episode, and reported likewise."""
+    task_key: Annotated[Annotated[str, Field(min_length=1)] | None, ShapesNetworks] = None
+    """The key of `info` that names an episode's task. Each task then has its own scores and reward
+    scale, and the overall score is the mean of theirs."""
     one_per_process: bool = False
     """Set this if the simulator allows only one copy in a process. `actors.envs` and `eval.envs`
     are then 1."""
@@ -130,42 +136,61 @@ class EnvSettings(Section):
             raise ValueError("env.atari needs an id such as ALE/Pong-v5")
         return self
 
+    @model_validator(mode="after")
+    def _reports_each_key_once(self) -> Self:
+        for key in set(self.info_keys) & set(self.info_sums):
+            raise ValueError(f"{key} cannot be in both env.info_keys and env.info_sums")
+        return self
+
+    @property
+    def reported_keys(self) -> tuple[str, ...]:
+        return *self.info_keys, *self.info_sums
+
+    def for_evaluation(self, settings: "EvalSettings") -> Self:
+        return self.model_copy(update={"attributes": self.attributes | settings.attributes})
+
     @property
     def references(self) -> list[str]:
         """Whatever may name the user's own code."""
-        kwargs = [self.kwargs, *(wrapper.kwargs for wrapper in self.wrappers)]
+        kwargs = [self.kwargs, self.attributes, *(wrapper.kwargs for wrapper in self.wrappers)]
         return [self.id, *(wrapper.id for wrapper in self.wrappers), *code_named_in(kwargs)]
 
 
 class ExplorationSettings(Section):
-    kind: Annotated[Literal["gaussian", "ou", "pink", "epsilon", "none"], AsKeyword, NullIsNone] = (
-        "gaussian"
-    )
+    kind: Annotated[
+        Literal["gaussian", "ou", "pink", "epsilon", "none"], AsKeyword, NullIsNone, Trait.LIVE
+    ] = "gaussian"
     """The exploration noise on the policy's actions. `ou` is Ornstein-Uhlenbeck noise, and
     `epsilon` is ε-greedy."""
-    scale: Annotated[NonNegative, OfOneScale] = 0.3
+    scale: Annotated[NonNegative, OfOneScale, Trait.LIVE] = 0.3
     """The noise's σ, in half-ranges of each action dimension, or the ε of ε-greedy."""
-    final_scale: Annotated[NonNegative | None, OfOneScale] = None
+    final_scale: Annotated[NonNegative | None, OfOneScale, Trait.LIVE] = None
     """Move `scale` linearly to this value over `decay_env_steps`. Unset: it stays constant."""
     decay_env_steps: Annotated[
         Count,
         IdleWhen(
             "exploration.final_scale is unset", lambda plan: plan.exploration.final_scale is None
         ),
+        Trait.LIVE,
     ] = 50_000
     """The env steps, over all actors, in which `scale` moves to `final_scale`."""
-    scale_range: Annotated[tuple[Positive, Positive], AsList] | None = None
+    scale_range: Annotated[Annotated[tuple[Positive, Positive], AsList] | None, Trait.LIVE] = None
     """A range `low,high` from which each environment draws its noise scale for each episode,
     log-uniformly. It replaces `scale` and `final_scale`."""
     ou_theta: Annotated[
-        Rate, IdleWhen("exploration.kind is not ou", lambda plan: plan.exploration.kind != "ou")
+        Rate,
+        IdleWhen("exploration.kind is not ou", lambda plan: plan.exploration.kind != "ou"),
+        Trait.LIVE,
     ] = 0.15
     """The pull of Ornstein-Uhlenbeck noise towards 0, per step."""
-    hold_steps: Annotated[Count, Field(le=1000)] = 1
+    hold_steps: Annotated[Count, Field(le=1000), Trait.LIVE] = 1
     """Hold each sample of Gaussian noise, a stochastic policy's own included, for k steps. k runs
     from 1 to this, with a probability in proportion to 1/k²."""
-    blend_env_steps: Count | None = None
+    blend_env_steps: Annotated[Count | None, Trait.LIVE] = None
     """Act by `p·policy + (1−p)·noise`, with p rising from 0 to 1 over this many env steps."""
+    multiplier: Annotated[NonNegative, Field(le=100), Trait.LIVE] = 1
+    """A factor on all exploration noise, a stochastic policy's own included. `repertory noise` sets
+    it."""
     random_warmup: bool = True
     """Act uniformly at random until the first update."""
 
@@ -188,18 +213,21 @@ class ExplorationSettings(Section):
 
 
 class EvalSettings(Section):
-    episodes: Annotated[Count, Field(le=100_000)] = 10
+    episodes: Annotated[Count, Field(le=100_000), Trait.LIVE] = 10
     """The number of episodes in one evaluation. Where copies of the environment may differ, each
     plays equally many, and at least one."""
     envs: Annotated[Count, Field(le=1024)] = 10
     """The number of environments that the evaluator steps side by side."""
-    every_env_steps: Count | None = None
+    every_env_steps: Annotated[Count | None, Trait.LIVE] = None
     """Env steps of training between evaluations. Unset: four times the steps that the last
     evaluation took, rising to ten times as the run grows, and down to twice near `run.stop_return`,
     but at least 2,000."""
     max_episode_steps: Annotated[Count | None, Trait.SHAPES_RETURNS] = None
     """Cut an evaluation episode after this many steps, with a warning. Unset: 10,000, unless the
     environment declares a longer limit."""
+    attributes: Annotated[Kwargs, Trait.SHAPES_RETURNS, Trait.LIVE] = Field(default_factory=dict)
+    """Attributes that evaluation has in place of those in `env.attributes`. They hold it at the
+    final task while a curriculum changes that of training."""
     video_every_s: Positive | None = None
     """Record a video of one episode in `videos/` at the first evaluation, and then at about this
     interval in seconds."""
@@ -216,3 +244,5 @@ class Training(NamedTuple):
 
     actors: int = 1
     envs_each: int = 1
+    # Those that `env.task_key` has named.
+    tasks: tuple[str, ...] = ()

@@ -29,7 +29,7 @@ def contenders(envs: int | None, address: str) -> tuple[int, dict[str, Callable[
     actor = ActorRole(Parts.of(plan, ACCESS, 1).rollout, 0)
 
     def ours(rounds: int) -> None:
-        actor.run(RolloutOrder(rounds * envs, 0, 1.0, {0: address}), weights)
+        actor.run(RolloutOrder(rounds * envs, 0, 0.99, {0: address}), weights)
 
     # The same actions on both sides, since the cost of a step depends on the contacts.
     first, taken = actor._actor.envs.of_each_stream()[0], list[np.ndarray]()

@@ -121,7 +121,7 @@ def watch(run: Run, actors: int, seconds: float, found: dict[str, float]) -> Non
         found["driver, cores"] = cpu_s / span_s
         found["weights/s"] = versions / span_s
     finally:
-        run.commands.stops += 1
+        run.steering.stop()
 
 
 def measure(actors: int, seconds: float) -> dict[str, float]:

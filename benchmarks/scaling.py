@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.report import report, scratch_run
 from benchmarks.runs import COMMAND, LiveRun
-from repertory.control.client import RunClient
+from repertory import connect
 
 ARGUMENTS = (
     "--env tests.envs:Counter --algo td3 --time-limit 600 --set env.kwargs.sleep_s=0.02 "
@@ -22,7 +22,7 @@ def start(name: str, *arguments: Any) -> LiveRun:
 
 
 def env_steps_per_s(run: LiveRun, actors: int) -> float:
-    RunClient(str(run.dir)).scale(actors)
+    connect(run.dir).scale(actors)
     run.until(lambda status: status["actors"] == actors, 180)
     run.until_learning()
     before = run.status()

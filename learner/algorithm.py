@@ -83,6 +83,9 @@ class Algorithm(ABC):
         """The learned value [B] of each action, in scaled rewards."""
         raise InputError(f"{type(self).__name__} has no method `q` to give values")
 
+    def follow_settings(self, settings: Any) -> None:  # noqa: B027
+        """Takes settings that have changed in a live run, by changing tensors in place."""
+
     def reapply_settings(self) -> None:  # noqa: B027
         """Once stored tensors are loaded, resets those that a setting decides, in place."""
 

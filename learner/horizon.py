@@ -12,8 +12,7 @@ SHORTEST, FIRST = 20.0, 50.0
 USUAL = 100.0
 # A value's error grows with its horizon, and falls with the root of the updates. So the square of
 # the horizon grows by this for each env step that values have been backed up.
-GROWTH = float(__import__("os").environ.get("GROWTH", 16))
-FIRST = float(__import__("os").environ.get("FIRST", 50))
+GROWTH = 16.0
 
 
 class Horizon:

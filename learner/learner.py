@@ -16,9 +16,10 @@ from repertory.learner.precision import Bfloat16Products, tf32_products
 from repertory.learner.recording.recorded import Recorded
 from repertory.learner.settings import AlgorithmSettings
 from repertory.learner.sources.source import BatchSource, Survey, importance_weights
+from repertory.learner.vitals import Vitals
 from repertory.protos.data import Arrays
 from repertory.protos.rows import by_role
-from repertory.protos.spec import EnvSpec
+from repertory.protos.spec import TASK, EnvSpec
 from repertory.protos.support.errors import DivergedError
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
@@ -80,7 +81,7 @@ class Learner:
         fuse: bool = False,
         launch_updates: int | None = None,
     ) -> None:
-        self.settings = settings
+        self.settings = self._followed = settings
         self.device = device = source.device
         self.updates = 0
         self._is_calibrated = False
@@ -97,6 +98,7 @@ class Learner:
         check_bytes = 2 * sum(tensor.nbytes for tensor in self.tensors.values())
         self._tape_bytes = MAX_RECORDING_BYTES - check_bytes if fits else 0
         self._metrics: Metrics = {}
+        self._vitals = Vitals(spec, parts)
         self.launch_updates = launch_updates or (GPU_LAUNCH_UPDATES if device.type == "cuda" else 1)
         self._long_launch = self._upcoming(self.launch_updates)
         self.draw_from(source)
@@ -154,9 +156,14 @@ class Learner:
         """Moves the learning rates on, by the share of the run that is still to come."""
         if horizon_limit is not None:
             self._parts.horizon.limit_to(horizon_limit)
-        first, last = self.settings.lr, self.settings.final_lr
-        if last is not None and self._parts.lr_factor is not None:
-            self._parts.lr_factor.fill_((last + (first - last) * share_left) / first)
+        self._parts.rates.follow_run(share_left)
+
+    def follow_settings(self, settings: AlgorithmSettings) -> None:
+        """Takes new values of those that can change in a live run. No update is recorded again."""
+        if settings is not self._followed:
+            self._followed = settings
+            self._parts.rates.follow_settings(settings)
+            self.algorithm.follow_settings(settings)
 
     def _upcoming(self, count: int) -> Launch:
         return tuple(map(self._due, range(self.updates + 1, self.updates + 1 + count)))
@@ -175,16 +182,16 @@ class Learner:
             scaler.observe(fields["obs"], survey.stands_for, survey.peaks)
         reward, discount, horizon = fields["reward"], fields["discount"], self._parts.horizon
         horizon.grow(survey.stands_for / self.settings.batch_size)
-        self.rewards.observe(reward, discount, survey.stands_for, survey.largest_rewards)
+        tasks = fields["obs"][TASK][:, 0] if TASK in fields["obs"] else None
+        self.rewards.observe(reward, discount, survey.stands_for, survey.largest_rewards, tasks)
         self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
         progress = min(1, self.updates / self.settings.beta_updates)
         self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
-        if isinstance(rate := self._parts.average_rate, Tensor):
-            span = self.settings.average_share * self.updates / self.algorithm.policy_period
-            rate.fill_(1 / max(span, 1 / self.settings.average_rate))
+        self._parts.rates.lengthen_average(self.updates / self.algorithm.policy_period)
+        self._vitals.observe(fields)
         if not self._is_calibrated:
             discount = horizon(discount)
-            self.algorithm.calibrate(self.rewards.unscaled(reward, discount), discount)
+            self.algorithm.calibrate(self.rewards.unscaled(reward, discount, tasks), discount)
             self._is_calibrated = True
 
     def metrics(self) -> dict[str, float]:
@@ -197,19 +204,24 @@ class Learner:
                 raise DivergedError(f"{name} after update {self.updates}")
         if "q" in values:
             values["q"] = float(self.rewards.in_task_units(self._metrics["q"]))
-        if values and self.settings.gamma == "auto":
-            values["gamma"] = self._parts.horizon.gamma
-        if values and self._parts.lr_factor is not None:
-            values["lr"] = self.settings.lr * float(self._parts.lr_factor)
-        return values
+        if not values:
+            return {}
+        gamma = self.settings.gamma
+        own = {"lr": self._parts.rates.lr, "largest_reward": self._largest_reward}
+        own["gamma"] = self._parts.horizon.gamma if gamma == "auto" else gamma
+        own |= {name: float(tensor) for name, tensor in self._vitals.metrics().items()}
+        own |= self._value_limits(values, own["gamma"])
+        return {name: value for name, value in own.items() if math.isfinite(value)} | values
 
-    def value_bound(self, metrics: dict[str, float]) -> float:
-        """The return of the largest reward at every step, with any bonus for entropy."""
-        gamma, n_step = metrics.get("gamma", self.settings.stored_gamma), self.settings.n_step
-        if gamma == 1 or not self._largest_reward:
-            return math.inf
+    def _value_limits(self, metrics: dict[str, float], gamma: float) -> dict[str, float]:
+        """How much of Q may be a bonus for entropy, and the size that no true Q could pass: that,
+        with the largest reward at every step."""
+        if gamma == 1 or not (self._largest_reward and self.rewards.has_task_units):
+            return {}
+        steps = 1 / (1 - gamma**self.settings.n_step)
         bonus = abs(metrics.get("temperature", 0) * metrics.get("entropy", 0))
-        return (self._largest_reward + bonus / float(self.rewards.scale)) / (1 - gamma**n_step)
+        bonus *= steps / float(self.rewards.scale)
+        return {"q_bonus": bonus, "q_bound": self._largest_reward * steps + bonus}
 
     def weights(self) -> Arrays:
         """What an `ActingPolicy` loads."""

@@ -24,6 +24,7 @@ from repertory.learner.horizon import Horizon
 from repertory.learner.networks.layers import Observation
 from repertory.learner.networks.memory import Memory
 from repertory.learner.networks.pixels import SharedEncoder, randomly_shifted
+from repertory.learner.rates import Rates
 from repertory.learner.rewards import RewardScaler
 from repertory.learner.scaling import ObservationScaler
 from repertory.learner.sequences import Sequences
@@ -32,7 +33,7 @@ from repertory.learner.sizes import encoded, sequence_layout
 from repertory.learner.torch_state import seeded_initializers
 from repertory.learner.trainable import Follower, Trainable
 from repertory.protos.data import Arrays
-from repertory.protos.spec import EnvSpec
+from repertory.protos.spec import TASK, EnvSpec
 from repertory.protos.support.errors import InputError
 
 
@@ -56,7 +57,7 @@ class Parts:
         layout = sequence_layout(spec, settings)
         rows_per_reward = -(-layout.observations // layout.stride) if layout else settings.n_step
         self.horizon = Horizon(settings, device)
-        self.rewards = RewardScaler(settings, self.horizon, rows_per_reward, device)
+        self.rewards = RewardScaler(settings, self.horizon, rows_per_reward, device, spec.has_tasks)
         self._spec, self._shift, self._generator = spec, settings.random_shift, generator
         self.encoder: Trainable | None = None
         self.sequences: Sequences | None = None
@@ -73,17 +74,14 @@ class Parts:
             self.algorithm = find_entry(settings.name).algorithm(settings, context)
         if not isinstance(getattr(self.algorithm, "policy", None), Trainable):
             raise InputError(f"{settings.name} must keep its policy in self.policy, as a Trainable")
-        # A tensor where it falls, so that a recorded update follows it.
-        self.average_rate: float | Tensor = settings.average_rate
-        if settings.average_share:
-            self.average_rate = torch.full((), settings.average_rate, device=device)
-        self.average = Follower(self.algorithm.policy, self.average_rate)
+        self.rates = Rates(settings, device)
+        self.average = Follower(self.algorithm.policy, self.rates.average)
         # What is published of each network, by its place in an `ActingPolicy`.
         self.averages = {"policy": self.average}
         self._shared: dict[str, Any] = {"average": self.average, **self.scalers}
         self._shared |= {"rewards": self.rewards, "horizon": self.horizon}
         if self.encoder:
-            average = Follower(self.encoder, self.average_rate)
+            average = Follower(self.encoder, self.rates.average)
             self.averages = {"policy.head": self.average, "policy.encoder": average}
             self._shared |= {"encoder": self.encoder, "average_encoder": average}
         is_built_in = settings.name in ALGORITHMS  # They keep only constants and aliases loose.
@@ -97,8 +95,6 @@ class Parts:
         self._device = device
         self._first = FirstValues(self._owners)
         self._first_published = FirstValues(self._published_owners)
-        # On every learning rate, if they fall. A tensor, so that a recorded update follows it.
-        self.lr_factor = None if settings.final_lr is None else torch.ones((), device=device)
         self._adopt()
 
     @property
@@ -159,16 +155,19 @@ class Parts:
     def _adopt(self) -> None:
         """Of networks that have been built, or built again, and weights that have been moved."""
         self.average.leader = self.algorithm.policy
-        for part in self._parts.values():
+        for name, part in self._parts.items():
             if isinstance(part, Trainable | Follower):
                 part.weights.gather()
-            if isinstance(part, Trainable):
-                part.lr_factor = self.lr_factor
+                self.rates.govern(name, part)
 
     def batch(self, fields: dict[str, Any], weight: Tensor) -> Batch:
         """From transitions as they are stored, by role, to what the algorithm takes."""
         discount = self.horizon(fields["discount"])
-        fields = fields | {"reward": self.rewards(fields["reward"], discount), "discount": discount}
+        if (tasks := fields["obs"].pop(TASK, None)) is not None:
+            fields.get("next_obs", {}).pop(TASK, None)
+            tasks = tasks[:, -1]  # [B], or [B, 1] for sequences, each of which is of one episode.
+        reward = self.rewards(fields["reward"], discount, tasks)
+        fields = fields | {"reward": reward, "discount": discount}
         if self.sequences:
             return self.sequences.transitions(
                 fields, weight, lambda obs: self._scale(self.augment(obs))

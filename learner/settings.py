@@ -103,24 +103,24 @@ class AlgorithmSettings(ReturnSettings):
     """The optimiser, from `torch.optim`."""
     optimizer_kwargs: Options = Field(default_factory=dict)
     """Keyword arguments for the optimiser, such as `eps` or `momentum`."""
-    lr: Positive = 1e-3
+    lr: Annotated[Positive, Trait.LIVE] = 1e-3
     """The learning rate."""
-    final_lr: NonNegative | None = None
+    final_lr: Annotated[NonNegative | None, Trait.LIVE] = None
     """`lr` falls to this by the run's end, and the other learning rates in proportion. Unset: they
     stay constant."""
     max_grad_norm: Positive | None = None
     """Clip each network's gradient to this norm."""
     loss: Annotated[Literal["mse", "huber"], AsKeyword, OfScalarValues] = "mse"
     """The loss of a critic that learns a scalar value, with no atoms."""
-    tau: Rate = 0.02
+    tau: Annotated[Rate, Trait.LIVE] = 0.02
     """The Polyak coefficient: how far the target networks move at each target update. 1 is a hard
     copy."""
     target_period: Count = 1
     """The number of policy updates between updates of the target networks."""
-    average_rate: Rate = 0.05
+    average_rate: Annotated[Rate, Trait.LIVE] = 0.05
     """The published policy is a Polyak average of the learner's, and moves this far at each policy
     update. 1 publishes the online weights."""
-    average_share: Share = 0
+    average_share: Annotated[Share, Trait.LIVE] = 0
     """Lengthen that average as the run goes on, so that it spans this share of all updates so
     far."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
@@ -188,7 +188,7 @@ class CriticSettings(AlgorithmSettings):
     """Make the critic's hidden layers residual blocks, as `residual` does the policy's."""
     shared_encoder: Annotated[bool, ShapesNetworks] = False
     """Pass images through one shared encoder, which the critic trains and the policy only reads."""
-    critic_lr: Positive | None = None
+    critic_lr: Annotated[Positive | None, Trait.LIVE] = None
     """The critic's learning rate. Unset: `lr`."""
     critic: Annotated[Reference | None, NamesFactory, Trait.CODE] = None
     """The `module:factory` of your own critic network."""
@@ -258,19 +258,19 @@ class EntropySettings(CriticSettings):
     initial value."""
     learn_temperature: bool = True
     """Tune the temperature automatically, to hold the policy at `target_entropy`."""
-    temperature_lr: Annotated[Positive | None, NeedsLearnedTemperature] = None
+    temperature_lr: Annotated[Positive | None, NeedsLearnedTemperature, Trait.LIVE] = None
     """The temperature's learning rate. Unset: `lr`."""
-    max_temperature: Annotated[Positive | None, NeedsLearnedTemperature] = None
+    max_temperature: Annotated[Positive | None, NeedsLearnedTemperature, Trait.LIVE] = None
     """A learned temperature stays below this, so that entropy yields where it costs too much
     return. Unset: no limit."""
-    target_entropy: Annotated[Real | None, NeedsLearnedTemperature] = None
+    target_entropy: Annotated[Real | None, NeedsLearnedTemperature, Trait.LIVE] = None
     """The target entropy of the continuous actions. Unset: minus the number of their dimensions."""
 
 
 class SACSettings(CategoricalSettings, EntropySettings):
     critics: Annotated[Count, Field(le=2), ShapesNetworks] = 2
     """The number of critics. With 2, the lower value counts (clipped double Q-learning)."""
-    min_temperature: Annotated[Share, NeedsLearnedTemperature] = 0
+    min_temperature: Annotated[Share, NeedsLearnedTemperature, Trait.LIVE] = 0
     """A learned temperature stays above this, so that the policy still explores where rewards are
     flat."""
     target_policy: Annotated[bool, ShapesNetworks] = False

@@ -43,13 +43,13 @@ class Follower:
         self.leader = leader
         self.weights = _FlatParameters(self.module)
         self.module.requires_grad_(False)
-        self._rate = rate
+        self.rate = rate
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
     def follow(self) -> None:
-        self.weights.gather().lerp_(self.leader.weights.gather(), self._rate)
+        self.weights.gather().lerp_(self.leader.weights.gather(), self.rate)
         for own, theirs in zip(self.module.modules(), self.leader.module.modules(), strict=False):
             for name, buffer in theirs._buffers.items():
                 if buffer is not None and name not in theirs._non_persistent_buffers_set:
@@ -65,7 +65,7 @@ class Trainable:
     Its losses also train `upstream`, a network that has made a part of its input.
     """
 
-    # The learning rate's schedule, if it has one.
+    # On the learning rate, which falls over the run and may be changed.
     lr_factor: Tensor | None = None
 
     def __init__(
@@ -83,7 +83,7 @@ class Trainable:
         self.weights = _FlatParameters(module)
         self.flat, self._parameters = self.weights.values, self.weights.parameters
         self._max_grad_norm = settings.max_grad_norm
-        self._grad = torch.zeros_like(self.flat)
+        self._grad, self._unclipped_norm = torch.zeros_like(self.flat), self.flat.new_zeros(())
         self._grads = self.weights.views_of(self._grad)
         self.flat.grad = self._grad
         self._optimizer = make_optimizer(self.flat, lr, settings)
@@ -100,10 +100,14 @@ class Trainable:
         if upstream:
             upstream._descend(grads[len(own) :])
 
+    def grad_norm(self) -> Tensor:
+        """Of the latest step, before any clipping."""
+        return self._unclipped_norm if self._max_grad_norm else torch.linalg.vector_norm(self._grad)
+
     def _descend(self, grads: tuple[Tensor, ...]) -> None:
         torch._foreach_copy_(self._grads, grads)
         if self._max_grad_norm is not None:
-            norm = torch.linalg.vector_norm(self._grad)
+            norm = self._unclipped_norm.copy_(torch.linalg.vector_norm(self._grad))
             self._grad.mul_((self._max_grad_norm / (norm + 1e-6)).clamp(max=1))
         self.weights.gather()
         self._optimizer.step(self.lr_factor)

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erepertory/protos/control.proto\x12\x0crepertory.v1\"\x0f\n\rStatusRequest\"A\n\x0cScaleRequest\x12\x13\n\x06\x61\x63tors\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tautomatic\x18\x02 \x01(\x08\x42\t\n\x07_actors\",\n\x0cNoiseRequest\x12\x12\n\x05scale\x18\x01 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_scale\"\x1b\n\x0bStopRequest\x12\x0c\n\x04wait\x18\x01 \x01(\x08\"*\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\r\n\x05\x65nded\x18\x02 \x01(\x08\x32\x89\x02\n\x07\x43ontrol\x12@\n\x06Status\x12\x1b.repertory.v1.StatusRequest\x1a\x19.repertory.v1.StatusReply\x12>\n\x05Scale\x12\x1a.repertory.v1.ScaleRequest\x1a\x19.repertory.v1.StatusReply\x12>\n\x05Noise\x12\x1a.repertory.v1.NoiseRequest\x1a\x19.repertory.v1.StatusReply\x12<\n\x04Stop\x12\x19.repertory.v1.StopRequest\x1a\x19.repertory.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erepertory/protos/control.proto\x12\x0crepertory.v1\"\x0f\n\rStatusRequest\"\x1a\n\nSetRequest\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x1e\n\x0cPauseRequest\x12\x0e\n\x06paused\x18\x01 \x01(\x08\"\x1b\n\x0bStopRequest\x12\x0c\n\x04wait\x18\x01 \x01(\x08\"*\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\r\n\x05\x65nded\x18\x02 \x01(\x08\x32\x85\x02\n\x07\x43ontrol\x12@\n\x06Status\x12\x1b.repertory.v1.StatusRequest\x1a\x19.repertory.v1.StatusReply\x12:\n\x03Set\x12\x18.repertory.v1.SetRequest\x1a\x19.repertory.v1.StatusReply\x12>\n\x05Pause\x12\x1a.repertory.v1.PauseRequest\x1a\x19.repertory.v1.StatusReply\x12<\n\x04Stop\x12\x19.repertory.v1.StopRequest\x1a\x19.repertory.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,14 +23,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_STATUSREQUEST']._serialized_start=48
   _globals['_STATUSREQUEST']._serialized_end=63
-  _globals['_SCALEREQUEST']._serialized_start=65
-  _globals['_SCALEREQUEST']._serialized_end=130
-  _globals['_NOISEREQUEST']._serialized_start=132
-  _globals['_NOISEREQUEST']._serialized_end=176
-  _globals['_STOPREQUEST']._serialized_start=178
-  _globals['_STOPREQUEST']._serialized_end=205
-  _globals['_STATUSREPLY']._serialized_start=207
-  _globals['_STATUSREPLY']._serialized_end=249
-  _globals['_CONTROL']._serialized_start=252
-  _globals['_CONTROL']._serialized_end=517
+  _globals['_SETREQUEST']._serialized_start=65
+  _globals['_SETREQUEST']._serialized_end=91
+  _globals['_PAUSEREQUEST']._serialized_start=93
+  _globals['_PAUSEREQUEST']._serialized_end=123
+  _globals['_STOPREQUEST']._serialized_start=125
+  _globals['_STOPREQUEST']._serialized_end=152
+  _globals['_STATUSREPLY']._serialized_start=154
+  _globals['_STATUSREPLY']._serialized_end=196
+  _globals['_CONTROL']._serialized_start=199
+  _globals['_CONTROL']._serialized_end=460
 # @@protoc_insertion_point(module_scope)

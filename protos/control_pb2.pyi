@@ -8,19 +8,17 @@ class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class ScaleRequest(_message.Message):
-    __slots__ = ("actors", "automatic")
-    ACTORS_FIELD_NUMBER: _ClassVar[int]
-    AUTOMATIC_FIELD_NUMBER: _ClassVar[int]
-    actors: int
-    automatic: bool
-    def __init__(self, actors: _Optional[int] = ..., automatic: bool = ...) -> None: ...
+class SetRequest(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
 
-class NoiseRequest(_message.Message):
-    __slots__ = ("scale",)
-    SCALE_FIELD_NUMBER: _ClassVar[int]
-    scale: float
-    def __init__(self, scale: _Optional[float] = ...) -> None: ...
+class PauseRequest(_message.Message):
+    __slots__ = ("paused",)
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    paused: bool
+    def __init__(self, paused: bool = ...) -> None: ...
 
 class StopRequest(_message.Message):
     __slots__ = ("wait",)

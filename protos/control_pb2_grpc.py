@@ -9,8 +9,7 @@ class ControlStub(object):
     """Commands for a live run, served by its driver.
 
     greeter.proto says what every call needs.
-    A value out of range fails with INVALID_ARGUMENT and changes nothing. Calls return as soon as
-    the command is accepted; Status shows it taking effect.
+    Calls return as soon as the command is accepted; Status shows it taking effect.
     """
 
     def __init__(self, channel):
@@ -24,14 +23,14 @@ class ControlStub(object):
                 request_serializer=repertory_dot_protos_dot_control__pb2.StatusRequest.SerializeToString,
                 response_deserializer=repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
                 )
-        self.Scale = channel.unary_unary(
-                '/repertory.v1.Control/Scale',
-                request_serializer=repertory_dot_protos_dot_control__pb2.ScaleRequest.SerializeToString,
+        self.Set = channel.unary_unary(
+                '/repertory.v1.Control/Set',
+                request_serializer=repertory_dot_protos_dot_control__pb2.SetRequest.SerializeToString,
                 response_deserializer=repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
                 )
-        self.Noise = channel.unary_unary(
-                '/repertory.v1.Control/Noise',
-                request_serializer=repertory_dot_protos_dot_control__pb2.NoiseRequest.SerializeToString,
+        self.Pause = channel.unary_unary(
+                '/repertory.v1.Control/Pause',
+                request_serializer=repertory_dot_protos_dot_control__pb2.PauseRequest.SerializeToString,
                 response_deserializer=repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
                 )
         self.Stop = channel.unary_unary(
@@ -45,8 +44,7 @@ class ControlServicer(object):
     """Commands for a live run, served by its driver.
 
     greeter.proto says what every call needs.
-    A value out of range fails with INVALID_ARGUMENT and changes nothing. Calls return as soon as
-    the command is accepted; Status shows it taking effect.
+    Calls return as soon as the command is accepted; Status shows it taking effect.
     """
 
     def Status(self, request, context):
@@ -55,15 +53,15 @@ class ControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Scale(self, request, context):
-        """Fixes the number of actors, or hands it to automatic scaling. It fails with
-        FAILED_PRECONDITION if the run cannot do that: an inline run, for one.
+    def Set(self, request, context):
+        """Changes settings, all or none. It fails with INVALID_ARGUMENT for one that is wrong or cannot
+        change, and with ABORTED while the run is still starting.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Noise(self, request, context):
+    def Pause(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,14 +82,14 @@ def add_ControlServicer_to_server(servicer, server):
                     request_deserializer=repertory_dot_protos_dot_control__pb2.StatusRequest.FromString,
                     response_serializer=repertory_dot_protos_dot_control__pb2.StatusReply.SerializeToString,
             ),
-            'Scale': grpc.unary_unary_rpc_method_handler(
-                    servicer.Scale,
-                    request_deserializer=repertory_dot_protos_dot_control__pb2.ScaleRequest.FromString,
+            'Set': grpc.unary_unary_rpc_method_handler(
+                    servicer.Set,
+                    request_deserializer=repertory_dot_protos_dot_control__pb2.SetRequest.FromString,
                     response_serializer=repertory_dot_protos_dot_control__pb2.StatusReply.SerializeToString,
             ),
-            'Noise': grpc.unary_unary_rpc_method_handler(
-                    servicer.Noise,
-                    request_deserializer=repertory_dot_protos_dot_control__pb2.NoiseRequest.FromString,
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=repertory_dot_protos_dot_control__pb2.PauseRequest.FromString,
                     response_serializer=repertory_dot_protos_dot_control__pb2.StatusReply.SerializeToString,
             ),
             'Stop': grpc.unary_unary_rpc_method_handler(
@@ -110,8 +108,7 @@ class Control(object):
     """Commands for a live run, served by its driver.
 
     greeter.proto says what every call needs.
-    A value out of range fails with INVALID_ARGUMENT and changes nothing. Calls return as soon as
-    the command is accepted; Status shows it taking effect.
+    Calls return as soon as the command is accepted; Status shows it taking effect.
     """
 
     @staticmethod
@@ -132,7 +129,7 @@ class Control(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Scale(request,
+    def Set(request,
             target,
             options=(),
             channel_credentials=None,
@@ -142,14 +139,14 @@ class Control(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Scale',
-            repertory_dot_protos_dot_control__pb2.ScaleRequest.SerializeToString,
+        return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Set',
+            repertory_dot_protos_dot_control__pb2.SetRequest.SerializeToString,
             repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Noise(request,
+    def Pause(request,
             target,
             options=(),
             channel_credentials=None,
@@ -159,8 +156,8 @@ class Control(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Noise',
-            repertory_dot_protos_dot_control__pb2.NoiseRequest.SerializeToString,
+        return grpc.experimental.unary_unary(request, target, '/repertory.v1.Control/Pause',
+            repertory_dot_protos_dot_control__pb2.PauseRequest.SerializeToString,
             repertory_dot_protos_dot_control__pb2.StatusReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

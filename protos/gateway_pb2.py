@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from repertory.protos import replay_pb2 as repertory_dot_protos_dot_replay__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erepertory/protos/gateway.proto\x12\x0crepertory.v1\x1a\x1drepertory/protos/replay.proto\"#\n\x0f\x44\x65scribeRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"\x1c\n\rDescribeReply\x12\x0b\n\x03\x65nv\x18\x01 \x01(\t\"g\n\x0bJoinRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x11\n\tevaluates\x18\x05 \x01(\x08\x12\x0c\n\x04task\x18\x06 \x01(\t\"o\n\tJoinReply\x12\"\n\x05terms\x18\x01 \x01(\x0b\x32\x13.repertory.v1.Terms\x12\x12\n\ninvocation\x18\x02 \x01(\r\x12\r\n\x05index\x18\x03 \x01(\r\x12\x0c\n\x04life\x18\x04 \x01(\r\x12\r\n\x05\x65nded\x18\x05 \x01(\x08\"5\n\x05Terms\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x0c\n\x04spec\x18\x03 \x01(\t\"\xcd\x01\n\rEpisodeReport\x12\x14\n\x0ctotal_reward\x18\x01 \x01(\x01\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x14\n\x07success\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x33\n\x04info\x18\x04 \x03(\x0b\x32%.repertory.v1.EpisodeReport.InfoEntry\x12\x12\n\nterminated\x18\x05 \x01(\x08\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_success\"\xea\x01\n\x05\x42\x61tch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12%\n\x07\x63olumns\x18\x02 \x03(\x0b\x32\x14.repertory.v1.Column\x12\x11\n\tenv_steps\x18\x03 \x01(\r\x12\x11\n\telapsed_s\x18\x04 \x01(\x01\x12-\n\x08\x65pisodes\x18\x05 \x03(\x0b\x32\x1b.repertory.v1.EpisodeReport\x12\x0e\n\x06\x66\x61ults\x18\x06 \x03(\t\x12\x13\n\x0bnoise_scale\x18\x07 \x01(\x01\x12\x1b\n\x0epolicy_updates\x18\x08 \x01(\x04H\x00\x88\x01\x01\x42\x11\n\x0f_policy_updates\"\xeb\x01\n\x05Score\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x0f\n\x07returns\x18\x02 \x03(\x01\x12\x11\n\tenv_steps\x18\x03 \x01(\x04\x12\x17\n\x0f\x63\x61pped_episodes\x18\x04 \x01(\r\x12\x19\n\x0csuccess_rate\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12+\n\x04info\x18\x06 \x03(\x0b\x32\x1d.repertory.v1.Score.InfoEntry\x12\x12\n\nsaturation\x18\x07 \x01(\x01\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_success_rate\"\x91\x02\n\x0f\x45xchangeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x13.repertory.v1.Batch\x12\"\n\x05score\x18\x03 \x01(\x0b\x32\x13.repertory.v1.Score\x12\x0b\n\x03tag\x18\x04 \x01(\x04\x12\x13\n\x0bqueued_rows\x18\x05 \x01(\x04\x12\x10\n\x08queued_s\x18\x06 \x01(\x01\x12\x11\n\tlost_rows\x18\x07 \x01(\x04\x12\x11\n\tis_paused\x18\x08 \x01(\x08\x12\x0e\n\x06leaves\x18\t \x01(\x08\x12\x0e\n\x06turn_s\x18\n \x01(\x01\x12\x1b\n\x0elast_env_steps\x18\x0b \x01(\x04H\x00\x88\x01\x01\x42\x11\n\x0f_last_env_steps\"E\n\x10PublishedWeights\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x0f\n\x07updates\x18\x02 \x01(\x04\x12\x13\n\x0bsafetensors\x18\x03 \x01(\x0c\"\xcf\x01\n\rExchangeReply\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x11\n\tallowance\x18\x02 \x01(\x04\x12/\n\x07weights\x18\x03 \x01(\x0b\x32\x1e.repertory.v1.PublishedWeights\x12\x15\n\rrun_env_steps\x18\x04 \x01(\x04\x12\x18\n\x10noise_multiplier\x18\x05 \x01(\x01\x12\x0f\n\x07pause_s\x18\x06 \x01(\x01\x12\r\n\x05\x65nded\x18\x07 \x01(\x08\x12\x17\n\x0fspare_env_steps\x18\x08 \x01(\x01\x32\xd5\x01\n\x07Gateway\x12\x46\n\x08\x44\x65scribe\x12\x1d.repertory.v1.DescribeRequest\x1a\x1b.repertory.v1.DescribeReply\x12:\n\x04Join\x12\x19.repertory.v1.JoinRequest\x1a\x17.repertory.v1.JoinReply\x12\x46\n\x08\x45xchange\x12\x1d.repertory.v1.ExchangeRequest\x1a\x1b.repertory.v1.ExchangeReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erepertory/protos/gateway.proto\x12\x0crepertory.v1\x1a\x1drepertory/protos/replay.proto\"#\n\x0f\x44\x65scribeRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"\x1c\n\rDescribeReply\x12\x0b\n\x03\x65nv\x18\x01 \x01(\t\"g\n\x0bJoinRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x11\n\tevaluates\x18\x05 \x01(\x08\x12\x0c\n\x04task\x18\x06 \x01(\t\"\x99\x01\n\tJoinReply\x12\"\n\x05terms\x18\x01 \x01(\x0b\x32\x13.repertory.v1.Terms\x12\x12\n\ninvocation\x18\x02 \x01(\r\x12\r\n\x05index\x18\x03 \x01(\r\x12\x0c\n\x04life\x18\x04 \x01(\r\x12\r\n\x05\x65nded\x18\x05 \x01(\x08\x12(\n\x04live\x18\x06 \x01(\x0b\x32\x1a.repertory.v1.LiveSettings\"+\n\x0cLiveSettings\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\"5\n\x05Terms\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x0c\n\x04spec\x18\x03 \x01(\t\"\xb2\x02\n\rEpisodeReport\x12\x14\n\x0ctotal_reward\x18\x01 \x01(\x01\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x14\n\x07success\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x33\n\x04info\x18\x04 \x03(\x0b\x32%.repertory.v1.EpisodeReport.InfoEntry\x12\x12\n\nterminated\x18\x05 \x01(\x08\x12\x35\n\x05texts\x18\x06 \x03(\x0b\x32&.repertory.v1.EpisodeReport.TextsEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nTextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_success\"\x98\x02\n\x05\x42\x61tch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12%\n\x07\x63olumns\x18\x02 \x03(\x0b\x32\x14.repertory.v1.Column\x12\x11\n\tenv_steps\x18\x03 \x01(\r\x12\x11\n\telapsed_s\x18\x04 \x01(\x01\x12-\n\x08\x65pisodes\x18\x05 \x03(\x0b\x32\x1b.repertory.v1.EpisodeReport\x12\x0e\n\x06\x66\x61ults\x18\x06 \x03(\t\x12\x13\n\x0bnoise_scale\x18\x07 \x01(\x01\x12\x1b\n\x0epolicy_updates\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x14\n\x0crealized_sum\x18\t \x01(\x01\x12\x16\n\x0erealized_steps\x18\n \x01(\x01\x42\x11\n\x0f_policy_updates\"p\n\x05Score\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12-\n\x08\x65pisodes\x18\x02 \x03(\x0b\x32\x1b.repertory.v1.EpisodeReport\x12\x17\n\x0f\x63\x61pped_episodes\x18\x03 \x01(\r\x12\x12\n\nsaturation\x18\x04 \x01(\x01\"\xa3\x02\n\x0f\x45xchangeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x13.repertory.v1.Batch\x12\"\n\x05score\x18\x03 \x01(\x0b\x32\x13.repertory.v1.Score\x12\x0b\n\x03tag\x18\x04 \x01(\x04\x12\x13\n\x0bqueued_rows\x18\x05 \x01(\x04\x12\x10\n\x08queued_s\x18\x06 \x01(\x01\x12\x11\n\tlost_rows\x18\x07 \x01(\x04\x12\x11\n\tis_paused\x18\x08 \x01(\x08\x12\x0e\n\x06leaves\x18\t \x01(\x08\x12\x0e\n\x06turn_s\x18\n \x01(\x01\x12\x1b\n\x0elast_env_steps\x18\x0b \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08live_tag\x18\x0c \x01(\x04\x42\x11\n\x0f_last_env_steps\"E\n\x10PublishedWeights\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x0f\n\x07updates\x18\x02 \x01(\x04\x12\x13\n\x0bsafetensors\x18\x03 \x01(\x0c\"\xee\x01\n\rExchangeReply\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x11\n\tallowance\x18\x02 \x01(\x04\x12/\n\x07weights\x18\x03 \x01(\x0b\x32\x1e.repertory.v1.PublishedWeights\x12\x15\n\rrun_env_steps\x18\x04 \x01(\x04\x12\r\n\x05gamma\x18\x05 \x01(\x01\x12\x0f\n\x07pause_s\x18\x06 \x01(\x01\x12\r\n\x05\x65nded\x18\x07 \x01(\x08\x12\x17\n\x0fspare_env_steps\x18\x08 \x01(\x01\x12(\n\x04live\x18\t \x01(\x0b\x32\x1a.repertory.v1.LiveSettings2\xd5\x01\n\x07Gateway\x12\x46\n\x08\x44\x65scribe\x12\x1d.repertory.v1.DescribeRequest\x1a\x1b.repertory.v1.DescribeReply\x12:\n\x04Join\x12\x19.repertory.v1.JoinRequest\x1a\x17.repertory.v1.JoinReply\x12\x46\n\x08\x45xchange\x12\x1d.repertory.v1.ExchangeRequest\x1a\x1b.repertory.v1.ExchangeReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,34 +24,36 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_EPISODEREPORT_INFOENTRY']._options = None
   _globals['_EPISODEREPORT_INFOENTRY']._serialized_options = b'8\001'
-  _globals['_SCORE_INFOENTRY']._options = None
-  _globals['_SCORE_INFOENTRY']._serialized_options = b'8\001'
+  _globals['_EPISODEREPORT_TEXTSENTRY']._options = None
+  _globals['_EPISODEREPORT_TEXTSENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBEREQUEST']._serialized_start=79
   _globals['_DESCRIBEREQUEST']._serialized_end=114
   _globals['_DESCRIBEREPLY']._serialized_start=116
   _globals['_DESCRIBEREPLY']._serialized_end=144
   _globals['_JOINREQUEST']._serialized_start=146
   _globals['_JOINREQUEST']._serialized_end=249
-  _globals['_JOINREPLY']._serialized_start=251
-  _globals['_JOINREPLY']._serialized_end=362
-  _globals['_TERMS']._serialized_start=364
-  _globals['_TERMS']._serialized_end=417
-  _globals['_EPISODEREPORT']._serialized_start=420
-  _globals['_EPISODEREPORT']._serialized_end=625
-  _globals['_EPISODEREPORT_INFOENTRY']._serialized_start=570
-  _globals['_EPISODEREPORT_INFOENTRY']._serialized_end=613
-  _globals['_BATCH']._serialized_start=628
-  _globals['_BATCH']._serialized_end=862
-  _globals['_SCORE']._serialized_start=865
-  _globals['_SCORE']._serialized_end=1100
-  _globals['_SCORE_INFOENTRY']._serialized_start=570
-  _globals['_SCORE_INFOENTRY']._serialized_end=613
-  _globals['_EXCHANGEREQUEST']._serialized_start=1103
-  _globals['_EXCHANGEREQUEST']._serialized_end=1376
-  _globals['_PUBLISHEDWEIGHTS']._serialized_start=1378
-  _globals['_PUBLISHEDWEIGHTS']._serialized_end=1447
-  _globals['_EXCHANGEREPLY']._serialized_start=1450
-  _globals['_EXCHANGEREPLY']._serialized_end=1657
-  _globals['_GATEWAY']._serialized_start=1660
-  _globals['_GATEWAY']._serialized_end=1873
+  _globals['_JOINREPLY']._serialized_start=252
+  _globals['_JOINREPLY']._serialized_end=405
+  _globals['_LIVESETTINGS']._serialized_start=407
+  _globals['_LIVESETTINGS']._serialized_end=450
+  _globals['_TERMS']._serialized_start=452
+  _globals['_TERMS']._serialized_end=505
+  _globals['_EPISODEREPORT']._serialized_start=508
+  _globals['_EPISODEREPORT']._serialized_end=814
+  _globals['_EPISODEREPORT_INFOENTRY']._serialized_start=713
+  _globals['_EPISODEREPORT_INFOENTRY']._serialized_end=756
+  _globals['_EPISODEREPORT_TEXTSENTRY']._serialized_start=758
+  _globals['_EPISODEREPORT_TEXTSENTRY']._serialized_end=802
+  _globals['_BATCH']._serialized_start=817
+  _globals['_BATCH']._serialized_end=1097
+  _globals['_SCORE']._serialized_start=1099
+  _globals['_SCORE']._serialized_end=1211
+  _globals['_EXCHANGEREQUEST']._serialized_start=1214
+  _globals['_EXCHANGEREQUEST']._serialized_end=1505
+  _globals['_PUBLISHEDWEIGHTS']._serialized_start=1507
+  _globals['_PUBLISHEDWEIGHTS']._serialized_end=1576
+  _globals['_EXCHANGEREPLY']._serialized_start=1579
+  _globals['_EXCHANGEREPLY']._serialized_end=1817
+  _globals['_GATEWAY']._serialized_start=1820
+  _globals['_GATEWAY']._serialized_end=2033
 # @@protoc_insertion_point(module_scope)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from repertory.protos.actions import DiscreteActions
-from repertory.protos.spec import MASK, EnvSpec
+from repertory.protos.spec import MASK, TASK, EnvSpec
 
 T = TypeVar("T")
 
@@ -94,6 +94,8 @@ class Schema(tuple[Column, ...]):
         shapes, actions = spec.seen.shapes | spec.critic_only.shapes, spec.actions
         if spec.mask:
             shapes[MASK], dtypes[MASK] = (sum(actions.choices),), np.dtype(np.uint8)
+        if spec.has_tasks:
+            shapes[TASK] = (1,)
         observations = [
             Column(role, part, dtypes.get(part, real), shape)
             for role in OBSERVATION_ROLES

@@ -22,6 +22,7 @@ CRITIC = "critic_"
 # The keys of a goal environment's observation.
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
 
+AttributeKind = Literal["number", "text", "list", "other"]
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -116,6 +117,8 @@ class EnvSpec(Frozen):
     mask: MaskSource | None = None
     # With many agents, the spaces are those of each.
     is_multi_agent: bool = False
+    # Whether transitions have the part `task`.
+    has_tasks: bool = False
 
     @property
     def seen(self) -> Layout:
@@ -203,3 +206,5 @@ class Task(NamedTuple):
     is_on_gpu: bool = False
     # Whether its factory may choose a task by the number of the actor or of the copy.
     is_numbered: bool = False
+    # Those that can be set, where that is known.
+    attributes: dict[str, AttributeKind] | None = None

@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from repertory.actors.evaluator import Evaluation
     from repertory.config.loading import Config, load_config
+    from repertory.diagnosis.case import Finding
+    from repertory.diagnosis.findings import diagnose
+    from repertory.experience import load_episodes, load_replay
     from repertory.export import export_onnx
+    from repertory.handle import RunHandle, connect
     from repertory.plotting import plot
     from repertory.policy import Policy, load_policy
     from repertory.protos.support.errors import InputError, RunFailedError
@@ -28,17 +32,23 @@ __all__ = [
     "Curves",
     "Evaluation",
     "EvaluationReport",
+    "Finding",
     "Group",
     "InputError",
     "Policy",
     "Result",
     "RunFailedError",
+    "RunHandle",
     "compare",
+    "connect",
+    "diagnose",
     "evaluate",
     "export_onnx",
     "load_config",
     "load_curves",
+    "load_episodes",
     "load_policy",
+    "load_replay",
     "load_task_curves",
     "plot",
     "record_dataset",
@@ -53,17 +63,23 @@ _HOMES = {
     "Curves": "repertory.result",
     "Evaluation": "repertory.actors.evaluator",
     "EvaluationReport": "repertory.result",
+    "Finding": "repertory.diagnosis.case",
     "Group": "repertory.studies.comparison",
     "InputError": "repertory.protos.support.errors",
     "Policy": "repertory.policy",
     "Result": "repertory.result",
     "RunFailedError": "repertory.protos.support.errors",
+    "RunHandle": "repertory.handle",
     "compare": "repertory.studies.comparison",
+    "connect": "repertory.handle",
+    "diagnose": "repertory.diagnosis.findings",
     "evaluate": "repertory.scoring",
     "export_onnx": "repertory.export",
     "load_config": "repertory.config.loading",
     "load_curves": "repertory.result",
+    "load_episodes": "repertory.experience",
     "load_policy": "repertory.policy",
+    "load_replay": "repertory.experience",
     "load_task_curves": "repertory.result",
     "plot": "repertory.plotting",
     "record_dataset": "repertory.scoring",

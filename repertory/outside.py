@@ -4,6 +4,8 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -35,6 +37,7 @@ TURN_S = 0.05
 _SORTED_KEYS = ("critic_only", "ignore")
 
 GoesOn = Callable[[], bool]
+PresentPlan = Callable[[], RolloutPlan]
 
 
 def serve(dialer: Dialer, changes: Mapping[str, Any], envs: int | None, evaluates: bool) -> None:
@@ -59,11 +62,15 @@ def _serve_once(
         return connection.outcome is None and not dialer.cancelled.is_set()
 
     try:
-        plan = _plan(admission, env, 1 if env.one_per_process and not envs else envs)
+        own = other_env(env.model_copy(update={"attributes": {}}), changes).attributes
+        copies = 1 if env.one_per_process and not envs else envs
+        planned = lru_cache(1)(lambda live: _plan(admission, live, env, own, copies))
         logger.info(
             "Joined as outside %s %d", "evaluator" if evaluates else "actor", admission.index
         )
-        (_evaluate if evaluates else _act)(plan, connection, goes_on)
+        (_evaluate if evaluates else _act)(
+            lambda: planned(connection.live.config), connection, goes_on
+        )
     finally:
         if lost := connection.leave():
             logger.warning(f"{lost:,} transitions did not reach the run")
@@ -71,12 +78,17 @@ def _serve_once(
         raise connection.outcome
 
 
-def _plan(admission: pb.JoinReply, env: EnvSettings, envs: int | None) -> RolloutPlan:
+def _plan(
+    admission: pb.JoinReply, live: str, env: EnvSettings, own: dict[str, Any], envs: int | None
+) -> RolloutPlan:
+    """The caller's `own` attributes win over the run's."""
     terms = admission.terms
     copies = {name: {"envs": envs} for name in ("actors", "eval")} if envs else {}
-    sections = merge(json.loads(terms.config), copies)
+    sections = merge(json.loads(terms.config), json.loads(live), copies)
+    attributes = {"attributes": sections["env"]["attributes"] | own}
     # The run may have sorted the observation's keys since it described its environment.
     sections["env"] = env.model_dump() | {key: sections["env"][key] for key in _SORTED_KEYS}
+    sections["env"] |= attributes
     task = Task(EnvSpec.model_validate_json(terms.spec), goals=Goals(True))
     plan = resolve(Request(sections), task, Machine())
     return RolloutPlan.of(
@@ -105,12 +117,13 @@ class _TurnWriter:
         return parts
 
 
-def _act(plan: RolloutPlan, connection: Connection, goes_on: GoesOn) -> None:
+def _act(plan: PresentPlan, connection: Connection, goes_on: GoesOn) -> None:
     writer, admission = _TurnWriter(), connection.admission
-    actor = ActorRole(plan, admission.index, admission.life, writer=writer)
+    actor = ActorRole(plan(), admission.index, admission.life, writer=writer)
     try:
         while goes_on():
             if order := connection.next_order(TURN_S):
+                order = replace(order, conditions=plan().conditions)
                 report = actor.run(order, connection.take_weights())
                 connection.send_rows(writer.take(), report)
                 for fault in report.faults:
@@ -122,12 +135,14 @@ def _act(plan: RolloutPlan, connection: Connection, goes_on: GoesOn) -> None:
         connection.send_rows(writer.take(), RolloutReport())
 
 
-def _evaluate(plan: RolloutPlan, connection: Connection, goes_on: GoesOn) -> None:
-    evaluator, current = EvaluatorRole(plan, connection.admission.life), None
+def _evaluate(plan: PresentPlan, connection: Connection, goes_on: GoesOn) -> None:
+    evaluator, current = EvaluatorRole(plan(), connection.admission.life), None
     try:
         while goes_on():
             new = connection.take_weights(0 if current else TURN_S)
-            if (current := new or current) and (evaluation := evaluator.run(new, TURN_S)):
+            if (current := new or current) and (
+                evaluation := evaluator.run(new, TURN_S, plan=plan())
+            ):
                 logger.info(
                     f"Return {evaluation.mean_return:,.2f} after {current.updates:,} updates"
                 )

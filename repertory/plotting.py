@@ -1,6 +1,7 @@
 """Draws the returns of runs. Runs that differ only in their seed share a line and a band."""
 
 import io
+import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from repertory.protos.support.errors import InputError
 from repertory.protos.support.extras import require
 from repertory.result import RETURN, Curve, load_task_curves
+from repertory.store.changes import read_changes
 from repertory.store.directory import RunDirectory, write_output
 from repertory.studies.groups import (
     ALWAYS_NAMED,
@@ -37,10 +39,14 @@ ROW_INCHES = 2.0
 REDRAW_EVERY_S = 2.0
 _BAND_POINTS = 200
 _BAND_NOTE = "Thick line: mean of the seeds. Band: from the lowest seed to the highest."
+_CHANGE_NOTE = "Dotted: a setting was changed."
+_LABELS = {"success_rate": "success rate", "task/return": "return by task"}
+_LABELS |= {"task/success_rate": "success by task"}
+_MAX_NAMED_TASKS = 12
 # A long curve is cut into about this many, which is more than a panel has pixels.
 _STRETCHES = 2000
 _MAX_LABEL_SETTINGS = 3
-_NOTES = {"run.init_from": "warm start from {}", CHANGED: "changed on resume"}
+_NOTES = {"run.init_from": "warm start from {}", CHANGED: "changed along the way"}
 
 
 def plot(
@@ -51,7 +57,8 @@ def plot(
 ) -> "Figure":
     """Training and evaluation returns, side by side. A band spans the seeds' lowest to highest.
 
-    Below them, the success rate and each of `env.info_keys` get a row of their own.
+    Below them, the success rate and each of `env.info_keys` get a row of their own, and so do the
+    tasks of `env.task_key`. A dotted line marks each change of settings.
     `window` is the number of points in the moving average. Unset: a twentieth of them.
     """
     require("matplotlib")
@@ -62,7 +69,8 @@ def plot(
         raise InputError("a plot needs a run, steps or time for x, and a window of 1 or more")
     groups = _group(run_dirs)
     traces = [[_read_traces(run, x, window) for run in runs] for _, runs in groups]
-    names = list(dict.fromkeys(name for runs in traces for run in runs for name in run))
+    every = list(dict.fromkeys(name for runs in traces for run in runs for name in run))
+    names = list(dict.fromkeys(map(_row_of, every)))
     figure = figure or Figure(SIZE_INCHES, dpi=120)
     figure.clear()
     figure.set_layout_engine("constrained")
@@ -71,28 +79,41 @@ def plot(
     rows = figure.subplots(len(names), 2, sharex=True, sharey="row", squeeze=False)
     lines = []
     for name, (training, evaluation) in zip(names, rows, strict=True):
-        for index, runs in enumerate(traces):
+        if name not in every:
+            _draw_tasks(training, evaluation, name, traces)
+        for index, runs in enumerate(traces if name in every else ()):
             pairs = [run[name] for run in runs if name in run]
             style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
             line = _draw(training, [episodes for episodes, _ in pairs], style)
             lines += [line] * (name == RETURN)
             style |= {"marker": "." if len(runs) == 1 else ""}
             _draw(evaluation, [evaluations for _, evaluations in pairs], style)
-        label = "success rate" if name == "success_rate" else name.removeprefix("info/")
+        label = _LABELS.get(name, name.removeprefix("info/"))
         training.set_ylabel(label, parse_math=False)
     training, evaluation = rows[0]
+    notes = [_BAND_NOTE] * bool(training.collections or evaluation.collections)
     training.set_title("Training episodes, moving average")
     evaluation.set_title("Evaluation, without noise")
     for axes in rows[-1]:
         axes.set_xlabel("env steps" if x == "steps" else "seconds")
+    marks = [
+        (place, f"C{index}")
+        for index, (_, runs) in enumerate(groups)
+        for place in {each for run in runs for each in _changes(run, x)}
+    ]
     for axes in rows.flat:
+        if marks:
+            places, colors = zip(*marks, strict=True)
+            options = {"transform": axes.get_xaxis_transform(), "lw": 0.8, "label": "_changes"}
+            axes.vlines(places, 0, 1, list(colors), ":", **options)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
+    notes += [_CHANGE_NOTE] * bool(marks)
     legend = figure.legend(
         lines,
         [label for label, _ in groups],
-        title=_BAND_NOTE if training.collections or evaluation.collections else None,
+        title=" ".join(notes) or None,
         loc="outside lower center",
         ncols=min(3, len(groups)),
         frameon=False,
@@ -190,6 +211,44 @@ def _read_traces(run_dir: Path, x: Axis, window: int | None) -> dict[str, tuple[
         name: (_trace(episodes, x, window), _trace(evaluations, x, 1))
         for name, (episodes, evaluations) in load_task_curves(run_dir).items()
     }
+
+
+def _row_of(name: str) -> str:
+    """All tasks share one row for each figure."""
+    return f"task/{name.rpartition('/')[2]}" if name.startswith("task/") else name
+
+
+def _changes(run_dir: Path, x: Axis) -> list[float]:
+    places = (
+        each.env_steps if x == "steps" else each.wall_s
+        for each in read_changes(RunDirectory(run_dir))
+    )
+    return [place for place in places if place is not None]
+
+
+def _draw_tasks(
+    training: "Axes",
+    evaluation: "Axes",
+    row: str,
+    traces: list[list[dict[str, tuple[_Trace, _Trace]]]],
+) -> None:
+    """A colour for each task, and a style of line for each group of runs."""
+    names = sorted(
+        {name for runs in traces for run in runs for name in run if _row_of(name) == row}
+    )
+    lines: dict[str, Any] = {}
+    for (place, name), (index, runs) in itertools.product(enumerate(names), enumerate(traces)):
+        style = {"color": f"C{place}", "linestyle": ("-", "--", ":")[index % 3]}
+        for side, axes in enumerate((training, evaluation)):
+            line = _draw(axes, [run[name][side] for run in runs if name in run], style)
+        lines.setdefault(name.removeprefix("task/").rpartition("/")[0], line)
+    if len(lines) <= _MAX_NAMED_TASKS:
+        place_options: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
+        legend = evaluation.legend(
+            lines.values(), lines, fontsize="x-small", frameon=False, **place_options
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
 
 
 def _trace(curve: Curve, x: Axis, window: int | None) -> _Trace:

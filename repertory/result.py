@@ -11,22 +11,35 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from repertory.store.directory import RunDirectory
 from repertory.store.journal import parse_records
 
+if TYPE_CHECKING:
+    from repertory.handle import RunHandle
+
 RETURN = "return"
 # A figure's key in the journal is one of these, an underscore, and its name.
 _PHASES = ("episode", "eval")
-_FIGURE = re.compile(r"(episode|eval)_(return|success_rate|info/.+)", re.DOTALL)
+_FIGURE = re.compile(r"(episode|eval)_(return|success_rate|info/.+|task/.+)", re.DOTALL)
+
+
+class _WithRun:
+    """Gives a report its `run`, which is no field, and so is left out of copies and of `asdict`."""
+
+    __slots__ = ("run",)
+    run: "RunHandle"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
 
 @dataclass(frozen=True)
-class EvaluationReport:
-    """The result of one evaluation, as `on_evaluation` receives it."""
+class EvaluationReport(_WithRun):
+    """The result of one evaluation, as `on_evaluation` receives it. `run` steers the run."""
 
     env_steps: int
     updates: int
@@ -36,6 +49,7 @@ class EvaluationReport:
     # As in `Evaluation`.
     success_rate: float | None = None
     info: dict[str, float] = field(default_factory=dict, hash=False)
+    tasks: dict[str, dict[str, float]] = field(default_factory=dict, hash=False)
 
 
 class Curve(NamedTuple):
@@ -82,8 +96,9 @@ def load_curves(run_dir: str | os.PathLike[str]) -> Curves:
 
 
 def load_task_curves(run_dir: str | os.PathLike[str]) -> dict[str, Curves]:
-    """Those of `return`, and of what the task reports: `success_rate`, and `info/KEY` for each of
-    `env.info_keys`. Each figure's values are in its curves' `returns`."""
+    """Those of `return`, and of what the task reports: `success_rate`, `info/KEY` for each of
+    `env.info_keys` and `env.info_sums`, and with `env.task_key`, `task/NAME/return` and
+    `task/NAME/success_rate`. Each figure's values are in its curves' `returns`."""
     return _read_curves(_journal(run_dir))
 
 

@@ -42,7 +42,7 @@ def evaluate(
         global_generators_restored(),
         closing(Evaluator(policy.env, settings, stored.training, rng, expected)) as evaluator,
     ):
-        return next(filter(None, evaluator.evaluation(policy.acting, stored.training.actors)))
+        return next(filter(None, evaluator.evaluation(policy.acting, stored.training)))
 
 
 def record_video(

@@ -13,12 +13,14 @@ from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.dm_adapter import DISCOUNT
 from repertory.actors.envs.encoding import FrameStack
 from repertory.actors.envs.environments import Step
+from repertory.actors.envs.episodes import task_code
+from repertory.actors.envs.notes import task_of
 from repertory.actors.envs.observer import Observer, item_of
 from repertory.actors.envs.simulator import EXECUTED_ACTION
 from repertory.actors.envs.spaces import describe
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import Rows
-from repertory.protos.spec import EnvSpec, MaskSource
+from repertory.protos.spec import TASK, EnvSpec, MaskSource
 from repertory.protos.support.errors import InputError, warn_once
 from repertory.protos.support.extras import missing_extra, require
 from repertory.protos.wording import differences
@@ -51,7 +53,7 @@ class Dataset:
             settings = settings.model_copy(update={"action_masks": False})
         self._observer = Observer(spec, space, settings, is_looking=False)
         self._codec = ActionCodec(spec.actions)
-        self._frame_stack = spec.frame_stack
+        self._frame_stack, self._task_key = spec.frame_stack, settings.task_key
 
     def rows(self, adder: Adder) -> Iterator[Rows]:
         """Those of each episode. `adder` is for one stream."""
@@ -84,6 +86,8 @@ class Dataset:
             raise InputError("an observation or a reward is NaN or infinite")
         yes, no = np.array([[True], [False]])
         stack = FrameStack(self._frame_stack)
+        code = self._task_key and task_code(task_of(each_info, self._task_key))
+        task = {TASK: np.full((1, 1), code, np.float32)} if self._task_key else {}
         obs = stack.push({name: part[:1] for name, part in frames.items()}, yes)
         for time, info in enumerate(each_info[1:]):
             next_obs = stack.push({name: part[[time + 1]] for name, part in frames.items()}, no)
@@ -91,11 +95,11 @@ class Dataset:
             action = item_of(episode.actions, time, count) if executed is None else executed
             continuation = 0.0 if episode.terminations[time] else info.get(DISCOUNT, 1.0)
             yield Step(
-                obs,
+                obs | task,
                 self._codec.encode(action),
                 rewards[time].reshape(1),
                 np.array([continuation], np.float64),
-                next_obs,
+                next_obs | task,
                 valid=yes,
                 last=yes if time == count - 1 else no,
                 dropped=no,

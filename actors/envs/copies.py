@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from repertory.actors import heartbeat
+from repertory.actors.envs.attributes import Attributes
 from repertory.actors.envs.closing import close_or_warn, closed_on_error
 from repertory.actors.envs.factory import import_env_modules, make_env
 from repertory.actors.envs.multi_agent import is_multi_agent, known_agents
@@ -63,6 +64,8 @@ class Copies:
                 if isinstance(self.envs[0], VectorEnv):
                     break
                 deadline = min(deadline, time.monotonic() + build_s)
+            self.attributes = Attributes(self.envs)
+            self.attributes.set(settings.attributes)
             self.observation_space, self.spec = self._describe()
             seed_global_generators(rng)
             warn_of_wrappers(self.envs[0])
@@ -98,6 +101,7 @@ class Copies:
         for _, *own in (each[0] for each in spaces[1:]):
             require_same_spaces(describe(own[0], own[1], self._settings), spec, "its first copy")
         changes = {"is_multi_agent": is_multi_agent(self.envs[0])}
+        changes["has_tasks"] = bool(self._settings.task_key)
         return observation_space, spec.model_copy(update=changes)
 
 

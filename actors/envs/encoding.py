@@ -3,6 +3,7 @@ disagree."""
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,29 @@ def _one_hot(leaf: Leaf, values: np.ndarray) -> np.ndarray:
     encoded = np.zeros((len(values), leaf.width), np.float32)
     np.put_along_axis(encoded, indices + np.cumsum((0, *leaf.sizes[:-1])), 1, axis=1)
     return encoded
+
+
+def decode_observations(spec: EnvSpec, parts: Arrays) -> Any:
+    """The reverse of encoding, from parts [N, ...]. Stacked frames get an axis after the first."""
+    whole: dict[Any, Any] = {}
+    for leaf in spec.leaves:
+        name, place = spec.place_of(leaf)
+        frames = parts[name].reshape(len(parts[name]) * spec.frame_stack, -1)[:, place]
+        if leaf.sizes:
+            hot = frames.nonzero()
+            values = np.zeros((len(frames), len(leaf.sizes)), np.int64)  # Padding has no 1.
+            ends = np.cumsum(leaf.sizes)
+            elements = np.searchsorted(ends, hot[1], "right")
+            values[hot[0], elements] = hot[1] - (ends - leaf.sizes)[elements]
+            frames = values + leaf.starts
+        elif leaf.channels_last:
+            *outer, height, width, channels = leaf.shape
+            frames = np.moveaxis(frames.reshape(-1, *outer, channels, height, width), -3, -1)
+        stack = (spec.frame_stack,) * (spec.frame_stack > 1)
+        *above, key = "obs", *leaf.path
+        holder = reduce(lambda inner, step: inner.setdefault(step, {}), above, whole)
+        holder[key] = frames.reshape(-1, *stack, *leaf.shape)
+    return whole["obs"]
 
 
 class FrameStack:

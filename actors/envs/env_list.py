@@ -9,7 +9,7 @@ import numpy as np
 from repertory.actors.envs import calls
 from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.dm_adapter import DISCOUNT
-from repertory.actors.envs.infos import Reported, read_each
+from repertory.actors.envs.infos import Info, Reported, read_each
 from repertory.actors.envs.observer import Observed, Observer
 from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
 from repertory.protos.data import Arrays
@@ -62,7 +62,10 @@ class EnvList:
         return 1
 
     def reported(self, copies: np.ndarray, keys: Sequence[str]) -> Reported:
-        return read_each([[self._returned[copy][1]] for copy in copies], keys)
+        return read_each([self.infos(copy) for copy in copies], keys)
+
+    def infos(self, copy: int) -> list[Info]:
+        return [self._returned[copy][1]]
 
     def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
         return self._returned[stream]
@@ -77,5 +80,6 @@ class EnvList:
     def _reset(self, indices: np.ndarray, seeds: list[Any]) -> Arrays:
         for index, seed in zip(indices, seeds, strict=True):
             env = self._envs[index]
-            self._observed[index] = self._observer.read(*calls.reset(env, seed=seed), env)
+            obs, info = self._returned[index] = calls.reset(env, seed=seed)
+            self._observed[index] = self._observer.read(obs, info, env)
         return self._observer.encode([self._observed[index] for index in indices])

@@ -19,6 +19,7 @@ from repertory.actors.envs.factory import context_names
 from repertory.actors.envs.faults import FaultWatch
 from repertory.actors.envs.goals import GoalStep, assess_goals
 from repertory.actors.envs.multi_agent import MultiAgentSimulator
+from repertory.actors.envs.notes import EpisodeNotes
 from repertory.actors.envs.observer import Observer
 from repertory.actors.envs.simulator import EXECUTED_ACTION, Simulator, SimulatorStep
 from repertory.actors.envs.spaces import privileged_keys
@@ -26,7 +27,7 @@ from repertory.actors.envs.vector import VectorSimulator
 from repertory.actors.envs.wrappers import declared_step_limit
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import Arrays
-from repertory.protos.spec import EnvSpec, Task
+from repertory.protos.spec import TASK, EnvSpec, Task
 from repertory.protos.support.errors import InputError, warn_once
 from repertory.protos.wording import require_same_spaces
 
@@ -75,7 +76,8 @@ class Environments:
         max_episode_steps: int | None = None,
         build_s: float = math.inf,
     ) -> None:
-        self._settings, self.info_keys = settings, settings.info_keys
+        self._settings = settings
+        self.info_keys = *settings.reported_keys, *filter(None, [settings.task_key])
         self._rng = rng
         is_alone = settings.one_per_process and not settings.named_copies
         self._built = Copies(settings, 1 if is_alone else count, rng, purpose, build_s)
@@ -94,6 +96,7 @@ class Environments:
         # Which copies [copies] have ended an episode in the last step, for whatever reason.
         self.has_ended = np.zeros(self.copies, bool)
         self.keeps_goals = False
+        self.notes = EpisodeNotes(settings, self._simulator)
         self._codec = ActionCodec(self.spec.actions)
         self._stack = FrameStack(settings.frame_stack)
         self._watch = FaultWatch(self.spec, self.copies, self._simulator.streams_each)
@@ -111,6 +114,7 @@ class Environments:
         frames = self._simulator.reset([draw_seed(self._rng) for _ in range(self.copies)])
         self._returns[:] = self._lengths[:] = 0
         self._finished.clear()
+        self.notes.begin(np.arange(self.copies))
         self._observe(frames, np.ones(self.size, bool))
         if (
             self.batch
@@ -118,6 +122,10 @@ class Environments:
             and stagger(self.batch.env, steps, self._rng)
         ):
             self._is_staggered = np.ones(self.copies, bool)
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """At once, and so also in the episodes under way."""
+        self._built.attributes.set(attributes)
 
     def take_episodes(self) -> Episodes:
         finished, self._finished = self._finished, []
@@ -155,6 +163,10 @@ class Environments:
             scored = ended & ~(is_staggered & (result.continuation != 0))
             is_staggered &= ~(ended | abandon)
             self._is_staggered = is_staggered if is_staggered.any() else None
+        if (notes := self.notes).is_needed:
+            notes.add(progress, self._lengths)
+        if self.spec.has_tasks:
+            obs, next_obs = obs | {TASK: notes.codes}, next_obs | {TASK: notes.codes}
         if np.count_nonzero(scored):
             self._finish(scored.nonzero()[0], result)
         # Before the next episodes begin, which may overwrite what the environments returned.
@@ -166,6 +178,8 @@ class Environments:
         self.has_ended = progress.done | abandon if self.spec.is_multi_agent else last
         if np.count_nonzero(self.has_ended):
             self._returns[self.has_ended] = self._lengths[self.has_ended] = 0
+        if notes.is_needed:
+            notes.begin((self.has_ended if self.spec.is_multi_agent else first).nonzero()[0])
         self._observe(frames, first)
         reward, continuation = result.reward, result.continuation
         return Step(obs, actions, reward, continuation, next_obs, valid, last, dropped, goals)
@@ -193,6 +207,7 @@ class Environments:
             privileged_keys(self._built.observation_space) if self.batch else (),
             bool(self.batch and self.batch.is_on_gpu()),
             not context_names(self._settings).isdisjoint({"worker_index", "env_index"}),
+            self._built.attributes.kinds(),
         )
 
     def close(self) -> None:
@@ -243,7 +258,7 @@ class Environments:
         returns, lengths = self._returns[copies] / simulator.agents(copies), self._lengths[copies]
         is_done = result.episodes.done[copies]
         is_terminated = is_done & result.episodes.terminated[copies]
-        reported = simulator.reported(copies, settings.info_keys)
+        reported = self.notes.report(copies)
         self._finished.append(
             Episodes(copies, returns, lengths, ~is_done, is_terminated, *reported)
         )

@@ -1,11 +1,21 @@
 """Finished episodes, as columns."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from repertory.protos.spec import TASK
+
+# Characters of a task's name, or of other text from an environment.
+MAX_TEXT = 200
+UNNAMED_TASK, OTHER_TASKS = "unnamed", "(others)"
+
+Columns = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +30,9 @@ class Episodes:
     terminated: np.ndarray
     # NaN where the last step's `info` did not say.
     success: np.ndarray
-    info: Mapping[str, np.ndarray] = field(default_factory=dict)
+    info: Columns = field(default_factory=dict)
+    # Strings or None: the `task`, and as `info/KEY`, what was reported as text.
+    texts: Columns = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -28,33 +40,43 @@ class Episodes:
         returns: ArrayLike = (),
         lengths: ArrayLike = 0,
         success: ArrayLike = np.nan,
-        info: Mapping[str, np.ndarray] | None = None,
+        info: Columns | None = None,
         terminated: ArrayLike = False,
+        texts: Columns | None = None,
     ) -> "Episodes":
         """For those whose copies are not known."""
         count = len(returns := np.asarray(returns, np.float64))
         columns = np.zeros(count, np.int64), returns, np.full(count, lengths, np.int64)
         endings = np.zeros(count, bool), np.full(count, terminated, bool)
-        return cls(*columns, *endings, np.full(count, success, np.float64), info or {})
+        return cls(*columns, *endings, np.full(count, success, np.float64), info or {}, texts or {})
 
     @classmethod
     def join(cls, parts: Iterable["Episodes"]) -> "Episodes":
         if len(parts := [part for part in parts if part]) < 2:
             return parts[0] if parts else NO_EPISODES
         columns: Any = map(np.concatenate, zip(*(part._columns for part in parts), strict=True))
-        info = {
-            key: np.concatenate([part.info.get(key, np.full(len(part), np.nan)) for part in parts])
-            for key in dict.fromkeys(key for part in parts for key in part.info)
-        }
-        return replace(cls(*columns), info=info)
+        sizes = [len(part) for part in parts]
+        info = join_columns([part.info for part in parts], sizes, np.nan)
+        texts = join_columns([part.texts for part in parts], sizes, None)
+        fields: Any = *columns, info, texts
+        return cls(*fields)
 
     def __len__(self) -> int:
         return len(self.returns)
 
     def __getitem__(self, which: Any) -> "Episodes":
-        """Takes a slice or a mask."""
-        info = {key: values[which] for key, values in self.info.items()}
-        return replace(Episodes(*(each[which] for each in self._columns)), info=info)
+        """Takes a slice, indices or a mask."""
+        named = ({key: each[which] for key, each in own.items()} for own in (self.info, self.texts))
+        fields: Any = *(each[which] for each in self._columns), *named
+        return Episodes(*fields)
+
+    def by_task(self, known: Collection[str] | None = None) -> dict[str, "Episodes"]:
+        """Empty without `env.task_key`. Those that are not `known` go together."""
+        places: dict[str, list[int]] = {}
+        for place, task in enumerate(self.texts.get(TASK, ())):
+            name = task if not task or known is None or task in known else OTHER_TASKS
+            places.setdefault(name or UNNAMED_TASK, []).append(place)
+        return {task: self[own] for task, own in sorted(places.items())}
 
     @property
     def _columns(self) -> tuple[np.ndarray, ...]:
@@ -62,6 +84,19 @@ class Episodes:
 
 
 NO_EPISODES = Episodes.of()
+
+
+def join_columns(parts: list[Columns], sizes: list[int], blank: Any) -> dict[str, np.ndarray]:
+    """With `blank` where a part lacks a column."""
+    return {
+        key: np.concatenate(
+            [
+                part[key] if key in part else np.full(size, blank)
+                for part, size in zip(parts, sizes, strict=True)
+            ]
+        )
+        for key in dict.fromkeys(key for part in parts for key in part)
+    }
 
 
 class TaskReport(NamedTuple):
@@ -72,13 +107,34 @@ class TaskReport(NamedTuple):
 
     @classmethod
     def of(cls, episodes: Episodes) -> "TaskReport":
-        """An episode that does not speak of success has failed, unless none does."""
-        spoken = _known(episodes.success)
+        """An episode that does not speak of success has failed, unless none does. Each task counts
+        as much as any other."""
         columns = {key: _known(values) for key, values in episodes.info.items()}
-        return cls(
-            float(spoken.sum()) / len(episodes) if len(spoken) else None,
-            {key: float(values.mean()) for key, values in columns.items() if len(values)},
-        )
+        info = {key: float(values.mean()) for key, values in columns.items() if len(values)}
+        if not len(_known(episodes.success)):
+            return cls(None, info)
+        tasks = episodes.by_task().values() or [episodes]
+        return cls(fmean(_known(each.success).sum() / len(each) for each in tasks), info)
+
+
+def mean_return(episodes: Episodes) -> float:
+    """Each task counts as much as any other."""
+    return fmean(each.returns.mean() for each in episodes.by_task().values() or [episodes])
+
+
+def task_scores(tasks: Mapping[str, Episodes]) -> dict[str, dict[str, float]]:
+    """Each one's `return` and `episodes`, and its `success_rate` if any task speaks of success."""
+    speaks = any(len(_known(own.success)) for own in tasks.values())
+    return {
+        task: {"return": float(own.returns.mean()), "episodes": len(own)}
+        | ({"success_rate": float(_known(own.success).sum() / len(own))} if speaks else {})
+        for task, own in tasks.items()
+    }
+
+
+def task_code(task: str | None) -> int:
+    """Every actor finds the same, and a float32 holds it exactly."""
+    return 1 + zlib.crc32(task.encode(errors="replace")) % (2**24 - 1) if task else 0
 
 
 def _known(values: np.ndarray) -> np.ndarray:

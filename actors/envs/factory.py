@@ -137,7 +137,7 @@ def _repeated_and_drawn(env: Any, settings: EnvSettings) -> Any:
         kind = "a VectorEnv" if is_batch(env) else "many agents"
         raise InputError(f"{key} cannot go with {kind}. Do it in the factory")
     if settings.action_repeat > 1:
-        env = ActionRepeat(env, settings.action_repeat)
+        env = ActionRepeat(env, settings.action_repeat, settings.info_sums)
     return Pixels(env, settings.pixels) if settings.pixels else env
 
 

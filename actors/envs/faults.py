@@ -1,16 +1,14 @@
-"""Watches for faults of an environment: episodes to drop, and observations that never change."""
+"""Watches for the faults of an environment for which an episode is dropped."""
 
 import numpy as np
 
 from repertory.actors.envs.simulator import SimulatorStep
 from repertory.protos.data import Arrays
 from repertory.protos.spec import MASK, EnvSpec
-from repertory.protos.support.errors import warn_once
 
 MAX_DROPS_IN_A_ROW = 5
 # An episode that lasted this long shows that the environment mostly works.
 HEALTHY_EPISODE_STEPS = 10_000
-STILL_STEPS = 100
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -69,28 +67,6 @@ class FaultWatch:
     def forgive(self, copies: np.ndarray) -> None:
         """Each has finished a sound episode."""
         self._drops[copies] = 0
-
-
-class StillnessWatch:
-    """Warns if the policy has seen one and the same observation in each stream for too long."""
-
-    def __init__(self, spec: EnvSpec, first: Arrays) -> None:
-        self._first = {name: first[name].copy() for name in spec.shapes}
-        streams = len(next(iter(first.values())))
-        self._steps = self._steps_left = max(STILL_STEPS, 2 * STILL_STEPS // streams)
-
-    def observe(self, obs: Arrays) -> None:
-        if not self._steps_left:
-            return
-        if not all(np.array_equal(obs[name], part) for name, part in self._first.items()):
-            self._steps_left = 0
-            return
-        self._steps_left -= 1
-        if not self._steps_left:
-            warn_once(
-                f"The observation has not changed in the first {self._steps} steps, so the policy "
-                "has nothing to go by. Check that reset and step return the current state"
-            )
 
 
 def _are_moderate(*arrays: np.ndarray) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from repertory.actors.envs.calls import as_number
 from repertory.actors.envs.encoding import from_tensor
-from repertory.protos.support.errors import InputError, warn_once
+from repertory.actors.envs.episodes import MAX_TEXT
+from repertory.protos.support.errors import InputError
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -21,14 +22,20 @@ class Reported(NamedTuple):
 
     success: np.ndarray
     info: dict[str, np.ndarray]
+    # As in `Episodes`.
+    texts: dict[str, np.ndarray]
 
 
 def read_each(episodes: Sequence[Sequence[Info]], keys: Sequence[str]) -> Reported:
     """Each episode has the last `info` of each of its agents."""
     success = np.array([read_success(infos) for infos in episodes], np.float64)
     columns = {key: np.array([_mean(infos, key) for infos in episodes]) for key in keys}
-    _warn_of_gaps(columns, episodes[0][0])
-    return Reported(success, columns)
+    texts = {
+        f"info/{key}": np.array(own, object)
+        for key, values in columns.items()
+        if np.isnan(values).any() and any(own := [_text(infos, key) for infos in episodes])
+    }
+    return Reported(success, columns, texts)
 
 
 def read_columns(
@@ -36,15 +43,14 @@ def read_columns(
 ) -> Reported | None:
     """From the `info` of a batch of `count`. None unless it holds these keys as plain arrays."""
     if not keys and isinstance(info, Mapping) and info.keys().isdisjoint(SUCCESS_KEYS):
-        return Reported(np.full(len(copies), np.nan), {})
+        return Reported(np.full(len(copies), np.nan), {}, {})
     found = {key: _column(info, key, copies, count) for key in (*SUCCESS_KEYS, *keys)}
     columns = {key: values for key, values in found.items() if values is not None}
     if len(columns) < len(found):
         return None
     first, second = (columns[key] for key in SUCCESS_KEYS)
     reported = {key: columns[key] for key in keys}
-    _warn_of_gaps(reported, info)
-    return Reported(abs(np.sign(np.where(first == first, first, second))), reported)
+    return Reported(abs(np.sign(np.where(first == first, first, second))), reported, {})
 
 
 def read_success(infos: Sequence[Info]) -> float | None:
@@ -78,20 +84,14 @@ def _mean(infos: Sequence[Info], key: str) -> float:
     return fmean(numbers) if numbers else math.nan
 
 
-def _warn_of_gaps(columns: dict[str, np.ndarray], example: Info) -> None:
-    for key, values in columns.items():
-        if np.isnan(values).any():
-            has = ", ".join(list(map(str, example))[:20]) or "nothing"
-            warn_once(
-                f"env.info_keys: an episode ended with no finite number for {key!r} in its last "
-                f"info, which has: {has}",
-                topic=f"info {key}",
-            )
+def _text(infos: Sequence[Info], key: str) -> str | None:
+    texts = (str(each)[:MAX_TEXT] for info in infos if isinstance(each := look_up(info, key), str))
+    return next(texts, None)
 
 
 def _first_number(info: Info, keys: Iterable[str]) -> float | None:
     for key in keys:
-        if (value := _look_up(info, key)) is not None:
+        if (value := look_up(info, key)) is not None and not isinstance(value, str):
             try:
                 number = float(as_number(value, key))
             except InputError:
@@ -101,8 +101,8 @@ def _first_number(info: Info, keys: Iterable[str]) -> float | None:
     return None
 
 
-def _look_up(info: Any, key: str) -> Any:
+def look_up(info: Any, key: str) -> Any:
     if not isinstance(info, Mapping):
         return None
     outer, dot, inner = key.partition(".")
-    return _look_up(info.get(outer), inner) if dot and key not in info else info.get(key)
+    return look_up(info.get(outer), inner) if dot and key not in info else info.get(key)

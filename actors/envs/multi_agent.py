@@ -7,7 +7,7 @@ import numpy as np
 
 from repertory.actors.envs import calls
 from repertory.actors.envs.action_codec import ActionCodec
-from repertory.actors.envs.infos import Reported, read_each
+from repertory.actors.envs.infos import Info, Reported, read_each
 from repertory.actors.envs.observer import Observed, Observer
 from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep
 from repertory.protos.data import Arrays
@@ -87,7 +87,10 @@ class MultiAgentSimulator:
         return np.array([len(self._teams[copy].infos) for copy in copies])
 
     def reported(self, copies: np.ndarray, keys: Sequence[str]) -> Reported:
-        return read_each([list(self._teams[copy].infos.values()) for copy in copies], keys)
+        return read_each([self.infos(copy) for copy in copies], keys)
+
+    def infos(self, copy: int) -> list[Info]:
+        return list(self._teams[copy].infos.values())
 
     def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
         raise InputError("replay.hindsight cannot go with many agents")

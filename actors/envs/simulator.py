@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from repertory.actors.envs.infos import Reported
+from repertory.actors.envs.infos import Info, Reported
 from repertory.protos.data import Arrays
 
 # The key of `info` with the action that was really taken, where something overrode the policy.
@@ -55,6 +55,9 @@ class Simulator(Protocol):
 
     def reported(self, copies: np.ndarray, keys: Sequence[str]) -> Reported:
         """What the latest `info` of these environments says."""
+
+    def infos(self, copy: int) -> list[Info]:
+        """That of each of its agents, from its latest step, or after `carry_on`, its reset."""
 
     def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
         """The observation and `info` of a stream that has just acted, until `carry_on`."""

@@ -16,7 +16,7 @@ from repertory.actors.envs.action_codec import ActionCodec
 from repertory.actors.envs.batched.base import LEARNED_DISCOUNT, LEARNED_REWARD
 from repertory.actors.envs.batched.shapes import ForeignBatch
 from repertory.actors.envs.encoding import as_array, each_leaf, from_tensor
-from repertory.actors.envs.infos import Reported, read_columns, read_each
+from repertory.actors.envs.infos import Info, Reported, read_columns, read_each
 from repertory.actors.envs.observer import Observer, item_of
 from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep, overlay
 from repertory.protos.data import Arrays
@@ -132,6 +132,9 @@ class VectorSimulator:
             read_each([[self._last_info(copy)] for copy in copies.tolist()], keys)
         )
 
+    def infos(self, copy: int) -> list[Info]:
+        return [self._last_info(copy)]
+
     def returned(self, stream: int) -> tuple[Any, Mapping[str, Any]]:
         obs = self._final_observations() if self._has_restarted[stream] else self._obs
         if obs is None:
@@ -143,6 +146,7 @@ class VectorSimulator:
 
     def carry_on(self, result: SimulatorStep, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
         self._acted_on, first = self._next_frames(result.done, abandon)
+        self._has_restarted = np.zeros(self.copies, bool)
         return self._acted_on, first
 
     def is_on_gpu(self) -> bool:
@@ -160,7 +164,7 @@ class VectorSimulator:
         simulator with many agents need not be able to reset one."""
         if self._mode == AutoresetMode.DISABLED and (due := done | abandon).any():
             obs, info = calls.reset(self.env, options={"reset_mask": due.copy()})
-            fresh = self._observer.read_batch(obs, info, self.env, ~due)
+            self._info, fresh = info, self._observer.read_batch(obs, info, self.env, ~due)
             return overlay(self._frames, due, {k: part[due] for k, part in fresh.items()}), due
         if abandon.any():
             return self._reset_all(None), np.ones(self.copies, bool)
@@ -222,6 +226,7 @@ class VectorSimulator:
         self._resetting = np.zeros(self.copies, bool)
         self.ahead.clear()
         self.newest, info = calls.reset(self.env, seed=seed)
+        self._info, self._has_restarted = info, np.zeros(self.copies, bool)
         self.device = _device_of(self.newest)
         if self.is_on_gpu() or isinstance(self.env, ForeignBatch):
             self._action_device = self.device

@@ -1,5 +1,6 @@
 """Prints dashboards/repertory.json, built with the types of Grafana's own schema."""
 
+import json
 from typing import Any
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
@@ -82,8 +83,18 @@ ROWS = {
         graph("Entropy", "short", "Of SAC's policy, in nats.", {"entropy": gauge("entropy")}),
         graph("Episode length", "short", "Env steps, over the last 50 training episodes.",
               {"length": gauge("episode_length_steps")}),
-        graph("Q value", "short", "It should settle near the discounted return.",
-              {"mean Q": gauge("q_value")}),
+        graph("Q value", "short", "It should settle near the discounted return that followed.",
+              {"mean Q": gauge("q_value"), "realised": gauge("realized_q_value")}),
+        graph("Gradient norm", "short", "Before any clipping.",
+              {"{{network}}": gauge("gradient_norm")}),
+        graph("Learning rate", "short", "It falls over the run.", {"lr": gauge("learning_rate")}),
+        graph("Discount", "short", "With algo.gamma auto, it rises.", {"γ": gauge("discount")}),
+        graph("Findings", "short", "`repertory diagnose` has their evidence and remedies.",
+              {"{{name}}": gauge("finding")}),
+        graph("Return by task", "short", "With env.task_key.",
+              {"{{task}}: {{phase}}": gauge("task_return")}),
+        graph("Success by task", "percentunit", "With env.task_key.",
+              {"{{task}}: {{phase}}": gauge("task_success_rate")}),
         graph("Loss", "short", "Of the latest update.", {"{{network}}": gauge("loss")}),
         graph("Exploration", "short", "Added noise, and what `repertory noise` multiplies it by.",
               {"noise scale": gauge("noise_scale"), "multiplier": gauge("noise_multiplier")}),
@@ -137,6 +148,12 @@ ROWS = {
 # fmt: on
 
 
+def changes() -> Any:
+    """A line in every graph at each change of a setting. Grafana reads its time in milliseconds."""
+    marks = dashboard.AnnotationQuery().name("Changes").datasource(SOURCE).enable(True)
+    return marks.icon_color("orange").expr(f"1000 * {gauge('last_change_time_seconds')}")
+
+
 def build() -> str:
     run = dashboard.QueryVariable("run").label("Run").datasource(SOURCE)
     run.query("label_values(repertory_run_info, run)").refresh(
@@ -146,12 +163,16 @@ def build() -> str:
     board.with_variable(dashboard.DatasourceVariable("source").label("Source").type("prometheus"))
     board.with_variable(run)
     board.refresh("5s").time("now-15m", "now").tooltip(DashboardCursorSync.CROSSHAIR)
+    board.annotation(changes())
     identity = 0
     for title, panels in ROWS.items():
         board.with_row(dashboard.Row(title).id(identity := identity + 1))
         for panel in panels:
             board.with_panel(panel.datasource(SOURCE).id(identity := identity + 1))
-    return JSONEncoder(sort_keys=True, indent=1).encode(board.build())
+    whole = json.loads(JSONEncoder().encode(board.build()))
+    # These belong to the Prometheus source, so the general schema lacks them.
+    whole["annotations"]["list"][0] |= {"useValueForTime": True, "titleFormat": "{{setting}}"}
+    return json.dumps(whole, sort_keys=True, indent=1)
 
 
 if __name__ == "__main__":

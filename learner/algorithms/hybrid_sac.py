@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from repertory.learner.algorithm import Algorithm, Batch, Context, Due, Metrics, Outcome
-from repertory.learner.algorithms.sac import LOG_STD_RANGE, LogTemperature, log_temperature_range
+from repertory.learner.algorithms.sac import LOG_STD_RANGE, EntropyTarget, LogTemperature
 from repertory.learner.losses import squashed_gaussian, td_loss
 from repertory.learner.networks import PolicyNetwork, critics, exploration_noise, policy_body
 from repertory.learner.networks.choices import Choices
@@ -91,8 +91,10 @@ class HybridSAC(Algorithm):
         # The temperatures of the continuous actions and of the discrete ones.
         first, lr = LogTemperature([settings.temperature] * 2), settings.temperature_lr
         self.log_temperature = Trainable(first, settings, lr or settings.lr, device)
-        given = settings.target_entropy
-        self.target_entropy = -spec.actions.amounts if given is None else given
+        self.target = EntropyTarget(settings, spec.actions.amounts, device)
+
+    def follow_settings(self, settings: HybridSACSettings) -> None:
+        self.target.follow(settings)
 
     def reapply_settings(self) -> None:
         if not self.settings.learn_temperature:
@@ -164,9 +166,9 @@ class HybridSAC(Algorithm):
     ) -> None:
         choice_entropy = self.choices.entropy(advantages / self.network.temperature, mask).mean()
         most = self.choices.entropy(torch.zeros_like(advantages), mask).mean()
-        excess = entropy - self.target_entropy, choice_entropy - self.settings.choice_entropy * most
+        excess = entropy - self.target.entropy, choice_entropy - self.settings.choice_entropy * most
         self.log_temperature.minimize((self.log_temperature() * torch.stack(excess)).sum())
-        self.log_temperature.flat.clamp_(*log_temperature_range(0, self.settings.max_temperature))
+        self.target.confine(self.log_temperature)
         self.network.temperature.copy_(self.log_temperature.flat[1].exp())
 
     def _split(self, action: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from repertory.learner.algorithms.actor_critic import ActorCritic
 from repertory.learner.losses import squashed_gaussian
 from repertory.learner.networks import PolicyNetwork, exploration_noise, policy_body
 from repertory.learner.networks.layers import Observation, policy_view
-from repertory.learner.settings import SACSettings
+from repertory.learner.settings import EntropySettings, SACSettings
 from repertory.learner.trainable import Follower, Trainable
 from repertory.protos.spec import EnvSpec
 
@@ -47,9 +47,23 @@ class LogTemperature(nn.Module):
         return self.value
 
 
-def log_temperature_range(lowest: float, highest: float | None) -> tuple[float, float]:
-    low, high = LOG_TEMPERATURE_RANGE
-    return math.log(max(lowest, math.exp(low))), math.log(highest) if highest else high
+class EntropyTarget:
+    """The entropy that a temperature is tuned for, and its range. They are tensors, so that a
+    recorded update follows a change."""
+
+    def __init__(self, settings: EntropySettings, actions: int, device: torch.device) -> None:
+        self._actions = actions
+        self.entropy, self._low, self._high = (torch.zeros((), device=device) for _ in range(3))
+        self.follow(settings)
+
+    def follow(self, settings: EntropySettings) -> None:
+        (low, high), given = LOG_TEMPERATURE_RANGE, settings.target_entropy
+        self.entropy.fill_(-self._actions if given is None else given)
+        self._low.fill_(math.log(max(getattr(settings, "min_temperature", 0), math.exp(low))))
+        self._high.fill_(math.log(settings.max_temperature) if settings.max_temperature else high)
+
+    def confine(self, log_temperature: Trainable) -> None:
+        log_temperature.flat.copy_(log_temperature.flat.minimum(self._high).maximum(self._low))
 
 
 class SAC(ActorCritic):
@@ -63,9 +77,10 @@ class SAC(ActorCritic):
         self.target_policy = Follower(self.policy, settings.tau) if settings.target_policy else None
         first, lr = LogTemperature(settings.temperature), settings.temperature_lr or settings.lr
         self.log_temperature = Trainable(first, settings, lr, context.device)
-        given = settings.target_entropy
-        self.target_entropy = -context.spec.actions.size if given is None else given
-        self.log_range = log_temperature_range(settings.min_temperature, settings.max_temperature)
+        self.target = EntropyTarget(settings, context.spec.actions.size, context.device)
+
+    def follow_settings(self, settings: SACSettings) -> None:
+        self.target.follow(settings)
 
     def reapply_settings(self) -> None:
         if not self.settings.learn_temperature:
@@ -89,9 +104,9 @@ class SAC(ActorCritic):
 
             entropy = -log_prob.detach().mean()
             if self.settings.learn_temperature:
-                excess = entropy - self.target_entropy
+                excess = entropy - self.target.entropy
                 self.log_temperature.minimize(self.log_temperature() * excess)
-                self.log_temperature.flat.clamp_(*self.log_range)
+                self.target.confine(self.log_temperature)
             metrics |= {"policy_loss": policy_loss, "temperature": temperature, "entropy": entropy}
 
         if due.targets:

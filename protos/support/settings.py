@@ -124,8 +124,9 @@ class Trait(enum.Enum):
 
     CODE = "Python may give a class or a function in place of its name."
     PATH = "A relative path starts from where it was first given, also on resume."
+    LIVE = "It can change while the run is live."
     ONE_INVOCATION = "A resume does not inherit it."
-    SHAPES_RETURNS = "A change on resume starts the best policy afresh."
+    SHAPES_RETURNS = "A change starts the best policy afresh."
     SECRET = "It may hold passwords, so it is sent only where it is used."
     INCIDENTAL = "Runs that differ in it are still compared as seeds of one config."
 

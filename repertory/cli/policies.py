@@ -81,7 +81,8 @@ def evaluate(
         scores = {"mean_return": mean, "std_return": std, "episodes": episodes}
         reported = {} if rate is None else {"success_rate": rate}
         scores |= {} if loaded.env_steps is None else {"env_steps": loaded.env_steps}
-        print(json.dumps(scores | reported | ({"info": result.info} if result.info else {})))
+        named = {key: own for key, own in (("info", result.info), ("tasks", result.tasks)) if own}
+        print(json.dumps(scores | reported | named))
         return
     per_agent = " for each agent" * loaded.stored.spec.is_multi_agent
     print(f"return {mean:,.2f} ± {std:,.2f}{per_agent} over {episodes} episodes")
@@ -89,6 +90,9 @@ def evaluate(
         print(f"success rate {rate:.1%}")
     for key, value in result.info.items():
         print(f"{key} {value:,.6g}")
+    for task, own in result.tasks.items():
+        rate_text = f", success rate {own['success_rate']:.1%}" if "success_rate" in own else ""
+        print(f"task {task!r}: return {own['return']:,.2f}{rate_text}")
 
 
 def export(

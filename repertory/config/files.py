@@ -1,7 +1,8 @@
 """Config files: the presets, users' own, and the `config.yaml` of a run.
 
 Beside its sections, a file that Repertory writes has `format`, the `preset` that the run began
-with, and `fitted`: each value that a formula gave, with what the formula read.
+with, `fitted`: each value that a formula gave, with what the formula read, and `steered`: what the
+command gave for settings that were then changed in the live run.
 """
 
 from pathlib import Path
@@ -22,6 +23,7 @@ fitted:
 class ConfigFile(NamedTuple):
     layer: Layer
     preset: str | None = None
+    steered: dict[str, Any] = {}  # noqa: RUF012
 
     @property
     def values(self) -> dict[str, Any]:
@@ -45,7 +47,8 @@ class ConfigFile(NamedTuple):
                     entry = {"value": value.value, "from": value.inputs}
                     fitted += f"  {name}.{key}: {yaml_text.dump(entry, on_one_line=True)}"
         heading = {"format": CONFIG_FORMAT} | ({"preset": self.preset} if self.preset else {})
-        return yaml_text.dump(heading | sections) + (fitted and _FITTED_HEADING + fitted)
+        steered = {"steered": self.steered} if self.steered else {}
+        return yaml_text.dump(heading | sections | steered) + (fitted and _FITTED_HEADING + fitted)
 
 
 def read_config(path: Path) -> ConfigFile:
@@ -66,6 +69,8 @@ def _understand(data: Any, source: str) -> ConfigFile:
             f"{source} has format {version}, and this Repertory reads up to {CONFIG_FORMAT}"
         )
     preset, fitted = data.pop("preset", None), data.pop("fitted", None) or {}
+    if not isinstance(steered := data.pop("steered", None) or {}, dict):
+        raise InputError(f"{source}: `steered` is not as Repertory wrote it. Remove it")
     layer, preset, fitted = migrate.config(version, as_layer(data), preset, fitted)
     try:
         for whole_name, entry in fitted.items():
@@ -74,4 +79,4 @@ def _understand(data: Any, source: str) -> ConfigFile:
                 layer.setdefault(name, {})[key] = Fit(entry["value"], dict(**entry["from"]))
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{source}: `fitted` is not as Repertory wrote it. Remove it") from None
-    return ConfigFile(as_layer(layer), preset and str(preset))
+    return ConfigFile(as_layer(layer), preset and str(preset), steered)

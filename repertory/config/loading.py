@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import PrivateAttr, SerializeAsAny
+from pydantic_core import to_jsonable_python
 
 from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings
 from repertory.config import sections, yaml_text
@@ -167,8 +168,27 @@ def _request(asked: Asked) -> Request:
         if stored := _stored_config(directory, given):
             given = merge(_still_open(asked.file, stored), asked.changes)
             given = merge(_without_fits(given), _located(given, stored.layer, directory))
-            return Request(given, preset or stored.preset, stored.layer)
+            given, steered = _as_steered(given, stored)
+            return Request(given, preset or stored.preset, stored.layer, steered=steered)
     return _new_run(asked)
+
+
+def _as_steered(given: Layer, stored: ConfigFile) -> tuple[Layer, dict[str, Any]]:
+    """A job that is restarted with its first command must not undo what was set in the live run.
+    Any other value is meant, and wins. Returns what is given, and what stays overruled."""
+    given, steered = merge(given), dict(stored.steered)
+    for whole_name, first in stored.steered.items():
+        name, _, key = str(whole_name).partition(".")
+        if key not in given.get(name, {}):
+            continue
+        if to_jsonable_python(given[name][key], fallback=repr) == first:
+            del given[name][key]
+            warn_once(
+                f"{whole_name} stays as it was set in the live run. `repertory set` changes it"
+            )
+        else:
+            del steered[whole_name]
+    return given, steered
 
 
 def _new_run(asked: Asked) -> Request:

@@ -139,7 +139,7 @@ def _as_file(request: Request, values: Values, built: dict[str, Any]) -> ConfigF
     layer["algo"] = {"name": values.algorithm} | layer["algo"]
     for name, key, fit in values.fits():
         layer[name][key] = Fit(layer[name][key], fit.inputs)
-    return ConfigFile(layer, request.preset)
+    return ConfigFile(layer, request.preset, request.steered)
 
 
 def _describe_fits(values: Values) -> Iterator[str]:

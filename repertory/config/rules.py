@@ -11,7 +11,7 @@ from repertory.config.sections import SECTIONS
 from repertory.learner.algorithms import ALGORITHMS, find_entry
 from repertory.protos.spec import Task
 from repertory.protos.support.definitions import PREFIX
-from repertory.protos.support.errors import InputError
+from repertory.protos.support.errors import InputError, nearest
 from repertory.protos.support.settings import Fixed, IdleWhen, Section, Trait, marks
 from repertory.store.changes import Change
 
@@ -118,16 +118,42 @@ def check_warm_start(source: Layer, built: dict[str, Any], is_given: IsGiven) ->
                 raise refuse(f"{name}.{key}", old, new, fixed.reason)
 
 
-def changes(replaced: Layer, built: dict[str, Any]) -> dict[str, Change]:
-    """How a resume differs from its run."""
+def check_attributes(plan: Plan, task: Task, before: Layer) -> None:
+    """For a live change, which must fail in the caller and not in an actor."""
+    for name in ("env", "eval") if (kinds := task.attributes) is not None else ():
+        for key, value in getattr(plan, name).attributes.items():
+            if key in before[name]["attributes"] and before[name]["attributes"][key] == value:
+                continue
+            assert kinds is not None
+            if key not in kinds:
+                hint = f". Did you mean {near}?" if (near := nearest(key, kinds)) else ""
+                raise InputError(f"{name}.attributes: the environment has no {key}{hint}")
+            if isinstance(value, str) and kinds[key] in ("number", "list"):
+                raise InputError(
+                    f"{name}.attributes.{key} is a {kinds[key]}, and {value!r} is text"
+                )
+
+
+def changes(replaced: Layer, built: dict[str, Any], is_live: bool = False) -> dict[str, Change]:
+    """How a resume, or a plan that is changed while live, differs from its run."""
     found = {}
     for name, section in built.items():
         for key, new in section.model_dump(mode="json", include=set(replaced[name])).items():
             traits = type(section).model_fields[key].metadata
-            if (old := replaced[name][key]) != new and Trait.ONE_INVOCATION not in traits:
-                marked = Trait.SHAPES_RETURNS in traits, Trait.SECRET in traits
-                found[f"{name}.{key}"] = Change(old, new, *marked)
+            if (old := replaced[name][key]) != new and (
+                is_live or Trait.ONE_INVOCATION not in traits
+            ):
+                shapes = Trait.SHAPES_RETURNS in traits
+                shapes &= key != "attributes" or _changes_scored_task(replaced, built)
+                found[f"{name}.{key}"] = Change(old, new, shapes, Trait.SECRET in traits)
     return found
+
+
+def _changes_scored_task(replaced: Layer, built: dict[str, Any]) -> bool:
+    """`eval.attributes` may hold it still. With outside actors alone, training may be scored."""
+    now = [built[name].attributes for name in ("env", "eval")]
+    old = [replaced[name].get("attributes", built[name].attributes) for name in ("env", "eval")]
+    return bool(built["env"].id == REMOTE or old[0] | old[1] != now[0] | now[1])
 
 
 def _fixed_differences(

@@ -46,16 +46,16 @@ class RunSection(Section):
     """The directory in which the run is kept. Unset: a new folder under `runs/`."""
     seed: Natural = 0
     """The seed of every environment, network and sampler."""
-    env_steps: Count | None = None
+    env_steps: Annotated[Count | None, Trait.LIVE] = None
     """Finish at this many env steps, counted across resumes. With no limit of any kind, a run
     finishes at 1,000,000, or later with many copies."""
-    time_limit_s: Annotated[Positive | None, Trait.ONE_INVOCATION] = None
+    time_limit_s: Annotated[Positive | None, Trait.ONE_INVOCATION, Trait.LIVE] = None
     """Finish this many seconds after this invocation's first env step."""
     time_limit_spans_resumes: Annotated[bool, Trait.ONE_INVOCATION] = False
     """Count the time of earlier invocations towards `time_limit_s`."""
-    stop_return: Real | None = None
+    stop_return: Annotated[Real | None, Trait.LIVE] = None
     """Finish when a policy's mean return reaches this in two evaluations."""
-    stop_success: Rate | None = None
+    stop_success: Annotated[Rate | None, Trait.LIVE] = None
     """Finish when a policy's success rate, from 0 to 1, reaches this in two evaluations."""
     resume: Annotated[bool, Trait.ONE_INVOCATION] = False
     """Continue the run in `dir`, or start it if there is none."""
@@ -105,12 +105,13 @@ class ActorsSection(Reservation):
         ActorCount | Literal["auto"],
         AsKeyword,
         IdleWhen("env.id is remote", lambda plan: plan.is_remote),
+        Trait.LIVE,
     ] = "auto"
     """The number of actors (rollout workers). `auto` adds them while the learner waits for data.
     It needs Ray and pacing, and without them there are 2."""
     min_count: ActorCount = 1
     """The fewest actors, when `count` is `auto`."""
-    max_count: ActorCount | None = None
+    max_count: Annotated[ActorCount | None, Trait.LIVE] = None
     """The most actors, when `count` is `auto`. Unset: as many as the cores and the memory of the
     machine, or the free CPUs of the cluster, allow."""
     envs: Annotated[Count, Field(le=MAX_COPIES)] = 8
@@ -154,7 +155,7 @@ class LearnerSection(Reservation):
     fuse: bool = False
     """On a GPU, fuse an update's small operations into compiled kernels. Try `repertory gpu`
     first."""
-    publish_every_s: Annotated[Positive, Field(le=5)] = 0.15
+    publish_every_s: Annotated[Positive, Field(le=5), Trait.LIVE] = 0.15
     """Seconds between broadcasts of the policy's weights to the actors. They are more frequent in
     a run's first 25 s."""
     cpus: NonNegative = 1
@@ -176,9 +177,10 @@ class EvalSection(Reservation, EvalSettings):
 
 
 class PacingSection(Section):
-    samples_per_insert: (
-        Annotated[tuple[Positive, ...], Field(min_length=1, max_length=2), AsList] | None
-    ) = (16, 256)
+    samples_per_insert: Annotated[
+        (Annotated[tuple[Positive, ...], Field(min_length=1, max_length=2), AsList] | None),
+        Trait.LIVE,
+    ] = (16, 256)
     """The replay ratio, as transitions sampled per transition collected: a number, or a range
     `low,high`. Actors pause below it and the learner above. `null` lets both run free."""
 
@@ -277,9 +279,9 @@ class MetricsSection(Section):
 
 
 class CheckpointSection(Section):
-    every_s: Positive = 30
+    every_s: Annotated[Positive, Trait.LIVE] = 30
     """Seconds between checkpoints of the learner."""
-    replay_every_s: Positive = 300
+    replay_every_s: Annotated[Positive, Trait.LIVE] = 300
     """Seconds between saves of the replay buffer."""
     keep: Annotated[Count, Field(ge=2)] = 3
     """The number of checkpoints to keep."""

@@ -41,6 +41,8 @@ class Request:
     stored: Layer | None = None
     # The `env` and `algo` sections of the run in `run.init_from`.
     source: Layer = field(default_factory=dict)
+    # As in `config.yaml`.
+    steered: dict[str, Any] = field(default_factory=dict)
 
 
 class Values:

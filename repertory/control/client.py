@@ -6,12 +6,12 @@ import math
 import re
 import time
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import grpc
 
 from repertory.control.access import given_token, read_pem, required_token
-from repertory.control.limits import ENDED_STATUSES
+from repertory.control.limits import ENDED_STATUSES, StillStartingError
 from repertory.protos import control_pb2 as pb
 from repertory.protos import control_pb2_grpc
 from repertory.protos.greeting import Greeted, SilenceError, greet
@@ -22,7 +22,7 @@ from repertory.store.directory import RunDirectory
 logger = logging.getLogger(__name__)
 
 TIMEOUT_S = 5.0
-START_WAIT_S = 30.0
+START_WAIT_S, PAUSE_WAIT_S = 30.0, 2.0
 _POLL_S = 0.05
 
 Summary = dict[str, Any]
@@ -46,6 +46,11 @@ class RunClient:
             raise InputError(f"{run}: a port is at most 65535")
         self._directory = None if is_address else RunDirectory(path)
 
+    @property
+    def directory(self) -> RunDirectory | None:
+        """None for a run that is known by its address."""
+        return self._directory
+
     def status(self) -> Summary:
         try:
             return json.loads(self._call("Status", pb.StatusRequest(), start_wait_s=0).json)
@@ -53,18 +58,28 @@ class RunClient:
             if self._directory is None:
                 raise
             summary = self._directory.read_summary()
-            if summary["status"] == "running":
+            if summary["status"] in ("running", "paused"):
                 logger.warning("warning: %s. Its last summary may be out of date", error)
             return summary
 
-    def scale(self, actors: int | Literal["auto"]) -> None:
-        if actors == "auto":
-            self._call("Scale", pb.ScaleRequest(automatic=True))
-        else:
-            self._call("Scale", pb.ScaleRequest(actors=actors))
+    def change(self, asked: dict[str, Any]) -> None:
+        """Takes settings by section, and waits a while for a run that is starting."""
+        request, deadline = pb.SetRequest(json=json.dumps(asked)), time.monotonic() + START_WAIT_S
+        while True:
+            try:
+                self._call("Set", request)
+                return
+            except StillStartingError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(4 * _POLL_S)
 
-    def noise(self, scale: float) -> None:
-        self._call("Noise", pb.NoiseRequest(scale=scale))
+    def pause(self, is_paused: bool) -> None:
+        """Waits a moment for the status to show it."""
+        self._call("Pause", pb.PauseRequest(paused=is_paused))
+        deadline, other = time.monotonic() + PAUSE_WAIT_S, "running" if is_paused else "paused"
+        while self.status()["status"] == other and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
 
     def stop(self) -> None:
         self._call("Stop", pb.StopRequest())
@@ -158,6 +173,8 @@ class RunClient:
             try:
                 return rpc(request, timeout=timeout_s, metadata=access.metadata)
             except grpc.RpcError as error:
+                if error.code() is grpc.StatusCode.ABORTED:
+                    raise StillStartingError(error.details()) from None
                 if error.code() in SILENCES:
                     cause = explain_failure(error, timeout_s)
                     raise NoAnswerError(f"no run answers at {address}: {cause}") from None

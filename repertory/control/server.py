@@ -1,14 +1,14 @@
-"""The control service of protos/control.proto. It records commands, and the driver reads them."""
+"""The control service of protos/control.proto. It passes commands on, and the driver reads them."""
 
 import json
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from contextlib import suppress
+from typing import Any, Protocol
 
 import grpc
 
-from repertory.control.limits import MAX_ACTORS, MAX_NOISE_SCALE
+from repertory.control.limits import StillStartingError
 from repertory.protos import control_pb2 as pb
 from repertory.protos import control_pb2_grpc
 from repertory.protos.support.errors import InputError
@@ -21,15 +21,19 @@ from repertory.protos.transport import (
 )
 
 MAX_WAITERS = 16
+MAX_CHANGE_BYTES = 2**16
+# For a change to reach the disk. A driver that is busy takes it all the same.
+SAVE_WAIT_S = 2.0
 
 
-@dataclass
-class Commands:
-    """What the user has asked of the run so far. `actors` is None until the first `scale`."""
+class Steered(Protocol):
+    """What takes the commands. It is called on the server's threads."""
 
-    actors: int | Literal["auto"] | None = None
-    noise_scale: float = 1.0
-    stops: int = 0
+    def change(self, asked: dict[str, Any], wait_s: float = 0) -> None: ...
+
+    def pause(self, is_paused: bool) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 class Service(Protocol):
@@ -37,27 +41,20 @@ class Service(Protocol):
 
 
 class ControlServer(control_pb2_grpc.ControlServicer):
-    """A gRPC server that listens from construction until `close`.
-
-    `check_scale` raises InputError for a number of actors that the run cannot have. Like `summary`,
-    it is called on the server's threads. `ports` are tried in order, and `gateway` shares the one
-    that is free.
-    """
+    """A gRPC server that listens from construction until `close`. `ports` are tried in order, and
+    `gateway` shares the one that is free."""
 
     def __init__(
         self,
-        commands: Commands,
+        steering: Steered,
         summary: Callable[[], dict[str, Any]],
         access: Access,
         host: str,
         ports: int | Sequence[int],
-        check_scale: Callable[[int | Literal["auto"]], None],
         gateway: Service | None = None,
     ) -> None:
-        self._commands = commands
+        self._steering = steering
         self._summary = summary
-        self._check_scale = check_scale
-        self._lock = threading.Lock()
         self._ended = threading.Event()
         # Each caller that waits holds a thread.
         self._waiters = threading.Semaphore(MAX_WAITERS)
@@ -72,25 +69,17 @@ class ControlServer(control_pb2_grpc.ControlServicer):
     def Status(self, request: Any, context: grpc.ServicerContext) -> pb.StatusReply:
         return pb.StatusReply(ended=self._ended.is_set(), json=json.dumps(self._summary()))
 
-    def Scale(self, request: pb.ScaleRequest, context: grpc.ServicerContext) -> pb.StatusReply:
-        if request.HasField("actors") == request.automatic or request.actors > MAX_ACTORS:
-            context.abort(
-                grpc.StatusCode.INVALID_ARGUMENT, f"actors must be 0 to {MAX_ACTORS}, or automatic"
-            )
-        actors: int | Literal["auto"] = "auto" if request.automatic else request.actors
+    def Set(self, request: pb.SetRequest, context: grpc.ServicerContext) -> pb.StatusReply:
         try:
-            self._check_scale(actors)
+            self._steering.change(_read_change(request.json), SAVE_WAIT_S)
+        except StillStartingError as error:
+            context.abort(grpc.StatusCode.ABORTED, str(error))
         except InputError as error:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        self._commands.actors = actors
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
         return self.Status(request, context)
 
-    def Noise(self, request: pb.NoiseRequest, context: grpc.ServicerContext) -> pb.StatusReply:
-        if not request.HasField("scale") or not 0 <= request.scale <= MAX_NOISE_SCALE:
-            context.abort(
-                grpc.StatusCode.INVALID_ARGUMENT, f"scale must be 0 to {MAX_NOISE_SCALE:g}"
-            )
-        self._commands.noise_scale = request.scale
+    def Pause(self, request: pb.PauseRequest, context: grpc.ServicerContext) -> pb.StatusReply:
+        self._steering.pause(request.paused)
         return self.Status(request, context)
 
     def Stop(self, request: pb.StopRequest, context: grpc.ServicerContext) -> pb.StatusReply:
@@ -98,8 +87,7 @@ class ControlServer(control_pb2_grpc.ControlServicer):
             context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_WAITERS} callers already wait for it"
             )
-        with self._lock:
-            self._commands.stops += 1
+        self._steering.stop()
         if request.wait:
             while not self._ended.wait(0.2) and context.is_active():
                 pass
@@ -110,3 +98,12 @@ class ControlServer(control_pb2_grpc.ControlServicer):
         """Tells those who wait that the run has ended, so call it after the last save."""
         self._ended.set()
         self._server.stop(grace=0.5).wait(2)
+
+
+def _read_change(text: str) -> dict[str, Any]:
+    if len(text) > MAX_CHANGE_BYTES:
+        raise InputError(f"a change takes at most {MAX_CHANGE_BYTES:,} bytes")
+    with suppress(ValueError, RecursionError):
+        if isinstance(asked := json.loads(text), dict):
+            return asked
+    raise InputError("a change is a JSON object, with a key for each section")

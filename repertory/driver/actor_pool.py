@@ -58,7 +58,7 @@ class ActorPool:
     def resize(self) -> None:
         if self._run.setup.is_remote:
             return
-        settings, commanded = self._settings, self._run.commands.actors
+        settings, commanded = self._settings, self._run.steering.actors
         if (count := settings.count if commanded is None else commanded) != "auto":
             self._autoscaler, self.wanted = None, count
         elif self._autoscaler is None:
@@ -66,6 +66,8 @@ class ActorPool:
                 settings.min_count, min(self.wanted, settings.max_count or MAX_ACTORS)
             )
             self.wanted = self._autoscaler.count
+        elif settings.max_count and self.wanted > settings.max_count:
+            self.wanted = self._autoscaler.count = settings.max_count
         if self.size > self.wanted:
             for slot in self._first_to_leave()[: self.size - self.wanted]:
                 self.dismiss(slot)

@@ -13,12 +13,13 @@ from repertory.backends.remote.roster import Roster
 from repertory.config.plan import Setup
 from repertory.config.values import Request
 from repertory.control.access import given_token, required_token, server_access
-from repertory.control.server import Commands, ControlServer
+from repertory.control.server import ControlServer
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.restore import restore
 from repertory.driver.run import Callback, Run
 from repertory.driver.scaling import ScaleLimits
 from repertory.driver.signals import SignalWatch
+from repertory.driver.steering import Steering
 from repertory.monitor.files import JournalSink, SummarySink
 from repertory.monitor.monitor import Monitor, Sink
 from repertory.monitor.prometheus import PrometheusSink
@@ -73,16 +74,16 @@ class Assembly:
         sinks = [prometheus, *([terminal] if terminal else []), SummarySink(directory), journal]
         self._monitor = monitor = Monitor(setup.algorithm_name, [*sinks, *trackers])
 
-        commands, host = Commands(), cluster.host or (EVERY_INTERFACE if on_cluster else LOOPBACK)
+        steering = Steering(request, limits)
+        host = cluster.host or (EVERY_INTERFACE if on_cluster else LOOPBACK)
         clock = SystemClock()
         roster, ports = Roster(setup, clock), _control_ports(setup, earlier_port)
         control = ControlServer(
-            commands,
+            steering,
             lambda: monitor.latest.summary(),
             access,
             host,
             ports,
-            limits.check,
             Gateway(roster),
         )
         stack.enter_context(closing(control))
@@ -93,7 +94,7 @@ class Assembly:
         directory.write_credentials(access.token, access.certificate)
 
         checkpointer = Checkpointer(setup, directory, mirror, clock)
-        parts = commands, signals, limits, checkpointer, monitor
+        parts = steering, signals, checkpointer, monitor
         replay_access = _replay_access(access, bool(setup.replay.addresses), on_cluster)
         self.run = Run(
             request, setup, restored, replay_access, *parts, clock, on_evaluation, roster

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -13,9 +14,10 @@ from repertory.monitor.status import SaveStatus
 from repertory.protos.data import Rows
 from repertory.protos.support.errors import RunFailedError, warn_once
 from repertory.replay_server.client.links import Link
-from repertory.store.changes import record_changes
+from repertory.store.changes import Change, record_changes
 from repertory.store.checkpoints import Checkpoint, Totals, last_number, save_checkpoint
 from repertory.store.directory import RunDirectory, write_atomically
+from repertory.store.episode_log import Block, EpisodeLog
 from repertory.store.mirror import Mirror, MirrorError
 from repertory.store.policy_file import StoredPolicy, write_policy
 from repertory.store.policy_series import PolicySeries
@@ -29,6 +31,7 @@ REPLAY_WAIT_S = 3600.0
 # At the end, an upload is awaited for as long as it moves, and this long once it has stalled.
 MIRROR_STALL_S, HURRIED_MIRROR_STALL_S = 30.0, 5.0
 _ANNOUNCE_AFTER_S = 3.0
+MAX_UNSAVED_CHANGES = 64
 _POLL_S = 0.004
 
 
@@ -46,6 +49,8 @@ class Checkpointer:
         self._clock = clock
         self._replay = SavedReplay(directory.checkpoints, setup.replay.shards, self._settings.keep)
         self._series = PolicySeries(directory.checkpoints)
+        self._episodes = EpisodeLog(directory.episodes)
+        self._changes = self._saved_changes = 0
         self._files, self._replay_saves, self._uploads = clock.jobs(), clock.jobs(), clock.jobs()
         now = clock.now()
         self._checkpoint_asked_at = self._checkpointed_at = now
@@ -62,6 +67,10 @@ class Checkpointer:
     @property
     def has_replay(self) -> bool:
         return self._replay.exists()
+
+    @property
+    def takes_changes(self) -> bool:
+        return self._changes - self._saved_changes < MAX_UNSAVED_CHANGES
 
     def status(self) -> SaveStatus:
         now = self._clock.now()
@@ -91,9 +100,33 @@ class Checkpointer:
         write_atomically(self._directory.config, self._config_text)
         self._has_begun = True
 
+    def save_change(
+        self, plan: Plan, changes: Mapping[str, Change], totals: Totals, then: Callable[[], None]
+    ) -> None:
+        """Of the live run. Each has a job of its own, between the best policies of its two
+        tasks."""
+
+        def job() -> None:
+            if changes:
+                record_changes(self._directory, changes, totals)
+            write_atomically(self._directory.config, text := plan.text.encode())
+            self._config_text = text
+            self._saved_changes += 1
+            then()
+            self._upload()
+
+        self._settings, self._changes = plan.checkpoint, self._changes + 1
+        self._files.submit(f"change {self._changes}", job)
+
+    def save_episodes(self, block: Block) -> None:
+        self._episodes.add(block)
+        if self._has_begun:
+            self._files.submit("episodes", self._episodes.write)
+
     def save(self, checkpoint: Checkpoint, policy: StoredPolicy) -> None:
         def job() -> None:
             folder, keep = self._directory.checkpoints, self._settings.keep
+            self._episodes.write(durable=True)
             self._number = save_checkpoint(folder, checkpoint, keep, after=self._number)
             write_policy(self._directory.policy, policy)
             self._checkpointed_at = self._clock.now()
@@ -103,7 +136,9 @@ class Checkpointer:
         self._files.submit("checkpoint", job)
 
     def save_best(self, policy: StoredPolicy) -> None:
-        self._files.submit("best", partial(write_policy, self._directory.best, policy))
+        self._files.submit(
+            f"best {self._changes}", partial(write_policy, self._directory.best, policy)
+        )
 
     def add_to_series(self, env_steps: int, policy: StoredPolicy) -> None:
         def job() -> None:
@@ -120,6 +155,9 @@ class Checkpointer:
             write_atomically(self._directory.videos / f"{env_steps:012}.mp4", video, durable=False)
 
         self._files.submit("video", job)
+
+    def make_replay_due(self) -> None:
+        self._replay_asked_at = -math.inf
 
     def save_replay_if_due(self, links: Mapping[int, Link]) -> None:
         age_s = self._clock.now() - self._replay_asked_at

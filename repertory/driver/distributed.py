@@ -15,7 +15,7 @@ from repertory.driver.controllers.learner import LearnerController
 from repertory.driver.controllers.outside import OutsideController, absence
 from repertory.driver.controllers.shards import ShardController
 from repertory.driver.fleet import Fleet
-from repertory.driver.run import Run
+from repertory.driver.run import PAUSED_POLL_S, Run
 from repertory.driver.stalls import StallWatch, Wait, stall_limit
 from repertory.driver.state import Phase
 from repertory.driver.supervisor import POLL_S, Slot, State
@@ -162,6 +162,7 @@ class _Training:
             run.show(self._fleet_status(), waiting_for)
         self._poll(resting)
         is_held_up = resting or self._actors.blockages or run.state.env_steps_left <= 0
+        is_held_up = is_held_up or run.state.is_paused
         can_judge = self._learner.is_working and not is_held_up
         fleet.pool.autoscale(can_judge, self._paused_s["learner"], self._paused_s["actor"])
         run.limiter.hold_high(fleet.pool.has_grown)
@@ -174,6 +175,9 @@ class _Training:
         supervisor, statistics = self._fleet.supervisor, self._run.statistics
         paused = {"learner": self._learner.is_paused, "actor": self._actors.paused_share(resting)}
         before = supervisor.now
+        if self._run.state.is_paused:
+            supervisor.poll(PAUSED_POLL_S)
+            return
         supervisor.poll(POLL_S)
         for role, workers in ("learner", 1), ("actor", max(1, self._fleet.pool.working)):
             paused_s = paused[role] * (supervisor.now - before)
@@ -184,6 +188,9 @@ class _Training:
     def _waits(self) -> Iterator[Wait]:
         """All that holds the run up, the deepest cause first."""
         fleet = self._fleet
+        if self._run.state.is_paused:
+            yield Wait("`repertory continue`", fleet.supervisor.now)
+            return
         yield from fleet.placement.waits("learner", "shard", "actor")
         yield from fleet.arrivals("shard")
         yield from self._shards.waits()

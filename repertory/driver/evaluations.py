@@ -35,12 +35,9 @@ class EvaluationSchedule:
         best_return: float | None,
         best_training_return: float | None = None,
     ) -> None:
-        self._settings = plan.eval
-        self._run = run = plan.run
         self._copies = plan.copies
-        # The one whose approach the schedule follows.
-        self._mark = run.stop_success if run.stop_return is None else run.stop_return
-        self._awaits_success = run.stop_success is not None
+        self._take_settings(plan)
+        self._awaits_success = plan.run.stop_success is not None
         self._due_at = env_steps + (plan.eval.every_env_steps or 0)
         if self._mark is not None and not (self._due_at or plan.run.init_from):
             # The first weights are as good as untrained, and cannot meet the mark.
@@ -51,6 +48,8 @@ class EvaluationSchedule:
         self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.
         self._expects_a_pass = False
         self._has_warned = False
+        # Whether the evaluation under way began on an earlier task.
+        self.is_outdated = False
         self._training = NO_EPISODES
         self._has_scored_training = self._has_training_passed = False
         self.best_return = -math.inf if best_return is None else best_return
@@ -59,6 +58,32 @@ class EvaluationSchedule:
         self.reason = ""  # The mark that it reached.
         self.last: Version | None = None
 
+    def follow(self, plan: Workload, env_steps: int) -> None:
+        """Takes settings that have changed. A new interval or mark holds for the next
+        evaluation."""
+        settings, run = self._settings, self._run
+        self._take_settings(plan)
+        if (every := plan.eval.every_env_steps) != settings.every_env_steps:
+            self._due_at = self._started_at + every if every else env_steps
+        if (run.stop_return, run.stop_success) != (plan.run.stop_return, plan.run.stop_success):
+            self._scores, self._candidate, self._expects_a_pass = {}, None, False
+            self._due_at = min(self._due_at, env_steps + MIN_ENV_STEPS_BETWEEN)
+
+    def start_afresh(self) -> None:
+        """For another task, on which no earlier score counts."""
+        self.best_return = self._best_training = -math.inf
+        self._scores, self._training, self._has_training_passed = {}, NO_EPISODES, False
+        self._candidate = self.last = None
+        self._expects_a_pass, self.is_outdated = False, True
+
+    def forget_training(self) -> None:
+        self._peaks = PeakWatch()
+
+    def _take_settings(self, plan: Workload) -> None:
+        self._settings, self._run = plan.eval, plan.run
+        # The one whose approach the schedule follows.
+        self._mark = plan.run.stop_success if plan.run.stop_return is None else plan.run.stop_return
+
     @property
     def may_end_run(self) -> bool:
         """Whether the next evaluation, or the one under way, is likely to reach the mark."""
@@ -66,12 +91,18 @@ class EvaluationSchedule:
 
     def next_version(self, env_steps: int, newest: Version | None) -> Version | None:
         """The weights to evaluate now, if any."""
+        self.is_outdated = False
         if waiting := self._candidate or self._peaks.missed:
             return waiting
         if newest is None or newest is self.last or env_steps < self._due_at:
             return None
         self._started_at = env_steps
         return newest
+
+    def last_version(self, newest: Version | None) -> Version | None:
+        """The weights to evaluate at the end, unless they have been."""
+        self.is_outdated = False
+        return None if newest is self.last else newest
 
     def note_training(self, episodes: Episodes, acting: Version | None = None) -> None:
         if episodes and not self._settings.every_env_steps and acting is not self.last:
@@ -88,6 +119,9 @@ class EvaluationSchedule:
                 self._settings.max_episode_steps or ENDLESS_STEPS,
             )
         self._check_success_is_reported(evaluation.success_rate)
+        if self.is_outdated:
+            self._due_at = self._started_at + MIN_ENV_STEPS_BETWEEN
+            return False
         score, rate = evaluation.mean_return, evaluation.success_rate or 0
         followed = rate if self._run.stop_return is None else score
         scores = [*(self._scores | {self._started_at: followed}).items()]

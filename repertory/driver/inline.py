@@ -1,9 +1,11 @@
 """The inline schedule: every role in this process, in an order that no clock affects."""
 
 import math
+import time
+from dataclasses import replace
 
 from repertory.backends.inline import InlineBackend
-from repertory.driver.run import Run
+from repertory.driver.run import PAUSED_POLL_S, Run
 from repertory.driver.weights import Version
 from repertory.driver.wind_up import SHARED_CHECKPOINT_WAIT_S
 from repertory.machine import available_bytes, this_machine
@@ -52,7 +54,7 @@ class _InlineSchedule:
                     try:
                         with run.noting_failure():
                             while run.tick():
-                                self._play_round()
+                                self._rest() if run.state.is_paused else self._play_round()
                     finally:
                         self._wind_up()
             finally:
@@ -108,6 +110,14 @@ class _InlineSchedule:
             demos=self._run.demos,
         )
 
+    def _rest(self) -> None:
+        run = self._run
+        if run.weights.asks_for_snapshot(run.plan.checkpoint.every_s):
+            run.hear_learning(self._learner.run(LearningOrder(0, snapshot=True)))
+        run.checkpointer.save_replay_if_due(self._links)
+        self._look_up()
+        time.sleep(PAUSED_POLL_S)
+
     def _play_round(self) -> None:
         run = self._run
         run.state.note_first_step()
@@ -118,7 +128,7 @@ class _InlineSchedule:
         is_paced = run.plan.pacing.samples_per_insert is not None
         owed = run.limiter.updates_owed() if is_paced else UNPACED_ROUND_UPDATES
         self._learn(math.floor(owed) if run.limiter.is_warm else 0, share_left)
-        while not (run.state.ending or self._is_interrupted()):
+        while not (run.state.ending or run.state.is_paused or self._is_interrupted()):
             if (version := run.version_to_evaluate()) is None:
                 break
             with self._backend.calling(self._is_interrupted):
@@ -131,7 +141,8 @@ class _InlineSchedule:
         steps = min(-(-ROUND_ENV_STEPS // len(self._actors)), run.state.env_steps_left)
         if steps <= 0 or self._is_interrupted():
             return
-        order, report = RolloutOrder(steps, run.state.env_steps, run.commands.noise_scale), None
+        conditions, report = run.parts.rollout.conditions, None
+        order = RolloutOrder(steps, run.state.env_steps, run.gamma, conditions=conditions)
         with self._backend.calling(self._is_interrupted):
             report = actor.run(order, run.weights.for_acting)
         if report:
@@ -142,8 +153,9 @@ class _InlineSchedule:
 
     def _learn(self, updates: int, share_left: float) -> None:
         if updates > 0 and not self._is_interrupted():
-            snapshot = self._run.weights.asks_for_snapshot()
-            order = self._run.learning_order(updates, snapshot, share_left)
+            plan = self._run.plan
+            snapshot = self._run.weights.asks_for_snapshot(plan.checkpoint.every_s)
+            order = replace(self._run.learning_order(updates, snapshot, share_left), algo=plan.algo)
             # An update that is cut short would leave the networks half changed.
             with self._backend.calling(self._is_interrupted, may_interrupt=False):
                 report = self._learner.run(order)
@@ -152,11 +164,12 @@ class _InlineSchedule:
 
     def _evaluate(self, version: Version) -> None:
         assert self._evaluator
-        evaluation = self._evaluator.run(version.weights, actors=len(self._actors))
+        run = self._run
+        evaluation = self._evaluator.run(version.weights, math.inf, run.training, run.parts.rollout)
         assert evaluation
         # The callback that this leads to is the user's to take as long as they like.
         with self._backend.calling(lambda _: False, may_interrupt=False):
-            self._run.hear_evaluation(version, evaluation)
+            run.hear_evaluation(version, evaluation)
 
     def _observe_shards(self) -> None:
         stats = {index: link.stats().result() for index, link in self._links.items()}

@@ -32,9 +32,10 @@ class RateLimiter:
         rows_per_env_step: float = 1,
         starts_empty: bool = False,
     ) -> None:
-        # In updates per env step.
-        unit = batch_size / rows_per_env_step
-        self._band = None if band is None else (band[0] / unit, band[-1] / unit)
+        self._unit = batch_size / rows_per_env_step
+        self._band = self._in_updates(band)
+        # The env steps and the updates from which the band has held.
+        self._band_from = 0, 0
         self._warmup_rows, self._rows_per_env_step = warmup_rows, rows_per_env_step
         self.env_steps = 0
         self.updates = 0
@@ -52,6 +53,16 @@ class RateLimiter:
         self.env_steps += env_steps
         self.updates += updates
 
+    def set_band(self, band: tuple[float, ...] | None) -> None:
+        """It holds from now on. Neither side makes up for the past."""
+        if (new := self._in_updates(band)) == self._band:
+            return
+        self._band, self._held_from = new, None
+        if self.updates:
+            self._band_from = self.env_steps, self.updates
+            self._origin_updates = self.updates
+            self._origin_env_steps = max(self._origin_env_steps, self.env_steps)
+
     def cut_warmup(self, rows: int) -> None:
         """While the buffer is cold: it will be warm at this smaller size."""
         spared = self._in_env_steps(self._warmup_rows - rows)
@@ -63,7 +74,7 @@ class RateLimiter:
         if size < self._warmup_rows:
             self._origin_env_steps = env_steps_then + missing
             # Held transitions may have earned their updates already, before the buffer was lost.
-            spent = math.ceil(self.updates / self._band[1]) if self._band else 0
+            spent = self._env_steps_spent_on(self.updates)
             self._late_env_steps = min(held, max(0, env_steps_then - spent))
             self._origin_updates = self.updates
         elif not self.is_warm:
@@ -72,7 +83,7 @@ class RateLimiter:
             origin = max(self._origin_env_steps - self._late_env_steps, filled_at)
             self._origin_env_steps = min(self._origin_env_steps, origin, env_steps_then)
         # An old answer may be from before env steps that have earned their updates since.
-        used = math.ceil(self._origin_updates / self._band[1]) if self._band else 0
+        used = self._env_steps_spent_on(self._origin_updates)
         self._origin_env_steps = max(self._origin_env_steps, self._earliest_origin, used)
         self.is_warm = size >= self._warmup_rows
         # Transitions that actors still hold may yet make the buffer warm.
@@ -115,6 +126,14 @@ class RateLimiter:
     def is_settled(self) -> bool:
         """Whether the buffer has been seen since the last env step, and no update is owed."""
         return self._settled_env_steps == self.env_steps and self.updates_owed() < 1
+
+    def _in_updates(self, band: tuple[float, ...] | None) -> tuple[float, float] | None:
+        """Per env step."""
+        return None if band is None else (band[0] / self._unit, band[-1] / self._unit)
+
+    def _env_steps_spent_on(self, updates: int) -> int:
+        steps_then, updates_then = self._band_from
+        return steps_then + math.ceil((updates - updates_then) / self._band[1]) if self._band else 0
 
     def _in_env_steps(self, rows: int) -> int:
         return math.ceil(rows / self._rows_per_env_step)

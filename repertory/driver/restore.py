@@ -1,6 +1,7 @@
 """What an invocation starts from: its own run with `--resume`, or another with `--init-from`."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from repertory.config.plan import Setup
@@ -12,6 +13,7 @@ from repertory.store.archive import DamagedFileError
 from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
 from repertory.store.contents import SUMMARY
 from repertory.store.directory import RunDirectory, anchor
+from repertory.store.journal import read_journal
 from repertory.store.policy_file import StoredPolicy, read_policy
 from repertory.store.replay_files import read_manifest
 
@@ -29,6 +31,7 @@ class StoredState:
     initial_networks: Arrays | None = None
     best_return: float | None = None
     best_training_return: float | None = None
+    records: Iterable[dict[str, float]] = ()
 
     def check_spaces(self, spec: EnvSpec) -> None:
         if self.spec is None:
@@ -71,6 +74,14 @@ def _resumed(setup: Setup, directory: RunDirectory, checkpoint: Checkpoint) -> S
         checkpoint.learner,
         best_return=best.eval_return if best else None,
         best_training_return=best.training_return if best else None,
+        records=_records(directory, totals.wall_s),
+    )
+
+
+def _records(directory: RunDirectory, until_s: float) -> Iterator[dict[str, float]]:
+    """Those of the journal that still stand. They are read when they are wanted."""
+    yield from (
+        each for each in read_journal(directory.journal) if each["wall_s"] <= until_s + 1e-3
     )
 
 

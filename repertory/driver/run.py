@@ -5,27 +5,34 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
+from repertory.actors.envs.episodes import task_scores
 from repertory.actors.evaluator import Evaluation
 from repertory.actors.settings import Training
 from repertory.backends.clock import Clock
 from repertory.backends.remote.roster import Roster
+from repertory.config import rules
+from repertory.config.files import parse_config
+from repertory.config.live import live_values
 from repertory.config.plan import Plan, Setup
 from repertory.config.recipe import MAX_WARMUP_SHARE, MIN_WARMUP_ROWS
 from repertory.config.resolver import resolve
+from repertory.config.sections import SECTIONS
 from repertory.config.values import Request
-from repertory.control.server import Commands
+from repertory.driver.announcements import announce_changes, announce_start
 from repertory.driver.checkpointer import Checkpointer
+from repertory.driver.episode_recorder import EpisodeRecorder
 from repertory.driver.evaluations import EvaluationSchedule
-from repertory.driver.health import HealthWatch
 from repertory.driver.rate_limiter import RateLimiter
 from repertory.driver.reach import Reach
 from repertory.driver.restore import StoredState
-from repertory.driver.scaling import ScaleLimits
 from repertory.driver.signals import SignalWatch
 from repertory.driver.state import Ending, Phase, RunState
+from repertory.driver.steering import OwnChannel, Steering
 from repertory.driver.stop_rule import StopRule
 from repertory.driver.weights import Version, WeightStore
+from repertory.handle import RunHandle
 from repertory.machine import Machine
 from repertory.memory import require_room_for_embedded_run
 from repertory.monitor.monitor import Monitor
@@ -35,16 +42,16 @@ from repertory.protos.replay_pb2 import ShardStats
 from repertory.protos.spec import Goals, Task
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import Access
-from repertory.protos.wording import describe_reading
 from repertory.result import EvaluationReport
 from repertory.roles.messages import LastRows, LearningOrder, LearningReport, RolloutReport
 from repertory.roles.parts import Parts
+from repertory.store.changes import Change
 from repertory.store.checkpoints import Checkpoint
 from repertory.store.policy_file import StoredPolicy
 
 logger = logging.getLogger(__name__)
 
-STATUS_EVERY_S = 0.2
+STATUS_EVERY_S = PAUSED_POLL_S = 0.2
 FAULT_LOG_EVERY_S = 5.0
 # A time limit is overrun by at most this for the score of a policy that was never trained.
 UNTRAINED_EVALUATION_S = 5.0
@@ -70,9 +77,8 @@ class Run:
         setup: Setup,
         restored: StoredState,
         access: Access,
-        commands: Commands,
+        steering: Steering,
         signals: SignalWatch,
-        scale_limits: ScaleLimits,
         checkpointer: Checkpointer,
         monitor: Monitor,
         clock: Clock,
@@ -82,12 +88,11 @@ class Run:
         self.roster = roster or Roster(setup, clock)
         self.setup = setup
         self.access = access
-        self.commands = commands
-        self.scale_limits = scale_limits
+        self.steering, self.scale_limits = steering, steering.limits
         self.checkpointer = checkpointer
         self.statistics = monitor.statistics
         self.state = state = RunState(setup, restored.totals, clock)
-        self.stop_rule = StopRule(setup.run, state, signals, commands, clock)
+        self.stop_rule = StopRule(setup.run, state, signals, steering)
         self.has_plan = self.has_begun = False
         self.most_actors = max(1, setup.first_actors)
         # What the callback raised in order to end the run, for `train` to raise again.
@@ -99,6 +104,9 @@ class Run:
         self._on_evaluation = on_evaluation
         self._fleet = FleetStatus()
         self._reach = Reach()
+        self._episodes = EpisodeRecorder(state, checkpointer.save_episodes)
+        self._handle = RunHandle(OwnChannel(steering, lambda: monitor.latest.summary()))
+        self._adopted_changes = 0
         self._cut_warmup_rows: int | None = None
         self._is_final = False
         self._series_due_at = 0.0
@@ -127,13 +135,18 @@ class Run:
             state.forget_evaluation()
         self.evaluations = EvaluationSchedule(plan, state.env_steps, *bests)
         self.statistics.note_algorithm(algo.name, algo.batch_size, plan.rows_per_env_step)
-        self._health = HealthWatch(algo, bests[0])
+        self._task, self._machine = task, machine
+        # The discount that the learner has reached.
+        self.gamma = algo.stored_gamma
         state.settle_budget(plan.run.env_step_budget)
-        self.plan, self.most_actors = plan, max(1, plan.first_actors)
-        self.parts = Parts.of(
-            plan, self.access, state.totals().invocations, self.checkpointer.run_id
-        )
-        self.roster.plan, self.has_plan = self.parts.rollout, True
+        self.most_actors = max(1, plan.first_actors)
+        self._take_plan(plan)
+        self.has_plan = True
+
+    @property
+    def training(self) -> Training:
+        """What its environments have been so far."""
+        return Training(self.most_actors, self.plan.actors.envs, self.state.tasks)
 
     @property
     def stored_task(self) -> Task | None:
@@ -142,23 +155,26 @@ class Run:
         return Task(spec, goals=Goals(True)) if spec and self._restored.snapshot else None
 
     def tick(self) -> bool:
-        """Applies the stop rule. Returns whether the run goes on."""
+        """Applies the steering and the stop rule. Returns whether the run goes on."""
         self.checkpointer.check()
+        self._follow_steering()
         is_settled = self.has_plan and self.limiter.is_settled()
         if ending := self.stop_rule.interruption() or self.stop_rule.completion(is_settled):
             self.state.end(ending)
+        self.steering.is_ending = self.state.ending is not None
         return self.state.ending is None
 
     def hear_rollout(self, actor: str, report: RolloutReport, actors: int) -> None:
         state = self.state
         state.count_rollout(report.env_steps, report.rows, len(report.episodes))
         self.most_actors = max(self.most_actors, actors)
-        self._health.hear_training(report.episodes)
+        state.note_tasks(report.episodes)
+        self._episodes.add_training(report.episodes)
         self.limiter.count(env_steps=report.env_steps)
         trained = self.weights.newest if report.policy_updates else None
         self.evaluations.note_training(report.episodes, trained)
         self._reach.add(report.episodes)
-        self.statistics.note_rollout(report, actors, state.moment())
+        self.statistics.note_rollout(report, actors, state.moment(), state.tasks)
         if report.faults and self._clock.now() - self._fault_logged_at >= FAULT_LOG_EVERY_S:
             self._fault_logged_at = self._clock.now()
             logger.warning("%s dropped an episode: %s", actor.capitalize(), report.faults[0])
@@ -173,7 +189,7 @@ class Run:
         self.state.count_updates(report.updates)
         self.limiter.count(updates=report.updates)
         self.weights.take(report)
-        self._health.hear_learning(report)
+        self.gamma = report.metrics.get("gamma", self.gamma)
         self.statistics.note_learning(report)
         if self.state.phase is Phase.STARTING:
             self._begin(report)
@@ -183,8 +199,10 @@ class Run:
             return
         if report.updates and self.state.env_steps >= self._series_due_at:
             self._add_to_series()
-        if report.snapshot is not None and self.checkpointer.is_due:
+        if report.snapshot is not None and (self.checkpointer.is_due or self.state.is_paused):
             self._save()
+            if self.state.is_paused:
+                self.checkpointer.make_replay_due()
 
     def hear_shards(
         self, stats: Mapping[int, ShardStats | None], env_steps_then: int, unstored_rows: int = 0
@@ -217,6 +235,7 @@ class Run:
     def hear_evaluation(self, version: Version, evaluation: Evaluation) -> None:
         """A score belongs to the env step at which its weights were published."""
         state, score = self.state, evaluation.mean_return
+        state.note_tasks(evaluation.episodes)
         report = EvaluationReport(
             version.env_steps,
             version.weights.updates,
@@ -225,10 +244,16 @@ class Run:
             evaluation.std_return,
             evaluation.success_rate,
             evaluation.info,
+            task_scores(evaluation.episodes.by_task(state.tasks)),
         )
+        object.__setattr__(report, "run", self._handle)
+        self._episodes.add_evaluation(evaluation.episodes, version.env_steps)
+        # A score of an earlier task would mislead a curriculum, and whoever reads the curve.
+        if self.evaluations.is_outdated:
+            self.evaluations.record(version, evaluation)
+            return
         state.note_evaluation(report)
-        self.statistics.note_evaluation(report)
-        self._health.hear_evaluation(evaluation, version.weights.updates)
+        self.statistics.note_evaluation(report, evaluation)
         if self.evaluations.record(version, evaluation):
             self.checkpointer.save_best(self._stored(version, score))
         if evaluation.video:
@@ -238,6 +263,7 @@ class Run:
         # The callback may read the journal. `show` would put off the schedule's own status, with
         # its news of the fleet and its check for stalls, for as long as evaluations keep coming.
         self._publish()
+        self.steering.is_ending = state.ending is not None
         try:
             if self._on_evaluation and not self.interruption and self._on_evaluation(report):
                 state.end(Ending("stopped", "the callback asked to stop"))
@@ -246,6 +272,7 @@ class Run:
                 raise
             self.interruption = error
             state.end(Ending("stopped", f"the callback raised {type(error).__name__}"))
+        self._follow_steering()
 
     def version_to_evaluate(self) -> Version | None:
         trained = self.weights.newest if self.state.updates else None
@@ -254,7 +281,7 @@ class Run:
     def last_version_to_evaluate(self) -> Version | None:
         ending, newest = self.state.ending, self.weights.newest
         is_wanted = ending and ending.on_budget and not self.stop_rule.requests
-        return newest if is_wanted and newest is not self.evaluations.last else None
+        return self.evaluations.last_version(newest) if is_wanted else None
 
     def announce_last_evaluation(self) -> str:
         """For one that takes a while. Returns its name as a wait."""
@@ -279,15 +306,17 @@ class Run:
     def _publish(self, waiting_for: str | None = None) -> None:
         state = self.state
         ending = state.ending if state.phase is Phase.ENDED or self._is_final else None
+        phase = "paused" if state.is_paused else state.phase.name.lower()
         rate = self._monitor.latest.measures.env_steps_per_s
         status = Status(
-            status=ending.status if ending else state.phase.name.lower(),
+            status=ending.status if ending else phase,
             reason=ending.reason if ending else None,
             waiting_for=waiting_for,
             totals=state.totals(),
             fleet=self._fleet,
             saves=self.checkpointer.status(),
-            noise_multiplier=self.commands.noise_scale,
+            noise_multiplier=self.plan.exploration.multiplier if self.has_plan else 1.0,
+            attributes=self.plan.env.attributes if self.has_plan else {},
             time_left_s=self.stop_rule.time_left_s(rate),
         )
         self._monitor.publish(status)
@@ -301,6 +330,7 @@ class Run:
     def commit(self) -> None:
         """Writes a checkpoint and the policy from the newest sound snapshot, and waits for it."""
         if self.state.phase is Phase.RUNNING:
+            self._adopt_changes()
             self._save()
             if self.state.updates:
                 self._add_to_series()
@@ -350,58 +380,70 @@ class Run:
             if evaluations.winner:
                 self.state.end(Ending("finished", evaluations.reason))
 
+    def _take_plan(self, plan: Plan) -> None:
+        invocation, self.plan = self.state.totals().invocations, plan
+        self.parts = Parts.of(plan, self.access, invocation, self.checkpointer.run_id)
+        self.roster.follow(self.parts.rollout)
+
     def _begin(self, report: LearningReport) -> None:
         plan = self.plan
         self.checkpointer.begin(plan, self.demos, self.state.totals())
         self.state.begin()
         self.has_begun = True
+        self._episodes.flush()  # Its block ends those that a crash has left.
+        self._monitor.recall(self._restored.records)
+        self._show_settings(plan.changes)
+        self.steering.open(plan, self._task, self._machine)
         self.show()
-        logger.info("Training %s on %s, learning on %s", plan.algo.name, plan.env.id, report.device)
-        stretched = plan.algo.normalize_obs and plan.algo.stretch_images
-        for line in describe_reading(plan.spec, plan.env.ignore, stretched):
-            logger.info("  %s", line)
-        if goals := plan.replay.hindsight:
-            logger.info("  hindsight: each step is stored with %d more goals", goals)
-        for line in plan.notes:
-            logger.info("  fitted: %s", line)
-        for key, change in plan.changes.items():
-            logger.info("  %s %s", key, change)
-        if plan.changes_returns:
-            logger.warning(
-                "With other %s, returns no longer compare. The replay buffer keeps its earlier "
-                "transitions, and best.safetensors starts afresh beside the earlier best",
-                " and ".join(key for key, change in plan.changes.items() if change.shapes_returns),
-            )
-        logger.info("Updates run as %s", report.update_method)
+        announce_start(plan, report)
+
+    def _follow_steering(self) -> None:
+        if self.state.phase is not Phase.RUNNING or self.state.ending:
+            return
+        if self.checkpointer.takes_changes:
+            self._adopt_changes()
+        if (is_paused := self.steering.is_paused) != self.state.is_paused:
+            self.state.pause(is_paused)
+            logger.info("Paused, until `repertory continue`" if is_paused else "Continuing")
+            self._publish()
+
+    def _adopt_changes(self) -> None:
+        """Hands the latest plan to all that keep settings. Workers get it with their next order."""
+        if not (wanted := self.steering.wanted) or wanted.changes == self._adopted_changes:
+            return
+        (plan, self._adopted_changes), before, state = wanted, self.plan, self.state
+        sections = {name: getattr(plan, name) for name in SECTIONS}
+        changes = rules.changes(live_values(before), sections, is_live=True)
+        self._take_plan(plan)
+        state.settle_budget(plan.run.env_step_budget)
+        self.stop_rule.follow(plan.run)
+        self.limiter.set_band(plan.pacing.samples_per_insert)
+        self.evaluations.follow(plan, state.env_steps)
+        if "env.attributes" in changes:
+            self.evaluations.forget_training()
+        if any(change.shapes_returns for change in changes.values()):
+            self.evaluations.start_afresh()
+            state.forget_evaluation()
+        saved = partial(self.steering.note_saved, wanted.changes)
+        self.checkpointer.save_change(plan, changes, state.totals(), saved)
+        self._show_settings(changes)
+        self._publish()
+        announce_changes(changes, state.env_steps, set(plan.warnings) - set(before.warnings))
+
+    def _show_settings(self, changes: Mapping[str, Change]) -> None:
+        self._monitor.settings = parse_config(self.plan.text, "the config").values
+        if changes:
+            self.statistics.note_changes(changes, self.state.moment())
 
     def _conclude(self) -> None:
         ending = self.state.ending
         assert ending
         self.state.conclude()
         self.show()
-        if ending.on_budget and self.has_plan and not self.state.updates:
-            logger.warning("No update was made: %s", self._why_no_update())
-        if self.has_plan and self.evaluations.last is self.weights.newest:
-            self._health.hear_end()
         is_hurried = bool(self.stop_rule.requests)
         self.checkpointer.wait_for_mirror(self._waiter("the mirror"), is_hurried)
         if ending.status != "failed":
             logger.info("%s: %s", ending.status.capitalize(), ending.reason)
-
-    def _why_no_update(self) -> str:
-        plan, size = self.plan, self._monitor.latest.measures.replay_size
-        if size < plan.replay.warmup_rows:
-            needed = plan.replay.warmup_rows
-            return (
-                f"the replay buffer held {size:,} transitions, and replay.warmup_rows is {needed:,}"
-            )
-        if (band := plan.pacing.samples_per_insert) and self.limiter.updates_owed() < 1:
-            return (
-                f"the {size - plan.replay.warmup_rows:,} transitions after the warm-up, at a "
-                f"pacing.samples_per_insert of {band[0]:g}, fill no algo.batch_size of "
-                f"{plan.algo.batch_size:,}"
-            )
-        return "the run ended before the learner's first turn"
 
     def _waiter(self, what: str) -> Callable[[], bool]:
         """A check for each moment of a long wait: whether no new request to end has come."""
@@ -417,6 +459,7 @@ class Run:
     def _save(self) -> None:
         newest, snapshot = self.weights.newest, self.weights.snapshot
         assert newest and snapshot is not None
+        self._episodes.flush()
         checkpoint = Checkpoint(self.plan.spec, self.state.totals(), snapshot)
         self.checkpointer.save(checkpoint, self._stored(self.evaluations.winner or newest))
 
@@ -428,12 +471,12 @@ class Run:
     def _stored(self, version: Version, score: float | None = None) -> StoredPolicy:
         plan = self.plan
         return StoredPolicy(
-            plan.env,
+            plan.env.for_evaluation(plan.eval),
             plan.spec,
             plan.algo,
             version.weights,
             score,
-            training=Training(self.most_actors, plan.actors.envs),
+            training=self.training,
             invocation=self.parts.rollout.invocation,
         )
 

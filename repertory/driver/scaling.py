@@ -115,10 +115,7 @@ class ScaleLimits:
             raise InputError("an inline run cannot be scaled")
         if self._setup.is_remote:
             raise InputError("a run with --env remote starts no actors. Use `repertory actor`")
-        if actors == "auto":
-            if not self._setup.is_paced:
-                raise InputError("auto needs a pacing.samples_per_insert to follow")
-        elif actors > (most := self.most()):
+        if actors != "auto" and actors > (most := self.most()):
             needed_gb = (actors - self._live_actors) * self._actor_bytes / 1e9
             raise InputError(
                 f"{actors:,} actors need at least {needed_gb:,.1f} GB more, and this machine has "

@@ -55,6 +55,9 @@ class Blockages:
     def clear(self, slot: object) -> None:
         self._waits.pop(slot, None)
 
+    def clear_all(self) -> None:
+        self._waits.clear()
+
     def oldest(self) -> list[Wait]:
         return list(islice(self._waits.values(), 1))
 

@@ -4,9 +4,11 @@ from enum import Enum, auto
 from math import inf
 from typing import Literal, NamedTuple
 
+from repertory.actors.envs.episodes import Episodes
 from repertory.backends.clock import Clock
 from repertory.config.plan import Setup
 from repertory.monitor.status import Moment
+from repertory.protos.spec import MAX_TASKS, TASK
 from repertory.result import EvaluationReport
 from repertory.store.checkpoints import Totals
 
@@ -40,7 +42,9 @@ class RunState:
         totals.invocations += 1
         self.phase = Phase.STARTING
         self.ending: Ending | None = None
-        self.first_step_at: float | None = None
+        self._paused_at: float | None = None
+        # As `wall_s` then was.
+        self.first_step_s: float | None = None
 
     @property
     def env_steps(self) -> int:
@@ -56,7 +60,16 @@ class RunState:
 
     @property
     def wall_s(self) -> float:
-        return (self._ended_at or self._clock.now()) - self._wall_origin
+        """It stands still while the run is paused."""
+        return (self._ended_at or self._paused_at or self._clock.now()) - self._wall_origin
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_at is not None
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return self._totals.tasks
 
     @property
     def turn_share(self) -> float:
@@ -78,8 +91,24 @@ class RunState:
 
     def note_first_step(self) -> None:
         """The time limit counts from the first call."""
-        if self.first_step_at is None:
-            self.first_step_at = self._clock.now()
+        if self.first_step_s is None:
+            self.first_step_s = self.wall_s
+
+    def pause(self, is_paused: bool) -> None:
+        if self._paused_at is None:
+            self._paused_at = self._clock.now() if is_paused else None
+        elif not is_paused:
+            self._wall_origin += self._clock.now() - self._paused_at
+            self._paused_at = None
+
+    def note_tasks(self, episodes: Episodes) -> None:
+        if TASK in episodes.texts and len(known := self._totals.tasks) < MAX_TASKS:
+            names = dict.fromkeys((*known, *filter(None, episodes.texts[TASK].tolist())))
+            self._totals.tasks = tuple(names)[:MAX_TASKS]
+
+    def next_episode_block(self) -> int:
+        self._totals.episode_blocks += 1
+        return self._totals.episode_blocks - 1
 
     def count_rollout(self, env_steps: int, rows: int, episodes: int) -> None:
         self._totals.env_steps += env_steps
@@ -98,12 +127,13 @@ class RunState:
 
     def note_evaluation(self, report: EvaluationReport) -> None:
         totals = self._totals
-        totals.eval_return = report.mean_return
+        totals.eval_return, totals.eval_tasks = report.mean_return, report.tasks
         totals.success_rate, totals.eval_info = report.success_rate, dict(report.info)
 
     def forget_evaluation(self) -> None:
-        """For a resume after which returns mean something else."""
+        """For a change after which returns mean something else."""
         totals = self._totals
+        totals.eval_tasks = {}
         totals.eval_return, totals.success_rate, totals.eval_info = None, None, {}
 
     def begin(self) -> None:
@@ -111,6 +141,7 @@ class RunState:
 
     def end(self, ending: Ending) -> None:
         """The first ending stands, except that a failure overrules any other kind."""
+        self.pause(False)
         if self.ending is None or ending.status == "failed" != self.ending.status:
             self.ending = ending
 

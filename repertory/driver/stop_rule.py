@@ -2,11 +2,10 @@
 
 from math import inf, isfinite
 
-from repertory.backends.clock import Clock
 from repertory.config.sections import RunSection
-from repertory.control.server import Commands
 from repertory.driver.signals import SignalWatch
 from repertory.driver.state import Ending, Phase, RunState
+from repertory.driver.steering import Steering
 
 # The clock counts only after this share of a time limit. One that is only a safeguard then leaves
 # an inline run as it would be without it.
@@ -17,27 +16,24 @@ class StopRule:
     """Decides when a run ends. It only reads, so any thread may ask it."""
 
     def __init__(
-        self,
-        settings: RunSection,
-        state: RunState,
-        signals: SignalWatch,
-        commands: Commands,
-        clock: Clock,
+        self, settings: RunSection, state: RunState, signals: SignalWatch, steering: Steering
     ) -> None:
-        self._settings = settings
         self._state = state
         self._signals = signals
-        self._commands = commands
-        self._clock = clock
+        self._steering = steering
         self._earlier_s, self._was_spent = state.wall_s, state.env_steps_left <= 0
-        self._limit_s = settings.time_limit_s
-        if self._limit_s and settings.time_limit_spans_resumes:
-            self._limit_s = max(self._limit_s - self._earlier_s, 1e-3)
+        self.follow(settings)
+
+    def follow(self, settings: RunSection) -> None:
+        limit_s = settings.time_limit_s
+        if limit_s and settings.time_limit_spans_resumes:
+            limit_s = max(limit_s - self._earlier_s, 1e-3)
+        self._settings, self._limit_s = settings, limit_s
 
     @property
     def requests(self) -> int:
         """How often the run has been asked to end. Each further request cuts one wait short."""
-        return len(self._signals.received) + self._commands.stops
+        return len(self._signals.received) + self._steering.stops
 
     @property
     def is_signalled(self) -> bool:
@@ -52,7 +48,7 @@ class StopRule:
         """An ending that does not wait for the work under way."""
         if self._signals.received:
             return Ending("stopped", f"received {self._signals.received[0].name}")
-        if self._commands.stops:
+        if self._steering.stops:
             return Ending("stopped", "asked to stop")
         if self._limit_left_s() <= 0 and self._state.phase is Phase.RUNNING:
             reason = f"reached the time limit of {self._settings.time_limit_s:g} s"
@@ -90,5 +86,5 @@ class StopRule:
         return bool(self._limit_s and self._limit_left_s() <= (1 - share) * self._limit_s)
 
     def _limit_left_s(self) -> float:
-        limit_s, began_at = self._limit_s, self._state.first_step_at
-        return inf if not limit_s or began_at is None else began_at + limit_s - self._clock.now()
+        limit_s, began_s = self._limit_s, self._state.first_step_s
+        return inf if not limit_s or began_s is None else began_s + limit_s - self._state.wall_s

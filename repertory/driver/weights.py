@@ -27,7 +27,7 @@ class WeightStore:
         self._state = state
         self._clock = clock
         self._has_random_warmup = plan.exploration.random_warmup
-        self._snapshot_every_s = min(SNAPSHOT_EVERY_S, plan.checkpoint.every_s)
+        self._has_asked_in_pause = False
         self._snapshot_asked_at = clock.now()
         self.newest: Version | None = None
         self.snapshot = restored.snapshot
@@ -45,10 +45,14 @@ class WeightStore:
     def for_acting(self) -> Weights | None:
         return None if self.acts_at_random or self.newest is None else self.newest.weights
 
-    def asks_for_snapshot(self) -> bool:
-        """Whether the learner's next order should. It is true once in each interval."""
+    def asks_for_snapshot(self, checkpoint_every_s: float) -> bool:
+        """Whether the learner's next order should. It is true once in each interval, and once in a
+        pause."""
+        has_asked, self._has_asked_in_pause = self._has_asked_in_pause, self._state.is_paused
+        if self._state.is_paused:
+            return not has_asked
         now = self._clock.now()
-        if is_due := now - self._snapshot_asked_at >= self._snapshot_every_s:
+        if is_due := now - self._snapshot_asked_at >= min(SNAPSHOT_EVERY_S, checkpoint_every_s):
             self._snapshot_asked_at = now
         return is_due
 

@@ -3,7 +3,7 @@
 import json
 import math
 
-from repertory.monitor.status import Endpoints, Status
+from repertory.monitor.status import Status
 from repertory.store.directory import RunDirectory, write_atomically
 from repertory.store.journal import Journal
 
@@ -18,16 +18,19 @@ class SummarySink:
     def __init__(self, directory: RunDirectory) -> None:
         self._path = directory.summary
         self._written_at_s = -math.inf
-        self._headline: tuple[str, Endpoints] | None = None
+        self._headline: tuple[object, ...] | None = None
 
     def show(self, status: Status) -> None:
         every_s = max(SUMMARY_EVERY_S, len(status.fleet.workers) / _WORKERS_PER_S)
         is_old = status.totals.wall_s - self._written_at_s >= every_s
-        if is_old or status.has_ended or (status.status, status.endpoints) != self._headline:
+        # In a pause time stands still, while the last turns are still being counted.
+        counts = (status.totals.env_steps, status.totals.updates) * (status.status == "paused")
+        headline = status.status, status.endpoints, status.measures.change_counts, counts
+        if is_old or status.has_ended or headline != self._headline:
             text = json.dumps(status.summary(), indent=2) + "\n"
             write_atomically(self._path, text.encode(), durable=False)
             self._written_at_s = status.totals.wall_s
-            self._headline = status.status, status.endpoints
+            self._headline = headline
 
 
 class JournalSink:

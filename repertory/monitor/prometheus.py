@@ -50,6 +50,14 @@ def _task_values(status: Status) -> dict[tuple[str, str], float]:
     return {(key, phase): value for phase, own in phases.items() for key, value in own.items()}
 
 
+def _by_task(figure: str) -> Callable[[Status], dict[tuple[str, str], float | None]]:
+    def read(status: Status) -> dict[tuple[str, str], float | None]:
+        phases = {"training": status.measures.episode_tasks, "evaluation": status.totals.eval_tasks}
+        return {(k, phase): v.get(figure) for phase, own in phases.items() for k, v in own.items()}
+
+    return read
+
+
 # fmt: off
 SERIES = (
     Series("run_info", "gauge", "1, with the algorithm, device and status as labels.",
@@ -82,9 +90,28 @@ SERIES = (
            lambda s: {"training": s.measures.episode_success_rate,
                       "evaluation": s.totals.success_rate}, ("phase",)),
     Series("task_value", "gauge",
-           "Mean of each of `env.info_keys` in the last 50 training episodes, or the latest "
-           "evaluation.",
+           "Mean of each of `env.info_keys` and `env.info_sums` in the last 50 training episodes, "
+           "or the latest evaluation.",
            _task_values, ("key", "phase")),
+    Series("task_return", "gauge",
+           "With `env.task_key`: each task's mean return in its last 20 training episodes, or the "
+           "latest evaluation. Tasks beyond the first 64 share the label `(others)`.",
+           _by_task("return"), ("task", "phase")),
+    Series("task_success_rate", "gauge", "Likewise, each task's share of successes.",
+           _by_task("success_rate"), ("task", "phase")),
+    Series("last_change_time_seconds", "gauge", "Unix time at which a setting last changed.",
+           lambda s: s.changed_at, ("setting",)),
+    Series("finding", "gauge", "1 for each finding of `repertory diagnose` that holds.",
+           lambda s: {each.name: 1 for each in s.findings}, ("name",)),
+    Series("learning_rate", "gauge", "`algo.lr` as far as it has fallen.", _learning("lr")),
+    Series("discount", "gauge", "The discount factor that the learner has reached.",
+           _learning("gamma")),
+    Series("gradient_norm", "gauge", "Norm of the latest gradient, before any clipping.",
+           lambda s: {n: s.measures.learning.get(f"{n}_grad_norm") for n in ("critic", "policy")},
+           ("network",)),
+    Series("realized_q_value", "gauge",
+           "Mean discounted return that really followed the steps of recent training episodes.",
+           _learning("realized_q")),
     Series("loss", "gauge", "Loss of the latest update.",
            lambda s: {n: s.measures.learning.get(f"{n}_loss") for n in ("critic", "policy")},
            ("network",)),
@@ -96,7 +123,7 @@ SERIES = (
            _learning("clipped_mass")),
     Series("noise_scale", "gauge", "Mean sigma or epsilon of added noise, multiplier included.",
            lambda s: s.measures.noise_scale),
-    Series("noise_multiplier", "gauge", "The factor last given to `repertory noise`.",
+    Series("noise_multiplier", "gauge", "`exploration.multiplier`, which `repertory noise` sets.",
            lambda s: s.noise_multiplier),
     Series("samples_per_insert", "gauge",
            "Transitions sampled per transition collected, over 5 s.",
@@ -163,6 +190,10 @@ SERIES = (
 # fmt: on
 
 
+def _label(value: object) -> str:
+    return str(value).encode(errors="replace").decode()
+
+
 class _StatusCollector(Collector):
     def __init__(self, run: str) -> None:
         self.status = Status()
@@ -176,7 +207,7 @@ class _StatusCollector(Collector):
             values = series.read(status)
             for labels, value in (values if isinstance(values, Mapping) else {(): values}).items():
                 if value is not None:
-                    texts = map(str, labels if isinstance(labels, tuple) else [labels])
+                    texts = map(_label, labels if isinstance(labels, tuple) else [labels])
                     family.add_metric([self._run, *texts], float(value))
             yield family
 
@@ -185,7 +216,7 @@ class PrometheusSink:
     """Serves the latest status. With no `port` it takes the first free one of `PORTS`, or any."""
 
     def __init__(self, run: str, host: str, port: int | None) -> None:
-        self._run = run.encode(errors="replace").decode()
+        self._run = _label(run)
         registry = CollectorRegistry()
         self._collector = _StatusCollector(self._run)
         registry.register(self._collector)
@@ -222,8 +253,16 @@ class PrometheusSink:
         return body
 
     def show(self, status: Status) -> None:
-        ended_at = self._collector.status.ended_at or (time.time() if status.has_ended else 0)
-        self._collector.status = replace(status, started_at=self._started_at, ended_at=ended_at)
+        before, now = self._collector.status, time.time()
+        changed = dict(
+            status.measures.change_counts.items() - before.measures.change_counts.items()
+        )
+        self._collector.status = replace(
+            status,
+            started_at=self._started_at,
+            ended_at=before.ended_at or (now if status.has_ended else 0),
+            changed_at={**before.changed_at, **dict.fromkeys(changed, now)},
+        )
         for method, seconds in status.latencies:
             self._latency.labels(self._run, method).observe(seconds)
 

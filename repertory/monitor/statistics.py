@@ -1,17 +1,20 @@
 """Running statistics of the workers' reports. They are for show: no decision reads them."""
 
 from collections import deque
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-from repertory.actors.envs.episodes import NO_EPISODES, Episodes, TaskReport
+from repertory.actors.envs.episodes import NO_EPISODES, Episodes, TaskReport, task_scores
+from repertory.actors.evaluator import Evaluation
+from repertory.diagnosis.history import NEW_SCORED_TASK, NEW_TRAINING_TASK
 from repertory.monitor.status import WAITS, Measures, Moment, Record
 from repertory.protos.replay_pb2 import ShardStats
 from repertory.result import EvaluationReport
 from repertory.roles.messages import LearningReport, RolloutReport
+from repertory.store.changes import Change
 
 RATE_WINDOW_S = 5.0
-RECENT_EPISODES = 50
+RECENT_EPISODES, RECENT_OF_A_TASK = 50, 20
 # Episodes are recorded when the run has grown by this share, so that short runs get curves too.
 EPISODE_RECORD_GROWTH = 0.005
 # Of the episodes, records and latencies that may gather between two statuses.
@@ -40,6 +43,12 @@ class Statistics:
         self._unrecorded = NO_EPISODES
         self._episodes_recorded_at = 0
         self._reports_success = False
+        self._tasks: Collection[str] = ()
+        self._recent_by_task: dict[str, Episodes] = {}
+        self._task_scores: dict[str, dict[str, float]] = {}
+        self._realized = self._realized_steps = 0.0
+        self._changes: dict[str, Any] = {}
+        self._change_counts: dict[str, int] = {}
         self._records: deque[Record] = deque(maxlen=_MAX_PENDING)
         self._latencies: deque[tuple[str, float]] = deque(maxlen=_MAX_PENDING)
 
@@ -47,8 +56,14 @@ class Statistics:
         self._algorithm, self._batch_size = name, batch_size
         self._rows_per_env_step = rows_per_env_step
 
-    def note_rollout(self, report: RolloutReport, actors: int, now: Moment) -> None:
-        self._rollout = report
+    def note_rollout(
+        self, report: RolloutReport, actors: int, now: Moment, tasks: Collection[str] = ()
+    ) -> None:
+        self._rollout, self._tasks = report, tasks
+        if report.realized[1]:  # Over about as many steps as a learner's batches cover.
+            fading = 0.5 ** (report.realized[1] / max(now.env_steps / 10, 1))
+            self._realized = fading * self._realized + report.realized[0]
+            self._realized_steps = fading * self._realized_steps + report.realized[1]
         self._latencies += report.latencies
         self._waited_s["actor", "replay"] += report.waited_s / max(1, actors)
         self._lost_rows += report.lost_rows
@@ -70,10 +85,29 @@ class Statistics:
     def note_shards(self, stats: Mapping[int, ShardStats | None]) -> None:
         self._shards = dict(stats)
 
-    def note_evaluation(self, report: EvaluationReport) -> None:
+    def note_evaluation(self, report: EvaluationReport, evaluation: Evaluation) -> None:
         values = {"eval_return": report.mean_return, "eval_std_return": report.std_return}
-        values |= _reported("eval", TaskReport(report.success_rate, report.info))
+        values |= {"eval_episodes": len(evaluation.returns), "eval_env_steps": evaluation.env_steps}
+        values |= {"eval_saturation": round(evaluation.saturation, 4)}
+        values |= _reported("eval", TaskReport(report.success_rate, report.info), report.tasks)
         self.record(Moment(report.env_steps, report.updates, report.wall_s), values)
+
+    def note_changes(self, changes: Mapping[str, Change], now: Moment) -> None:
+        """Each is recorded as `set/KEY`: its new value if that is a number, and else 1."""
+        self.record_episodes(now)
+        values = {}
+        for key, change in changes.items():
+            self._change_counts[key] = self._change_counts.get(key, 0) + 1
+            self._changes[key] = "(hidden)" if change.is_secret else change.new
+            values[f"set/{key}"] = float(change.new) if isinstance(change.new, int | float) else 1.0
+        if any(change.shapes_returns for change in changes.values()):
+            values[NEW_SCORED_TASK] = 1.0
+        if any(
+            k == "env.attributes" or (k.startswith("env.") and c.shapes_returns)
+            for k, c in changes.items()
+        ):
+            values[NEW_TRAINING_TASK] = 1.0
+        self.record(now, values)
 
     def note_wait(self, role: str, cause: str, duration_s: float) -> None:
         self._waited_s[role, cause] += duration_s
@@ -90,8 +124,17 @@ class Statistics:
             values = {
                 "episode_return": float(episodes.returns.mean()),
                 "episode_length": float(episodes.lengths.mean()),
+                "episode_std_return": float(episodes.returns.std()),
+                "episode_count": len(episodes),
+                "episode_terminated": float(episodes.terminated.mean()),
             }
-            self.record(now, values | _reported("episode", self._task_report(episodes)))
+            by_task = episodes.by_task(self._tasks)
+            scores = task_scores(by_task)
+            self.record(now, values | _reported("episode", self._task_report(episodes), scores))
+            for task, own in by_task.items():
+                earlier = self._recent_by_task.get(task, NO_EPISODES)
+                self._recent_by_task[task] = Episodes.join([earlier, own])[-RECENT_OF_A_TASK:]
+            self._task_scores = task_scores(dict(sorted(self._recent_by_task.items())))
             self._unrecorded, self._episodes_recorded_at = NO_EPISODES, now.env_steps
 
     def take_records(self) -> tuple[Record, ...]:
@@ -106,12 +149,16 @@ class Statistics:
 
     def measure(self, now: Moment) -> Measures:
         marks, waited_s, learning = self._marks, dict(self._waited_s), self._learning
-        marks.append(_Mark(now, waited_s))
+        if not marks or now.wall_s > marks[-1].at.wall_s:  # In a pause, time stands still.
+            marks.append(_Mark(now, waited_s))
         while len(marks) > 2 and now.wall_s - marks[1].at.wall_s >= RATE_WINDOW_S:
             marks.popleft()
         then = marks[0]
         span_s = max(now.wall_s - then.at.wall_s, 1e-9)
         mean_return, mean_length, task = self._recent_means = self._recent_means or self._means()
+        figures = dict(learning.metrics) if learning else {}
+        if "q_bound" in figures and self._realized_steps:
+            figures["realized_q"] = self._realized / self._realized_steps
         return Measures(
             algorithm=self._algorithm,
             batch_size=self._batch_size,
@@ -123,7 +170,10 @@ class Statistics:
             episode_length=mean_length,
             episode_success_rate=task.success_rate,
             episode_info=task.info,
-            learning=learning.metrics if learning else {},
+            episode_tasks=self._task_scores,
+            learning=figures,
+            changes=dict(self._changes),
+            change_counts=dict(self._change_counts),
             gpu=learning.gpu if learning else {},
             shards=self._shards,
             waited_s=waited_s,
@@ -147,7 +197,11 @@ class Statistics:
         return report._replace(success_rate=0.0) if is_silent else report
 
 
-def _reported(phase: str, report: TaskReport) -> dict[str, float]:
+def _reported(
+    phase: str, report: TaskReport, tasks: Mapping[str, Mapping[str, float]]
+) -> dict[str, float]:
     """Under the journal's keys."""
     values = {} if report.success_rate is None else {f"{phase}_success_rate": report.success_rate}
+    for task, own in tasks.items():
+        values |= {f"{phase}_task/{task}/{k}": v for k, v in own.items() if k != "episodes"}
     return values | {f"{phase}_info/{key}": value for key, value in report.info.items()}

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from repertory.diagnosis.case import Finding
 from repertory.protos.replay_pb2 import ShardStats
 from repertory.store.checkpoints import Totals
+from repertory.store.directory import LIVE_STATUSES
 
 SUMMARY_FORMAT = 1
 # A role that waits for this share of its time is being held up.
@@ -102,7 +104,11 @@ class Measures:
     episode_length: float | None = None
     episode_success_rate: float | None = None
     episode_info: Mapping[str, float] = field(default_factory=dict)
+    episode_tasks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     learning: Mapping[str, float] = field(default_factory=dict)
+    # The settings that this invocation has changed: their values, and how often.
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    change_counts: Mapping[str, int] = field(default_factory=dict)
     gpu: Mapping[str, float] = field(default_factory=dict)
     # None for a shard that does not answer.
     shards: Mapping[int, ShardStats | None] = field(default_factory=dict)
@@ -140,7 +146,8 @@ class Measures:
 
 @dataclass(frozen=True)
 class Status:
-    """A snapshot of a run. `status` is `starting`, `running`, `finished`, `stopped` or `failed`."""
+    """A snapshot of a run. `status` is `starting`, `running`, `paused`, `finished`, `stopped` or
+    `failed`."""
 
     status: str = "starting"
     reason: str | None = None
@@ -149,19 +156,23 @@ class Status:
     fleet: FleetStatus = field(default_factory=FleetStatus)
     saves: SaveStatus = field(default_factory=SaveStatus)
     noise_multiplier: float = 1.0
+    attributes: Mapping[str, Any] = field(default_factory=dict)
     time_left_s: float | None = None
     endpoints: Endpoints = field(default_factory=Endpoints)
     measures: Measures = field(default_factory=Measures)
+    curves: Mapping[str, list[float]] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
     # These two hold only what is new since the status before.
     records: tuple[Record, ...] = ()
     latencies: tuple[tuple[str, float], ...] = ()
     # Unix times of this invocation. The second is 0 until it has ended.
     started_at: float = 0.0
     ended_at: float = 0.0
+    changed_at: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def has_ended(self) -> bool:
-        return self.status not in ("starting", "running")
+        return self.status not in LIVE_STATUSES
 
     def summary(self) -> dict[str, Any]:
         """The content of summary.json."""
@@ -179,9 +190,18 @@ class Status:
             "eval_return": totals.eval_return,
             "success_rate": totals.success_rate,
             "eval_info": dict(totals.eval_info),
+            "eval_tasks": dict(totals.eval_tasks),
+            "episode_length": measures.episode_length,
             "episode_return": measures.episode_return,
             "episode_success_rate": measures.episode_success_rate,
             "episode_info": dict(measures.episode_info),
+            "episode_tasks": dict(measures.episode_tasks),
+            "learning": dict(measures.learning),
+            "curves": dict(self.curves),
+            "findings": [asdict(each) for each in self.findings],
+            "changes": dict(measures.changes),
+            "time_left_s": self.time_left_s and round(self.time_left_s, 1),
+            "wait_shares": {"_".join(key): round(v, 3) for key, v in measures.wait_shares.items()},
             "env_steps_per_s": round(measures.env_steps_per_s, 1),
             "updates_per_s": round(measures.updates_per_s, 1),
             "bottleneck": measures.bottleneck,
@@ -192,6 +212,7 @@ class Status:
             "unsaved_rows": self.saves.unsaved_rows,
             "weights_version": totals.weights_version,
             "noise_multiplier": self.noise_multiplier,
+            "attributes": dict(self.attributes),
             "device": measures.device,
             "restarts": dict(totals.restarts),
             "workers": [worker._asdict() for worker in fleet.workers],

@@ -24,7 +24,7 @@ from repertory.protos.support.errors import InputError
 from repertory.replay_server.client.links import Link
 from repertory.replay_server.client.writer import ReplayWriter
 from repertory.roles.connections import POLL_S, Connections
-from repertory.roles.messages import LEAVE_WAIT_S, LastRows, RolloutOrder, RolloutReport
+from repertory.roles.messages import LEAVE_WAIT_S, Conditions, LastRows, RolloutOrder, RolloutReport
 from repertory.roles.parts import RolloutPlan
 
 SEND_WAIT_S = 0.1
@@ -58,7 +58,8 @@ class ActorRole:
         writer: QueuedWriter | None = None,
         most_copies: int | None = None,
     ) -> None:
-        rng = plan.rng("actor", index, life)
+        self._rng = rng = plan.rng("actor", index, life)
+        self._exploration = plan.exploration
         require_room_for_actor(plan)
         import_networks(plan.algo)
         purpose = Purpose(index, first_copy_index=plan.first_copy_index(index))
@@ -93,6 +94,9 @@ class ActorRole:
         if self._error:  # The order was on its way already.
             return RolloutReport(error=self._error)
         self._connections.follow(order.shards)
+        self._actor.realized.gamma = order.gamma
+        if order.conditions:
+            self._follow(order.conditions)
         if weights is not None:
             self._policy.load(weights.arrays)
             self._actor.policy, self._policy_updates = self._policy, weights.updates
@@ -125,6 +129,13 @@ class ActorRole:
     def close(self) -> None:
         self._actor.envs.close()
 
+    def _follow(self, conditions: Conditions) -> None:
+        envs, settings = self._actor.envs, conditions.exploration
+        envs.set_attributes(conditions.attributes)
+        if settings is not self._exploration and settings != self._exploration:
+            self._exploration = settings
+            self._actor.explore_with(Explorer(settings, envs.spec.actions, envs.size, self._rng))
+
     def _collect(self, order: RolloutOrder, report: RolloutReport, deadline: float) -> None:
         while report.env_steps < order.max_env_steps and time.monotonic() < deadline:
             had_ended_episode = self._actor.envs.finished_episodes > 0
@@ -132,7 +143,7 @@ class ActorRole:
                 order.run_env_steps + report.env_steps,
                 order.max_env_steps - report.env_steps,
             )
-            steps = self._actor.step(now, order.noise_multiplier, left)
+            steps = self._actor.step(now, self._exploration.multiplier, left)
             if steps is None:
                 report.waited_s += _wait_until(self._writer.has_room, SEND_WAIT_S)
             else:
@@ -145,8 +156,8 @@ class ActorRole:
         envs, writer = self._actor.envs, self._writer
         if self._actor.explorer.adds_noise:
             scales = self._actor.explorer.scales(order.run_env_steps)
-            report.noise_scale = float(scales.mean()) * order.noise_multiplier
-        report.episodes = envs.take_episodes()
+            report.noise_scale = float(scales.mean()) * self._exploration.multiplier
+        report.episodes, report.realized = envs.take_episodes(), self._actor.realized.take()
         report.rows, self._actor.rows = self._actor.rows, 0
         report.faults, envs.faults = envs.faults, []
         report.lost_rows, writer.lost_rows = writer.lost_rows, 0

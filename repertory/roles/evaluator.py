@@ -25,13 +25,14 @@ class EvaluatorRole:
         self._plan, self._settings = plan, plan.eval
         import_networks(plan.algo)
         self._camera, expected = None, Expected(plan.spec, "training")
+        env = plan.env.for_evaluation(plan.eval)
         if plan.eval.video_every_s:
             rng, steps = plan.rng("evaluator", 1, life), plan.eval.video_steps
-            self._camera = Camera(plan.env, rng, steps, expected, copy_index=plan.eval.envs)
+            self._camera = Camera(env, rng, steps, expected, copy_index=plan.eval.envs)
         training = Training(max(1, plan.first_actors), plan.actors.envs)
         with closed_on_error(self._camera):
             rng = plan.rng("evaluator", life=life)
-            self._evaluator = Evaluator(plan.env, plan.eval, training, rng, expected)
+            self._evaluator = Evaluator(env, plan.eval, training, rng, expected)
         with closed_on_error(self):
             self._policy = RolloutPolicy(plan.spec, plan.algo, graphs=plan.learner.graphs)
         self._filming: Filming | None = None
@@ -39,11 +40,17 @@ class EvaluatorRole:
         self._film_at = -math.inf
 
     def run(
-        self, weights: Weights | None, duration_s: float = math.inf, actors: int = 1
+        self,
+        weights: Weights | None,
+        duration_s: float = math.inf,
+        training: Training | None = None,
+        plan: RolloutPlan | None = None,
     ) -> Evaluation | None:
-        """New `weights` begin an evaluation, and None continues it. Training has had `actors`."""
+        """New `weights` begin an evaluation, and None continues it. With them come what training
+        has had so far, and the `plan` as it is by now."""
         if weights is not None:
-            self._begin(weights, actors)
+            self._follow(plan or self._plan)
+            self._begin(weights, training or Training(1, self._plan.actors.envs))
         deadline = time.monotonic() + duration_s
         while (evaluation := self._step()) is None and time.monotonic() < deadline:
             pass
@@ -52,9 +59,15 @@ class EvaluatorRole:
             self._evaluator.faults.clear()
         return evaluation and replace(evaluation, video=self._video)
 
-    def _begin(self, weights: Weights, actors: int) -> None:
+    def _follow(self, plan: RolloutPlan) -> None:
+        self._plan, env = plan, plan.env.for_evaluation(plan.eval)
+        self._evaluator.follow(env, plan.eval)
+        if self._camera:
+            self._camera.envs.set_attributes(env.attributes)
+
+    def _begin(self, weights: Weights, training: Training) -> None:
         self._policy.load(weights.arrays)
-        self._steps = self._evaluator.evaluation(self._policy, actors)
+        self._steps = self._evaluator.evaluation(self._policy, training)
         self._filming = self._video = None
         if self._camera and time.monotonic() >= self._film_at:
             # A policy of its own, since the camera's batch has another size.

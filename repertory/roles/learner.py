@@ -90,6 +90,8 @@ class LearnerRole:
     def run(self, order: LearningOrder) -> LearningReport:
         self._connections.follow(order.shards)
         learner, started = self._learner, time.monotonic()
+        if order.algo:
+            learner.follow_settings(order.algo)
         if order.max_updates:
             learner.follow_run(order.share_left, order.horizon_limit)
         if order.warmup_rows:
@@ -119,7 +121,6 @@ class LearnerRole:
             unreachable=self._connections.unreachable(),
             source_choice=source_choice,
             update_method=learner.update.method,
-            value_bound=learner.value_bound(metrics),
         )
 
     @torch_defaults()

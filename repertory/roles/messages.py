@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from repertory.actors.envs.episodes import NO_EPISODES, Episodes
+from repertory.actors.settings import ExplorationSettings
+from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.data import Arrays
 
 # How long a role that leaves waits for the shards to take its last transitions or priorities.
@@ -41,15 +43,25 @@ class Answer(NamedTuple):
     signal: str | None = None
 
 
+class Conditions(NamedTuple):
+    """An actor's settings that can change while the run is live."""
+
+    attributes: dict[str, Any]
+    exploration: ExplorationSettings
+
+
 @dataclass(frozen=True)
 class RolloutOrder:
     """One turn of an actor. With no env steps, it only sends the transitions that it holds."""
 
     max_env_steps: float
     run_env_steps: int
-    noise_multiplier: float
+    # The discount that the learner has reached, for the returns that Q is compared with.
+    gamma: float
     shards: Addresses = None
     duration_s: float = math.inf
+    # None leaves them as they are.
+    conditions: Conditions | None = None
 
 
 @dataclass
@@ -63,6 +75,8 @@ class RolloutReport:
     # Of the rest of its time, the share in which it wanted a core, and not a simulator's answer.
     busy_share: float = 1.0
     episodes: Episodes = NO_EPISODES
+    # Over their steps: the sum of the discounted returns that followed, and how many those are.
+    realized: tuple[float, float] = (0.0, 0.0)
     # Whether an environment has got past the end of an episode, in this actor's life.
     has_passed_a_reset: bool = False
     faults: list[str] = field(default_factory=list)
@@ -101,6 +115,8 @@ class LearningOrder:
     horizon_limit: float | None = None
     # Where the warm-up has been cut short, the transitions that it then takes.
     warmup_rows: int | None = None
+    # Its settings as they are by now. None leaves them as they were.
+    algo: AlgorithmSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -121,5 +137,3 @@ class LearningReport:
     # Where batches come from, and why. Only in the first report after the choice.
     source_choice: str = ""
     update_method: str = ""
-    # The size that no true Q could pass, in the environment's units.
-    value_bound: float = math.inf

@@ -11,6 +11,7 @@ from repertory.config.sections import ReplaySection
 from repertory.protos.transport import Access
 from repertory.replay_origin import row_origin
 from repertory.replay_server.shard import Shard
+from repertory.roles.messages import Conditions
 from repertory.store.checkpoints import ROLES
 
 
@@ -51,6 +52,10 @@ class RolloutPlan(Workload, RolePlan):
     run_id: str = ""
     # What the run's transitions mean. Only standalone shards, which outlive a run, are told.
     row_origin: str = ""
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(self.env.attributes, self.exploration)
 
     def first_copy_index(self, actor: int) -> int:
         """Of this actor's environments. The evaluator's come first, and then its camera's."""

@@ -1,4 +1,4 @@
-"""`changes.jsonl`: a line for each resume that has changed a setting."""
+"""`changes.jsonl`: a line for each time that settings were changed, live or by a resume."""
 
 import itertools
 import json
@@ -28,11 +28,13 @@ class Change(NamedTuple):
         return "changes" if self.is_secret else f"changes from {old} to {new}"
 
 
-class Resume(NamedTuple):
-    """An invocation that changed settings, with the values that it replaced, by whole names."""
+class ChangeRecord(NamedTuple):
+    """The invocation that changed settings, and the values that it replaced, by whole names."""
 
     invocation: int
     replaced: dict[str, Any]
+    env_steps: int
+    wall_s: float | None
 
 
 def record_changes(directory: RunDirectory, changes: Mapping[str, Change], totals: Totals) -> None:
@@ -44,6 +46,7 @@ def record_changes(directory: RunDirectory, changes: Mapping[str, Change], total
     record = {
         "format": 1,
         "env_steps": totals.env_steps,
+        "wall_s": round(totals.wall_s, 3),
         "invocation": totals.invocations,
         "changes": {key: {"from": each.old, "to": each.new} for key, each in changes.items()},
         "earlier_best": kept,
@@ -52,11 +55,16 @@ def record_changes(directory: RunDirectory, changes: Mapping[str, Change], total
     write_atomically(directory.changes, b"\n".join(lines) + b"\n")
 
 
-def read_changes(directory: RunDirectory) -> list[Resume]:
+def read_changes(directory: RunDirectory) -> list[ChangeRecord]:
     """Oldest first."""
     try:
         return [
-            Resume(int(each["invocation"]), {key: v["from"] for key, v in each["changes"].items()})
+            ChangeRecord(
+                int(each["invocation"]),
+                {key: v["from"] for key, v in each["changes"].items()},
+                int(each["env_steps"]),
+                each.get("wall_s"),
+            )
             for each in map(json.loads, _lines(directory))
         ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

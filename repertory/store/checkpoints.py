@@ -32,6 +32,11 @@ class Totals(BaseModel):
     # What the task reported in that evaluation.
     success_rate: float | None = None
     eval_info: dict[str, float] = {}
+    eval_tasks: dict[str, dict[str, float]] = {}
+    # Those that `env.task_key` has named, as far as they have figures of their own.
+    tasks: tuple[str, ...] = ()
+    # The lines of episodes.jsonl that belong to the run so far.
+    episode_blocks: NonNegativeInt = 0
     restarts: dict[str, NonNegativeInt] = dict.fromkeys(ROLES, 0)
 
 

@@ -16,7 +16,7 @@ from repertory.store import migrate
 
 IDENTITY, SYNCED = "repertory-run.json", "repertory-synced.json"
 CONFIG, SUMMARY = "config.yaml", "summary.json"
-JOURNAL, CHANGES = "metrics.jsonl", "changes.jsonl"
+JOURNAL, CHANGES, EPISODES = "metrics.jsonl", "changes.jsonl", "episodes.jsonl"
 POLICY, BEST, DEMOS = "policy.safetensors", "best.safetensors", "demos.safetensors"
 REPLAY_MANIFEST = "checkpoints/replay/manifest.json"
 REPLAY_MANIFEST_COPY = "checkpoints/replay/manifest-copy.json"
@@ -25,7 +25,7 @@ FOLDERS = ("checkpoints", "videos")
 
 # Patterns for paths inside a copy.
 EVENTS = r"events\.out\.tfevents\.[^/]+"
-LOG = rf"metrics\.jsonl|changes\.jsonl|{EVENTS}"
+LOG = rf"(metrics|changes|episodes)\.jsonl|{EVENTS}"
 VIDEO = r"videos/\d{12}\.mp4"
 CHECKPOINT = r"checkpoints/\d{8,}\.safetensors"
 EARLIER_POLICY = r"checkpoints/policies/\d{12,}\.safetensors"

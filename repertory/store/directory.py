@@ -23,7 +23,7 @@ SET_ASIDE = "set-aside"
 MANIFEST_FORMAT = 3
 BASE_VARIABLE = "REPERTORY_RUNS_IN"
 _LOCK_WAIT_S = 2.0
-_LIVE_STATUSES = ("starting", "running")
+LIVE_STATUSES = ("starting", "running", "paused")
 
 
 def anchor(path: str) -> Path:
@@ -65,6 +65,16 @@ def write_atomically(
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def open_log(path: Path) -> BinaryIO:
+    """To append lines to, also after a crash has cut the last one short."""
+    file = path.open("a+b")
+    if file.tell():
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":
+            file.write(b"\n")
+    return file
 
 
 def write_output(path: Path, data: bytes) -> None:
@@ -115,6 +125,7 @@ class RunDirectory:
         self.summary = path / SUMMARY
         self.journal = path / contents.JOURNAL
         self.changes = path / contents.CHANGES
+        self.episodes = path / contents.EPISODES
         self.policy = path / contents.POLICY
         self.best = path / contents.BEST
         self.demos = path / contents.DEMOS
@@ -238,7 +249,7 @@ class RunDirectory:
             if is_outdated:
                 return _starting(self.contents().read_json(SUMMARY))
             found = json.loads(text)
-            goes_on = found["status"] in _LIVE_STATUSES and (was_live or self.is_live())
+            goes_on = found["status"] in LIVE_STATUSES and (was_live or self.is_live())
             return found if goes_on else _ended(found)
         except (FileNotFoundError, NotADirectoryError):
             if was_live or self.is_live():
@@ -263,6 +274,7 @@ def _at_rest() -> dict[str, Any]:
         "env_steps_per_s": 0.0,
         "updates_per_s": 0.0,
         "bottleneck": "none",
+        "time_left_s": None,
         "actors": 0,
         "pending_actors": 0,
         "workers": [],
@@ -284,6 +296,7 @@ def _starting(earlier: dict[str, Any]) -> dict[str, Any]:
         "eval_return": None,
         "success_rate": None,
         "eval_info": {},
+        "eval_tasks": {},
         "weights_version": 0,
         "restarts": dict.fromkeys(("actor", "shard", "learner", "evaluator"), 0),
     }
@@ -295,6 +308,10 @@ def _starting(earlier: dict[str, Any]) -> dict[str, Any]:
         "episode_return": None,
         "episode_success_rate": None,
         "episode_info": {},
+        "episode_length": None,
+        **{key: {} for key in ("episode_tasks", "learning", "wait_shares", "curves", "changes")},
+        "findings": [],
+        "attributes": {},
         "replay_size": 0,
         "lost_rows": 0,
         "unsaved_rows": 0,
@@ -306,6 +323,6 @@ def _starting(earlier: dict[str, Any]) -> dict[str, Any]:
 
 def _ended(summary: dict[str, Any]) -> dict[str, Any]:
     """Without the rates, workers and addresses. A run that never wrote its ending is `lost`."""
-    if summary["status"] in _LIVE_STATUSES:
+    if summary["status"] in LIVE_STATUSES:
         summary = summary | {"status": "lost", "reason": "the driver died"}
     return summary | _at_rest()

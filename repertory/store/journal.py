@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic_core import from_json
 
 from repertory.protos.support.interpreter import hidden
-from repertory.store.directory import RunDirectory
+from repertory.store.directory import RunDirectory, open_log
 
 with hidden("torch"):  # tensorboardX would import it for the sake of a type annotation.
     from tensorboardX.event_file_writer import EventsWriter
@@ -23,11 +23,7 @@ class Journal:
     """Appends records to a run's journal, and flushes each as it is written."""
 
     def __init__(self, directory: RunDirectory) -> None:
-        self._file = directory.journal.open("a+b")
-        if self._file.tell():
-            self._file.seek(-1, 2)
-            if self._file.read(1) != b"\n":  # A crash cut the last line short.
-                self._file.write(b"\n")
+        self._file = open_log(directory.journal)
         # The writer without a thread, so that a full disk is an error here and not a hang.
         self._events = EventsWriter(str(directory.path / "events"), f".{time.time_ns()}")
 

@@ -38,7 +38,8 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
     header = {
         "env": bare,
         "lacking": sorted(policy.lacking | {key for key in env if bare[key] != env[key]}),
-        "training": policy.training,
+        "training": policy.training[:2],
+        "tasks": policy.training.tasks,
         "invocation": policy.invocation,
         "spec": policy.spec.model_dump(mode="json"),
         "algo": policy.algo.model_dump(mode="json"),
@@ -53,6 +54,7 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
 def read_policy(path: Path) -> StoredPolicy:
     header, arrays = read_archive(path, "policy")
     try:
+        actors, envs_each = map(int, migrate.policy_training(header))
         return StoredPolicy(
             EnvSettings(**migrate.policy_env(header["env"])),
             EnvSpec(**header["spec"]),
@@ -60,7 +62,7 @@ def read_policy(path: Path) -> StoredPolicy:
             Weights(int(header["version"]), int(header["updates"]), arrays),
             None if header["eval_return"] is None else float(header["eval_return"]),
             header.get("training_return"),
-            Training(*map(int, migrate.policy_training(header))),
+            Training(actors, envs_each, tuple(map(str, header.get("tasks", ())))),
             int(header.get("invocation", 0)),
             frozenset(header.get("lacking", ())),
         )

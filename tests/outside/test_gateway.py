@@ -19,7 +19,7 @@ from repertory.backends.remote import connection, outbox, roster, wire
 from repertory.backends.remote.dialer import Dialer
 from repertory.backends.remote.gateway import Gateway
 from repertory.control.client import NoAnswerError, RunClient
-from repertory.control.server import Commands, ControlServer
+from repertory.control.server import ControlServer
 from repertory.learner.sizes import row_schema
 from repertory.outside import serve
 from repertory.protos import gateway_pb2 as pb
@@ -40,8 +40,9 @@ class Run:
         config = Config(env=env, **sections)
         self.task = read_task(config.env)
         self.roster = roster.Roster(setup_for(config), SystemClock())
-        self.roster.plan = self.plan = Parts.of(plan_for(config, self.task), access, 1).rollout
-        parts = Commands(), dict, access, "127.0.0.1", port, print, Gateway(self.roster)
+        self.plan = Parts.of(plan_for(config, self.task), access, 1).rollout
+        self.roster.follow(self.plan)
+        parts = None, dict, access, "127.0.0.1", port, Gateway(self.roster)
         self.server = ControlServer(*parts)
         self.address = f"127.0.0.1:{self.server.port}"
 

@@ -1,4 +1,4 @@
-"""`status`, `scale`, `noise` and `stop`, against a real control service that the test drives."""
+"""The commands that steer a run, against a real control service that the test drives."""
 
 import json
 import sys
@@ -12,9 +12,15 @@ import grpc
 import pytest
 
 from benchmarks.runs import eventually
+from repertory.actors.envs.environments import read_task
 from repertory.cli import main
-from repertory.control import client
-from repertory.control.server import MAX_WAITERS, Commands, ControlServer
+from repertory.config.loading import load_request
+from repertory.config.resolver import resolve, resolve_setup
+from repertory.control import client, server
+from repertory.control.server import MAX_WAITERS, ControlServer
+from repertory.driver.scaling import ScaleLimits
+from repertory.driver.steering import Steering
+from repertory.machine import Machine
 from repertory.protos import control_pb2 as pb
 from repertory.protos import transport
 from repertory.protos.control_pb2_grpc import ControlStub
@@ -33,7 +39,11 @@ class Run:
     """What a driver shows of itself: a lock, a summary, a token and the service."""
 
     def __init__(self, path):
-        self.directory, self.commands, self.stack = RunDirectory(path), Commands(), ExitStack()
+        self.directory, self.stack = RunDirectory(path), ExitStack()
+        self.request = load_request(env="Pendulum-v1")
+        limits = ScaleLimits(resolve_setup(self.request), is_local=False)
+        limits.check = self.check_scale
+        self.commands = Steering(self.request, limits)
         self.lock = self.stack.enter_context(ExitStack())
         self.lock.enter_context(self.directory.locked())
         self.summary = {
@@ -49,9 +59,7 @@ class Run:
         write_atomically(self.directory.summary, json.dumps(self.summary).encode(), durable=False)
 
     def listen(self, access=ACCESS):
-        self.server = ControlServer(
-            self.commands, lambda: self.summary, access, "127.0.0.1", 0, self.check_scale
-        )
+        self.server = ControlServer(self.commands, lambda: self.summary, access, "127.0.0.1", 0)
         self.stack.callback(self.server.close)
         self.address = f"127.0.0.1:{self.server.port}"
         self.directory.token.write_text(ACCESS.token)
@@ -103,7 +111,8 @@ def test_the_version_is_the_projects(command):
     assert version == VERSION
 
 
-def test_commands_arrive_and_refused_ones_change_nothing(run, target, command):
+def test_commands_arrive_and_refused_ones_change_nothing(run, target, command, monkeypatch):
+    monkeypatch.setattr(server, "SAVE_WAIT_S", 0)
     for typed, meant in ("0", 0), ("Auto", "auto"), ("7", 7):
         assert (command("scale", target, typed)[0], run.commands.actors) == (0, meant)
     for typed, words in ("4096", "do not fit"), ("4097", "0 to 4096"), ("-1", "or auto"):
@@ -111,22 +120,37 @@ def test_commands_arrive_and_refused_ones_change_nothing(run, target, command):
         assert (status, words in output) == (2, True)
     assert command("stop", target) == command("stop", target) == (0, "Stopping\n")
     assert command("noise", target, 0.5)[0] == 0
-    assert run.commands == Commands(actors=7, noise_scale=0.5, stops=2)
+    task = read_task(resolve_setup(run.request).env)
+    run.commands.open(resolve(run.request, task, Machine()), task, Machine())
+    assert command("set", target, "algo.lr=1e-4", "env.attributes.g=3")[0] == 0
+    for assignment, words in [
+        ("algo.hidden=8", "algo.hidden cannot change while the run is live"),
+        ("algo.lrr=1", "The nearest is algo.lr"),
+        ("algo.tau=7", "algo.tau"),
+        ("env.attributes.max_speeed=1", "has no max_speeed. Did you mean max_speed?"),
+        ("env.attributes.g=high", "is a number, and 'high' is text"),
+        ("algo.lr", "set takes section.key=value"),
+    ]:
+        status, output = command("set", target, "algo.lr=0.5", assignment)
+        assert (status, words in output) == (2, True), output
+    plan = run.commands.wanted.plan
+    assert (plan.actors.count, plan.exploration.multiplier, run.commands.stops) == (7, 0.5, 2)
+    assert (plan.algo.lr, plan.algo.final_lr, plan.env.attributes) == (1e-4, 1e-5, {"g": 3})
 
 
 @pytest.mark.parametrize(
-    ("fields", "code"),
+    ("text", "code"),
     [
-        ({}, grpc.StatusCode.INVALID_ARGUMENT),
-        ({"actors": 0, "automatic": True}, grpc.StatusCode.INVALID_ARGUMENT),
-        ({"actors": 4097}, grpc.StatusCode.INVALID_ARGUMENT),
-        ({"actors": 4096}, grpc.StatusCode.FAILED_PRECONDITION),
+        *((text, "INVALID_ARGUMENT") for text in ("", "[]", "{}", "[" * 9999, " " * 2**17)),
+        *((f'{{"actors": {{"count": {n}}}}}', "INVALID_ARGUMENT") for n in (-1, 4096, 4097)),
+        ('{"algo": {"lr": 0.1}}', "ABORTED"),
     ],
+    ids=lambda value: value[:30],
 )
-def test_a_bad_scale_request_gets_its_code(run, fields, code):
+def test_a_bad_or_early_change_gets_its_code(run, text, code):
     with open_channel(run.address, ACCESS) as channel, pytest.raises(grpc.RpcError) as refusal:
-        ControlStub(channel).Scale(pb.ScaleRequest(**fields), metadata=ACCESS.metadata, timeout=5)
-    assert (refusal.value.code(), run.commands) == (code, Commands())
+        ControlStub(channel).Set(pb.SetRequest(json=text), metadata=ACCESS.metadata, timeout=5)
+    assert (refusal.value.code().name, run.commands.actors) == (code, None)
 
 
 def test_commands_need_only_the_token_for_tls_and_one_prints_the_certificate(

@@ -29,16 +29,16 @@ def test_an_env_whose_second_reset_raises_never_passes_a_reset(mode, turn_steps)
     role = (
         actor("broken_second_reset_vector", {"mode": mode}) if mode else actor("BrokenSecondReset")
     )
-    reports = [role.run(RolloutOrder(turn_steps, 0, 1.0), None)]
+    reports = [role.run(RolloutOrder(turn_steps, 0, 0.99), None)]
     while not reports[-1].error:
-        reports.append(role.run(RolloutOrder(turn_steps, 0, 1.0), None))
+        reports.append(role.run(RolloutOrder(turn_steps, 0, 0.99), None))
     assert "the simulator broke" in reports[-1].error
     assert not any(report.has_passed_a_reset for report in reports)
 
 
 def test_a_step_after_an_episodes_end_passes_a_reset():
     role = actor("Counter")
-    passed = [role.run(RolloutOrder(10, 0, 1.0), None).has_passed_a_reset for _ in range(2)]
+    passed = [role.run(RolloutOrder(10, 0, 0.99), None).has_passed_a_reset for _ in range(2)]
     assert passed == [False, True]
 
 
@@ -46,10 +46,10 @@ def test_rows_that_reach_no_shard_are_reported_with_the_error_and_sent_later(ser
     with socket.create_server(("127.0.0.1", 0)) as probe:
         closed = f"127.0.0.1:{probe.getsockname()[1]}"
     role = actor("Counter", is_local=False)
-    assert role.run(RolloutOrder(20, 0, 1.0, {0: closed}), None).unstored_rows == 20
+    assert role.run(RolloutOrder(20, 0, 0.99, {0: closed}), None).unstored_rows == 20
 
     def flush(address):
-        return role.run(RolloutOrder(0, 0, 1.0, {0: address}), None)
+        return role.run(RolloutOrder(0, 0, 0.99, {0: address}), None)
 
     assert "Connection refused" in eventually(lambda: flush(closed).unreachable)[closed]
     link = serve(1000, None)

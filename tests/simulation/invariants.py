@@ -7,12 +7,19 @@ from functools import partial
 
 import numpy as np
 
+from repertory.config.files import read_config
 from repertory.driver.controllers.outside import MAX_NEED
 from repertory.driver.rate_limiter import LEAD_TURNS
 from repertory.protos.data import count_rows
 from repertory.replay_server.client.links import LocalLink
 from repertory.replay_server.shard import Shard
-from repertory.roles.messages import Answer, LearningReport, RolloutReport
+from repertory.roles.messages import (
+    Answer,
+    LearningOrder,
+    LearningReport,
+    RolloutOrder,
+    RolloutReport,
+)
 from repertory.store.checkpoints import Totals, latest_checkpoint
 from repertory.store.policy_file import read_policy
 from repertory.store.saved_replay import SavedReplay
@@ -52,6 +59,8 @@ class Invariants:
         # The numbers of the outside actors' transitions that shards have taken, in any invocation.
         self._outside_rows = world.earlier.checks._outside_rows if world.earlier else set()
         world.clock.around_job = self._around_job
+        # What has been set while live, and the plan that held when each order was given.
+        self._set, self._plans = {}, {}
 
     @property
     def _now(self):
@@ -117,7 +126,27 @@ class Invariants:
         require(self._now < HORIZON_S, "the run ends", self._last and self._last.waiting_for)
         require(self._now - self._explained_at < UNEXPLAINED_S, "a run names what it waits for")
 
+    def on_change(self, section, key, value):
+        self._set[f"{section}.{key}"] = value
+
+    def on_rollout(self, order, conditions):
+        plan = self._plans.pop(id(order))[1]
+        is_current = conditions == (plan.env.attributes, plan.exploration)
+        require(is_current, "an actor steps under the settings that held at its order")
+
+    def on_learning(self, order, algo):
+        is_current = algo == self._plans.pop(id(order))[1].algo
+        require(is_current, "the learner updates under the settings that held at its order")
+
+    def _note_orders(self, args):
+        run = self._world.run
+        for order in (each for each in args if isinstance(each, RolloutOrder | LearningOrder)):
+            self._plans[id(order)] = order, run.plan
+            is_work = order.max_updates if isinstance(order, LearningOrder) else order.max_env_steps
+            require(not (is_work and run.state.is_paused), "a paused run gives out no work")
+
     def on_call(self, worker, method, args):
+        self._note_orders(args)
         if worker.role == "actor" and method == "start":
             self._most_actors = max(self._most_actors, len(self._world.living("actor")))
 
@@ -135,6 +164,8 @@ class Invariants:
     def on_status(self, status):
         if self._world.is_driver_dead:
             return
+        if self._last and status.status == self._last.status == "paused":
+            require(status.totals.wall_s == self._last.totals.wall_s, "in a pause, time waits")
         if status.waiting_for or status.has_ended:
             self._explained_at = self._now
         self._check_counters(status.totals, self._last.totals if self._last else self.start)
@@ -159,9 +190,11 @@ class Invariants:
         config = self._config
         if not (band := config.pacing.samples_per_insert):
             return
+        if "pacing.samples_per_insert" in self._set:  # Each band so far bounds its own stretch.
+            band = min(band[0], 4), max(band[-1], 64)
         batch, samples = config.algo.batch_size, self.updates * config.algo.batch_size
         require(samples <= band[-1] * self.env_steps, "pacing holds the learner", samples)
-        if self._has_kept_its_rows():
+        if self._has_kept_its_rows() and "pacing.samples_per_insert" not in self._set:
             turn = config.learner.publish_every_s / self._world.scenario.update_s + 1
             in_flight = 2 * (256 + config.actors.envs) * self._most_actors
             # What would keep an outside actor busy is in flight, even if others get it.
@@ -294,8 +327,10 @@ class Invariants:
         config, totals = self._config, status.totals
         if status.status != "finished" or "env steps" not in status.reason:
             return
-        require(totals.env_steps >= config.run.env_step_budget, "the budget is spent")
+        budget = self._set.get("run.env_steps", config.run.env_step_budget)
+        require(totals.env_steps >= budget, "the budget is spent")
         band, is_calm = config.pacing.samples_per_insert, not self._harmed()
+        is_calm = is_calm and "pacing.samples_per_insert" not in self._set
         if band and is_calm:
             # An outside actor that was silent may deliver its allowance once training is over.
             in_time = self.env_steps - self._outside_allowances()
@@ -306,7 +341,10 @@ class Invariants:
         world = self._world
         require(checkpoint, "a run that has begun ends with a checkpoint")
         require(checkpoint.totals.invocations > self.start.invocations, "and it is a new one")
-        policy = read_policy(world.directory.policy)
+        policy, stored = read_policy(world.directory.policy), read_config(world.directory.config)
+        for key, value in self._set.items():
+            is_kept = stored.values[key] == value or (key, value) == ("actors.count", 0)
+            require(is_kept, "a resume finds each change", key)
         if "return reached" in status.reason:
             winners = [r.at.updates for s in world.statuses for r in s.records if _is_score(r)]
             require(policy.weights.updates == winners[-1], "the policy that won is the one kept")

@@ -47,7 +47,7 @@ class ActorRole(Role):
         self._env = self.worker.world.scenario.env
         self._envs = most_copies or plan.actors.envs
         self._steps = self._turns = 0
-        self._updates = None
+        self._updates, self._conditions = None, plan.conditions
         self._held, self._shards = [], {}
         self.worker.spend(self._env.step_s, steps=self._envs)
 
@@ -57,12 +57,14 @@ class ActorRole(Role):
 
     def run(self, order, weights):
         env, worker, report = self._env, self.worker, RolloutReport()
-        self._shards = order.shards
+        self._shards, self._conditions = order.shards, order.conditions or self._conditions
         self._updates = weights.updates if weights else self._updates
         self._send()
         batch_s = env.step_s * self._envs * worker.slowness
         batches = math.ceil(min(order.max_env_steps / self._envs, order.duration_s / batch_s))
         batches *= len(self._held) < MAX_HELD_ROWS
+        if batches:
+            worker.world.checks.on_rollout(order, self._conditions)
         if batches and env.fault == "hangs":
             raise HangError
         before, ended = self._steps, 0
@@ -112,7 +114,7 @@ class LearnerRole(Role):
         demos=None,
         links=None,
     ):
-        self._warmup_rows = plan.replay.warmup_rows
+        self._warmup_rows, self._algo = plan.replay.warmup_rows, plan.algo
         self._updates = int(snapshot["updates"]) if snapshot else 0
         self.worker.spend(0.3)
 
@@ -124,7 +126,9 @@ class LearnerRole(Role):
         worker, world = self.worker, self.worker.world
         cut_off, updates = self._unreachable(order.shards), 0
         seen = (world.servers[a].shard for a in (order.shards or {}).values() if a not in cut_off)
-        update_s = world.scenario.update_s
+        update_s, self._algo = world.scenario.update_s, order.algo or self._algo
+        if order.max_updates:
+            world.checks.on_learning(order, self._algo)
         if order.max_updates and sum(shard.stats().size for shard in seen) >= self._warmup_rows:
             updates = math.ceil(
                 min(order.max_updates, order.duration_s / update_s / worker.slowness)
@@ -156,7 +160,7 @@ class EvaluatorRole(Role):
     def __init__(self, plan, life=0):
         self.worker.spend(0.2)
 
-    def run(self, weights, duration_s=math.inf, actors=1):
+    def run(self, weights, duration_s=math.inf, training=None, plan=None):
         if weights is not None:
             self._score, self._left_s = weights.updates, self.worker.world.scenario.evaluation_s
         self._left_s -= self.worker.spend(min(self._left_s, max(duration_s, 0.4)))

@@ -27,6 +27,16 @@ BASE = {
     },
 }
 
+CHANGES = [
+    *(("env", "attributes", {"level": level}) for level in (1, 2, 3)),
+    ("eval", "attributes", {"level": 3}),
+    ("eval", "every_env_steps", 150),
+    ("algo", "lr", 1e-4),
+    ("exploration", "multiplier", 0.5),
+    ("checkpoint", "every_s", 1),
+    *(("pacing", "samples_per_insert", band) for band in ([4], [8, 64])),
+]
+
 
 class Env(NamedTuple):
     step_s: float = 0.004
@@ -176,6 +186,8 @@ def _draw_fault(rng, cluster):
         "lose_node": (4 if cluster else 0, (span_s,)),
         "cut_off": (3, (rng.choice(["actor", "learner", "driver"]), span_s, rng.random() < 0.5)),
         "scale": (4, (rng.choice([0, 1, 2, 6, "auto"]), rng.uniform(1, 12))),
+        "set": (6, rng.choice(CHANGES)),
+        "pause": (4, (rng.choice([0.1, 2, 12, 40]),)),
         "pause_driver": (2, (rng.choice([1, 10, 100]),)),
         "freeze_all": (1, (rng.choice([10, 100]),)),
         "signal": (2, ()),

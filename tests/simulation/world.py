@@ -14,13 +14,14 @@ from unittest.mock import patch
 from repertory.backends.base import Node, Resources
 from repertory.config.resolver import resolve_setup
 from repertory.config.values import Request
-from repertory.control.server import Commands
+from repertory.control.limits import StillStartingError
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.distributed import run_distributed
 from repertory.driver.restore import restore
 from repertory.driver.run import Run
 from repertory.driver.scaling import ScaleLimits
 from repertory.driver.signals import SignalWatch
+from repertory.driver.steering import Steering
 from repertory.monitor.monitor import Monitor
 from repertory.protos.support.errors import InputError, RunFailedError
 from repertory.protos.transport import Access
@@ -67,7 +68,7 @@ class World:
         self.rng = random.Random(scenario.seed)
         self.clock = SimulatedClock(self._job_delay_s)
         self.backend = FakeBackend(self, scenario.nodes)
-        self.commands, self.signals = Commands(), SignalWatch()
+        self.signals = SignalWatch()
         self.mirror = FakeMirror() if self.config.checkpoint.mirror else None
         self.servers, self.statuses = {}, []
         self.rows_made = earlier.rows_made if earlier else 0
@@ -137,9 +138,9 @@ class World:
             self.refusal = error
             self.checks.on_refusal(error, is_unchanged=self._stored_files() == before)
             return False
-        self.limits = ScaleLimits(setup, is_local=False)
+        self.steering = Steering(request, ScaleLimits(setup, is_local=False))
         checkpointer = Checkpointer(setup, self.directory, self.mirror, clock)
-        parts = self.commands, self.signals, self.limits, checkpointer, Monitor("td3", [self])
+        parts = self.steering, self.signals, checkpointer, Monitor("td3", [self])
         self.run = Run(
             request, setup, restored, Access(""), *parts, clock, self.scenario.on_evaluation
         )
@@ -266,11 +267,21 @@ class World:
         self.clock.after(for_s, partial(self._cuts.remove, cut))
 
     def scale(self, actors, zero_for_s=math.inf):
-        with suppress(InputError):
-            self.limits.check(actors)
-            self.commands.actors = actors
+        self.set("actors", "count", actors)
         if actors == 0:
             self.clock.after(zero_for_s, partial(self.scale, 1))
+
+    def set(self, section, key, value):
+        with suppress(InputError, StillStartingError):
+            self.steering.change({section: {key: value}})
+            self.checks.on_change(section, key, value)
+
+    def pause(self, for_s):
+        self.steering.pause(True)
+        self.clock.after(for_s, self.go_on)
+
+    def go_on(self):
+        self.steering.pause(False)
 
     def pause_driver(self, duration_s):
         self._pauses.append((duration_s, False))
@@ -290,7 +301,7 @@ class World:
             worker.hang()
 
     def stop(self):
-        self.commands.stops += 1
+        self.steering.stop()
 
     def fill_disk(self, for_s):
         self.is_disk_full = True

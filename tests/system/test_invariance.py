@@ -1,4 +1,4 @@
-"""With `--env` alone, the same task scores the same in any disguise, and ordinary tasks are solved."""
+"""With `--env` alone, a task scores the same in any disguise, and ordinary tasks are solved."""
 
 from functools import cache
 

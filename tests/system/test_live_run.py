@@ -13,13 +13,12 @@ from urllib.error import URLError
 from urllib.parse import urlencode, urlsplit
 
 import grpc
-import numpy as np
 import psutil
 import pytest
 import yaml
 
+import repertory
 from benchmarks.runs import eventually
-from repertory.control.client import RunClient
 from repertory.protos import control_pb2
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import MAX_REQUEST_BYTES, Access, open_channel
@@ -163,10 +162,9 @@ def test_control_is_guarded(run):
     address, token = run.first["control_address"], (run.dir / "token").read_text()
     for method in control_pb2.DESCRIPTOR.services_by_name["Control"].methods_by_name:
         assert control(address, method, b"", "wrong") == "UNAUTHENTICATED"
-    too_many = control_pb2.ScaleRequest(actors=10**6).SerializeToString()
-    not_a_number = control_pb2.NoiseRequest(scale=np.nan).SerializeToString()
-    for method, data in ("Scale", too_many), ("Scale", b""), ("Noise", not_a_number):
-        assert control(address, method, data, token) == "INVALID_ARGUMENT"
+    for text in '{"actors": {"count": 1000000}}', "", '{"exploration": {"multiplier": NaN}}':
+        data = control_pb2.SetRequest(json=text).SerializeToString()
+        assert control(address, "Set", data, token) == "INVALID_ARGUMENT"
     assert control(address, "Stop", b"\xff", token) == "INTERNAL"
     assert control(address, "Stop", bytes(MAX_REQUEST_BYTES + 1), token) == "RESOURCE_EXHAUSTED"
     assert not any(token in " ".join(process.cmdline()) for process in run.processes())
@@ -176,7 +174,7 @@ def test_control_is_guarded(run):
 @pytest.mark.skipif(psutil.virtual_memory().total > 150e9, reason="4,096 actors might fit")
 def test_more_actors_than_the_machine_can_hold_are_refused(run):
     with pytest.raises(InputError, match=r"4,096 actors need at least .* GB available"):
-        RunClient(str(run.dir)).scale(4096)
+        repertory.connect(run.dir).scale(4096)
     assert run.until_learning()["actors"] == 1
 
 

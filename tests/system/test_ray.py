@@ -16,7 +16,6 @@ from benchmarks.chaos import chaos
 from benchmarks.driver_kills import kill_and_resume
 from benchmarks.runs import COMMAND, eventually, summary
 from repertory.control.access import server_access
-from repertory.control.client import RunClient
 from repertory.monitor.prometheus import PORTS
 from repertory.replay_server.client.links import RemoteLink
 from repertory.store.checkpoints import latest_checkpoint
@@ -67,7 +66,7 @@ def test_no_row_is_lost_or_repeated_by_scaling_or_by_a_signal_to_every_process(t
         assert cli("scale", run.dir, "auto").returncode == 0
         run.until(lambda status: status["actors"] > 1 and status["bottleneck"] == "actors")
         for count in 8, 0:
-            RunClient(str(run.dir)).scale(count)
+            repertory.connect(run.dir).scale(count)
             run.until(lambda status, n=count: status["actors"] == n == len(status["workers"]) - 4)
             if count:
                 run.until_learning()

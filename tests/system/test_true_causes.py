@@ -79,11 +79,9 @@ def test_evaluation_covers_every_task_that_training_has_alike(tmp_path, make, ta
 
 
 @pytest.mark.parametrize(("env", "is_named"), [(Task, True), ("tests.envs:Counter", False)])
-def test_observations_that_never_change_are_named_before_learning_begins(
-    tmp_path, caplog, env, is_named
-):
-    train_inline(tmp_path, env=env, actors={"count": 1}, replay={"warmup_rows": 5000}, **QUICK)
-    assert ("The observation has not changed in the first 100 steps" in caplog.text) == is_named
+def test_observations_that_never_change_are_named(tmp_path, caplog, env, is_named):
+    train_inline(tmp_path, env=env, actors={"count": 1}, **QUICK)
+    assert ("The observation never changes" in caplog.text) == is_named
 
 
 class TrialPruned(Exception):
@@ -117,7 +115,7 @@ def test_an_inline_run_that_its_simulator_holds_back_names_the_actors(tmp_path):
 @pytest.mark.parametrize(
     ("warmup_rows", "cause"),
     [
-        (4, "the 12 transitions after the warm-up, at a pacing"),
+        (4, "0 updates have sampled 0 of 16 transitions. Likely cause: a pacing"),
         (64, "the replay buffer held 16 transitions"),
     ],
 )

@@ -54,6 +54,8 @@ class Connection:
             task=wire.write_task(task),
         )
         self.admission = self._join()
+        # It is replaced by each change.
+        self.live = self.admission.live
         self.outcome: Exception | None = None
         self._news = threading.Condition()
         self._outbox = Outbox()
@@ -80,7 +82,7 @@ class Connection:
                 self._news.wait(turn_s / 4)
             allowed, reply = min(self._env_steps_allowed(), MAX_TURN_ENV_STEPS), self._reply
             run_env_steps = reply.run_env_steps + self._outbox.env_steps
-        order = RolloutOrder(allowed, run_env_steps, reply.noise_multiplier, duration_s=turn_s)
+        order = RolloutOrder(allowed, run_env_steps, reply.gamma, duration_s=turn_s)
         return order if allowed >= 1 else None
 
     def take_weights(self, wait_s: float = 0) -> Weights | None:
@@ -176,6 +178,7 @@ class Connection:
                 batches=batches,
                 score=self._score,
                 tag=self._tag,
+                live_tag=self.live.tag,
                 queued_rows=outbox.rows,
                 queued_s=outbox.age_s,
                 lost_rows=outbox.lost_rows + outbox.rows * leaves,
@@ -193,6 +196,8 @@ class Connection:
             self._told_lost_rows = request.lost_rows
             self._has_declared_last_steps = request.HasField("last_env_steps")
             self._limit = self._made - self._outbox.env_steps + reply.allowance
+            if reply.HasField("live"):
+                self.live = reply.live
             if weights:
                 self._weights, self._tag = weights, weights.version
             if self._score == request.score:

@@ -6,6 +6,7 @@ The gateway's threads and the driver meet here. Neither ever waits for the other
 import itertools
 import logging
 import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -73,7 +74,7 @@ class Bulletin(NamedTuple):
 
     weights: Weights | None = None
     run_env_steps: int = 0
-    noise_multiplier: float = 1.0
+    gamma: float = 0.99
 
 
 class Job(NamedTuple):
@@ -90,6 +91,9 @@ class Roster:
     def __init__(self, setup: Setup, clock: Clock) -> None:
         self.setup = setup
         self.plan: RolloutPlan | None = None
+        self._live = pb.LiveSettings()
+        # An evaluation may have begun before `eval.episodes` was raised.
+        self._fewest_episodes = sys.maxsize
         self.bulletin = Bulletin()
         self.spare_env_steps = math.inf
         self.job: Job | None = None
@@ -110,6 +114,11 @@ class Roster:
         self._refused: tuple[str, str] | None = None
         self._applied_at = -_FAREWELL_S
         self._written: pb.PublishedWeights | None = None
+
+    def follow(self, plan: RolloutPlan) -> None:
+        """Takes the first plan, and each that is changed in the live run."""
+        self._fewest_episodes = min(self._fewest_episodes, plan.eval.episodes)
+        self._live, self.plan = wire.write_live(plan), plan
 
     def present(self, role: str | None = None) -> list[Member]:
         since = self._clock.now() - AWAY_AFTER_S
@@ -183,7 +192,11 @@ class Roster:
             member = self._members.get(request.id) or self._admit(request, role)
         terms = wire.write_terms(plan)
         return pb.JoinReply(
-            terms=terms, invocation=plan.invocation, index=member.index, life=member.life
+            terms=terms,
+            invocation=plan.invocation,
+            index=member.index,
+            life=member.life,
+            live=self._live,
         )
 
     def find(self, member_id: str) -> Member | None:
@@ -195,7 +208,8 @@ class Roster:
         deliveries = [(each.sequence, wire.read_batch(each, self.plan)) for each in request.batches]
         queued_s = wire.read_age_s(request)
         if request.HasField("score"):
-            member.score = request.score.tag, wire.read_score(request.score, self.plan)
+            score = wire.read_score(request.score, self.plan, self._fewest_episodes)
+            member.score = request.score.tag, score
         with self._lock:
             self._allow_last_steps(member, request.last_env_steps)
             is_taken = member.role == "actor" and self.takes_rows
@@ -219,13 +233,15 @@ class Roster:
                 sequence=member.sequence,
                 allowance=member.allowance,
                 run_env_steps=self.bulletin.run_env_steps,
-                noise_multiplier=self.bulletin.noise_multiplier,
+                gamma=self.bulletin.gamma,
                 pause_s=max(PAUSE_S, len(self.present()) / MAX_CALLS_PER_S),
                 ended=member.role in self.dismissed,
                 spare_env_steps=self.spare_env_steps,
             )
         if weights := self._weights_for(member, request.tag):
             reply.weights.CopyFrom(weights)
+        if (live := self._live).tag != request.live_tag:
+            reply.live.CopyFrom(live)
         if deliveries or request.leaves:
             self.wake()
         return reply

@@ -7,15 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
+from xxhash import xxh3_64_intdigest
 
-from repertory.actors.envs.episodes import Episodes
+from repertory.actors.envs.episodes import MAX_TEXT, Episodes
 from repertory.actors.evaluator import Evaluation
+from repertory.actors.settings import EnvSettings
+from repertory.config.live import live_keys, live_values
 from repertory.learner.sizes import row_schema
 from repertory.protos import gateway_pb2 as pb
 from repertory.protos.codec import MalformedError, read_rows, write_rows
 from repertory.protos.data import Rows, Weights, count_rows
 from repertory.protos.rows import Schema
-from repertory.protos.spec import MASK, Task
+from repertory.protos.spec import MASK, TASK, Task
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import RolloutPlan
 
@@ -61,11 +64,18 @@ def write_terms(plan: RolloutPlan) -> pb.Terms:
         "learner": {"graphs"},
         "eval": {"episodes", "envs", "max_episode_steps"},
     }
+    sections = {name: getattr(plan, name) for name in keys}
     shared = {
-        name: getattr(plan, name).model_dump(mode="json", include=own) for name, own in keys.items()
+        name: own.model_dump(mode="json", include=keys[name], exclude={*live_keys(own)})
+        for name, own in sections.items()
     }
     config = json.dumps(shared, sort_keys=True)
     return pb.Terms(run_id=plan.run_id, config=config, spec=plan.spec.model_dump_json())
+
+
+def write_live(plan: RolloutPlan) -> pb.LiveSettings:
+    config = json.dumps(live_values(plan, ("env", "exploration", "eval")), sort_keys=True)
+    return pb.LiveSettings(tag=xxh3_64_intdigest(config.encode()), config=config)
 
 
 def write_weights(tag: int, weights: Weights) -> pb.PublishedWeights:
@@ -85,18 +95,30 @@ def write_batch(rows: Rows, report: RolloutReport) -> pb.Batch:
         faults=report.faults,
         noise_scale=report.noise_scale,
         policy_updates=report.policy_updates,
+        realized_sum=report.realized[0],
+        realized_steps=report.realized[1],
+        episodes=_write_episodes(report.episodes),
     )
     write_rows(batch.columns, rows)
-    episodes = report.episodes
-    for at, success in enumerate(episodes.success):
-        batch.episodes.add(
+    return batch
+
+
+def _write_episodes(episodes: Episodes) -> list[pb.EpisodeReport]:
+    return [
+        pb.EpisodeReport(
             total_reward=episodes.returns[at],
             length=episodes.lengths[at],
             terminated=bool(episodes.terminated[at]),
             success=None if np.isnan(success) else success,
             info={key: each[at] for key, each in episodes.info.items() if not np.isnan(each[at])},
+            texts={
+                key: each[at].encode(errors="replace").decode()
+                for key, each in episodes.texts.items()
+                if each[at]
+            },
         )
-    return batch
+        for at, success in enumerate(episodes.success)
+    ]
 
 
 def read_batch(batch: pb.Batch, plan: RolloutPlan) -> Delivery:
@@ -106,7 +128,11 @@ def read_batch(batch: pb.Batch, plan: RolloutPlan) -> Delivery:
         env_steps=int(_figure(batch.env_steps, "env_steps", 0, MAX_BATCH_ENV_STEPS)),
         rows=count_rows(rows),
         elapsed_s=_figure(batch.elapsed_s, "elapsed_s", 0),
-        episodes=_read_episodes(batch.episodes, plan.env.info_keys),
+        episodes=_read_episodes(batch.episodes, plan.env),
+        realized=(
+            _figure(batch.realized_sum, "realized_sum"),
+            _figure(batch.realized_steps, "realized_steps", 0),
+        ),
         faults=[plain(line) for line in batch.faults],
         noise_scale=_figure(batch.noise_scale, "noise_scale", 0),
         policy_updates=batch.policy_updates if batch.HasField("policy_updates") else None,
@@ -114,7 +140,13 @@ def read_batch(batch: pb.Batch, plan: RolloutPlan) -> Delivery:
     return Delivery(rows if report.rows else {}, report)
 
 
-def _read_episodes(sent: Sequence[pb.EpisodeReport], keys: Collection[str]) -> Episodes:
+def _read_episodes(sent: Sequence[pb.EpisodeReport], env: EnvSettings) -> Episodes:
+    keys = env.reported_keys
+    names = [f"info/{key}" for key in keys if any(f"info/{key}" in each.texts for each in sent)]
+    texts = {
+        name: np.array([each.texts.get(name, "")[:MAX_TEXT] or None for each in sent], object)
+        for name in names + [TASK] * bool(env.task_key)
+    }
     infos = [_reported(each.info, keys) for each in sent]
     return Episodes.of(
         [_figure(each.total_reward, "an episode's return") for each in sent],
@@ -122,32 +154,25 @@ def _read_episodes(sent: Sequence[pb.EpisodeReport], keys: Collection[str]) -> E
         [_figure(e.success, "a success", 0, 1) if e.HasField("success") else np.nan for e in sent],
         {key: np.array([info.get(key, np.nan) for info in infos]) for key in keys},
         [each.terminated for each in sent],
+        texts,
     )
 
 
 def write_score(tag: int, evaluation: Evaluation) -> pb.Score:
     return pb.Score(
         tag=tag,
-        returns=evaluation.returns,
-        env_steps=evaluation.env_steps,
+        episodes=_write_episodes(evaluation.episodes),
         capped_episodes=evaluation.capped_episodes,
-        success_rate=evaluation.success_rate,
-        info=evaluation.info,
         saturation=evaluation.saturation,
     )
 
 
-def read_score(score: pb.Score, plan: RolloutPlan) -> Evaluation:
-    if len(score.returns) < (wanted := plan.eval.episodes):
-        raise MalformedError(f"an evaluation has {wanted} episodes, not {len(score.returns)}")
-    has_rate = score.HasField("success_rate")
-    return Evaluation(
-        tuple(_figure(each, "an episode's return") for each in score.returns),
-        score.env_steps,
-        score.capped_episodes,
-        success_rate=_figure(score.success_rate, "a success rate", 0, 1) if has_rate else None,
-        info=_reported(score.info, plan.env.info_keys),
-        saturation=_figure(score.saturation, "saturation", 0, 1),
+def read_score(score: pb.Score, plan: RolloutPlan, fewest_episodes: int) -> Evaluation:
+    if (count := len(score.episodes)) < fewest_episodes:
+        raise MalformedError(f"an evaluation has {fewest_episodes} episodes, not {count}")
+    saturation = _figure(score.saturation, "saturation", 0, 1)
+    return Evaluation.of(
+        _read_episodes(score.episodes, plan.env), score.capped_episodes, saturation
     )
 
 

@@ -19,13 +19,15 @@ from repertory.driver.supervisor import MAX_PINGS_PER_S, Slot, State
 from repertory.protos.data import Weights
 from repertory.protos.support.errors import RunFailedError
 from repertory.roles.messages import RolloutOrder, RolloutReport
+from repertory.roles.parts import RolloutPlan
 
 if TYPE_CHECKING:
     from repertory.roles.actor import ActorRole
 
 ActorSlot: TypeAlias = "Slot[ActorRole]"
 
-TURN_S, MAX_TURN_S = 0.25, 1.0
+# A change of settings waits behind two turns at most.
+TURN_S, MAX_TURN_S = 0.25, 0.8
 # Each turn costs the driver, Ray and a shard a few milliseconds, so large fleets take longer ones.
 FLEET_TURNS_PER_S = 16
 MIN_GRANT = 256
@@ -46,6 +48,7 @@ class _Actor:
 
     least_grant: int
     copies: int
+    plan: RolloutPlan
     steps_per_s: float = 0.0
     orders: int = 0
     granted: int = 0
@@ -91,7 +94,10 @@ class ActorController:
             self._start(slot)
         weights = self._run.weights
         if self._shards.in_service and (weights.newest or weights.acts_at_random):
-            self._give_orders(self._pool.working - resting)
+            if self._run.state.is_paused:
+                self.blockages.clear_all()
+            else:
+                self._give_orders(self._pool.working - resting)
             self._flush()
 
     def paused_share(self, resting: int) -> float:
@@ -116,7 +122,7 @@ class ActorController:
 
     def _start(self, slot: ActorSlot) -> None:
         def started() -> None:
-            self._actors[slot], self._idle[slot] = _Actor(least, copies), None
+            self._actors[slot], self._idle[slot] = _Actor(least, copies, plan), None
             self._least_grants += least
 
         plan, most = self._run.parts.rollout, self._fitting_copies()
@@ -192,8 +198,9 @@ class ActorController:
         run.state.note_first_step()
         if not self._orders:
             self._heard_at = self._supervisor.now
-        noise, shards = run.commands.noise_scale, self._shards.in_service
-        order = RolloutOrder(grant, run.state.env_steps, noise, shards, turn_s)
+        plan, shards = run.parts.rollout, self._shards.in_service
+        conditions, actor.plan = None if actor.plan is plan else plan.conditions, plan
+        order = RolloutOrder(grant, run.state.env_steps, run.gamma, shards, turn_s, conditions)
         weights = self._weights_for(actor)
         self._count_order(slot, 1, grant)
         self._supervisor.call(

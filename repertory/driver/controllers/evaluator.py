@@ -117,14 +117,15 @@ class EvaluatorController:
             return self._last
         # With the budget spent, the last evaluation would only have to wait for this one.
         is_needed = self._run.state.env_steps_left > 0 or self._run.evaluations.may_end_run
-        return self._run.version_to_evaluate() if is_needed else None
+        is_due = is_needed and not self._run.state.is_paused
+        return self._run.version_to_evaluate() if is_due else None
 
     def _order(self, version: Version, new_weights: Weights | None) -> None:
         assert self._slot
-        actors = self._run.most_actors
+        news = (self._run.training, self._run.parts.rollout) if new_weights else (None, None)
         self._supervisor.call(
             self._slot,
-            lambda evaluator: evaluator.run(new_weights, TURN_S, actors),
+            lambda evaluator: evaluator.run(new_weights, TURN_S, *news),
             step_deadline(self._run.plan.actors, TURN_S),
             partial(self._hear, version),
         )

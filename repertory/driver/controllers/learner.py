@@ -31,6 +31,8 @@ class LearnerController:
         self._slot = fleet.learner
         self._placement = fleet.placement
         self._shards = shards
+        # The settings that the learner has.
+        self._algo = run.plan.algo
         self.blockages = Blockages(stall_limit(run.plan.cluster))
         self._forget(fleet.learner)
         fleet.supervisor.watch("learner", self._forget)
@@ -89,6 +91,7 @@ class LearnerController:
         assert slot.identity
         on_gpu = self._placement.learner_on_gpu
         rows_to_come = self._shards.rows_to_come(slot.identity.node)
+        self._algo = plan.algo
         state, demos = (weights.snapshot, weights.initial_networks), self._run.demos
         self._supervisor.start(
             slot, lambda Role: Role(plan, on_gpu, *state, slot.life, rows_to_come, demos)
@@ -99,12 +102,16 @@ class LearnerController:
         run, limiter = self._run, self._run.limiter
         has_steps_left = run.state.env_steps_left > 0
         allowed = limiter.updates_allowed() if has_steps_left else limiter.updates_owed()
+        if run.state.is_paused:
+            allowed = 0
+            self.blockages.clear_all()
         most = 2 * limiter.turn_updates + _SPARE_UPDATES
         grant = math.floor(max(0, min(allowed - self._granted, most)))
-        if (snapshot := run.weights.asks_for_snapshot()) or grant:
+        if (snapshot := run.weights.asks_for_snapshot(run.plan.checkpoint.every_s)) or grant:
             turn_s = run.plan.learner.publish_every_s * run.state.turn_share
             order = run.learning_order(grant, snapshot, run.stop_rule.share_left())
-            order = replace(order, shards=self._shards.in_service, duration_s=turn_s)
+            algo, self._algo = None if self._algo is run.plan.algo else run.plan.algo, run.plan.algo
+            order = replace(order, shards=self._shards.in_service, duration_s=turn_s, algo=algo)
             self._order(order, step_deadline(run.plan.actors, turn_s))
 
     def _order(self, order: LearningOrder, deadline: Deadline) -> None:

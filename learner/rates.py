@@ -1,0 +1,50 @@
+"""The learning rates and the Polyak rates, as tensors, so that a recorded update follows them."""
+
+import torch
+from torch import Tensor
+
+from repertory.learner.settings import AlgorithmSettings
+from repertory.learner.trainable import Follower, Trainable
+
+# The setting that gives each of these parts its learning rate. Any other has `lr`.
+_OWN_RATES = {"critic": "critic_lr", "encoder": "critic_lr", "log_temperature": "temperature_lr"}
+
+
+class Rates:
+    """Each optimiser keeps the learning rate that it was built with, and gets a factor on that."""
+
+    def __init__(self, settings: AlgorithmSettings, device: torch.device) -> None:
+        self._first = self._settings = settings
+        self._factors = {key: torch.ones((), device=device) for key in ("lr", *_OWN_RATES.values())}
+        self._tau = torch.full((), settings.tau, device=device)
+        self.average = torch.full((), settings.average_rate, device=device)
+        self.lr, self._policy_updates = settings.lr, 0.0
+
+    def govern(self, name: str, part: Trainable | Follower) -> None:
+        if isinstance(part, Trainable):
+            part.lr_factor = self._factors[_OWN_RATES.get(name, "lr")]
+        elif not isinstance(part.rate, Tensor) and part.rate == self._first.tau:
+            part.rate = self._tau
+
+    def follow_settings(self, settings: AlgorithmSettings) -> None:
+        """The learning rates follow at the next `follow_run`."""
+        self._settings = settings
+        self._tau.fill_(settings.tau)
+        self.lengthen_average(self._policy_updates)
+
+    def follow_run(self, share_left: float) -> None:
+        now = self._settings
+        last = now.lr if now.final_lr is None else now.final_lr
+        self.lr = last + (now.lr - last) * share_left
+        for key, factor in self._factors.items():
+            factor.fill_(self.lr / now.lr * _rate(now, key) / _rate(self._first, key))
+
+    def lengthen_average(self, policy_updates: float) -> None:
+        self._policy_updates, settings = policy_updates, self._settings
+        self.average.fill_(
+            1 / max(settings.average_share * policy_updates, 1 / settings.average_rate)
+        )
+
+
+def _rate(settings: AlgorithmSettings, key: str) -> float:
+    return float(getattr(settings, key, None) or settings.lr)

@@ -1,0 +1,1 @@
+"""Finds why a run does not learn, from its journal and its settings."""
