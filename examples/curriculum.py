@@ -1,9 +1,4 @@
-"""A curriculum: a goal that random play never finds starts out large, and shrinks as it is learned.
-
-python curriculum.py [RUN_DIR]
-"""
-
-import sys
+"""A curriculum: a goal that random play never finds starts out large, and shrinks with success."""
 
 import gymnasium as gym
 import numpy as np
@@ -29,13 +24,14 @@ class Needle(gym.Env):
 def advance(report):
     status = report.run.status()
     if (status["episode_success_rate"] or 0) > 0.7:
-        report.run.set(
-            env={"attributes": {"radius": max(0.15, 0.85 * status["attributes"]["radius"])}}
-        )
+        radius = max(Needle.radius, 0.85 * status["attributes"]["radius"])
+        report.run.set(env={"attributes": {"radius": radius}})
 
 
 if __name__ == "__main__":
-    env = {"id": Needle, "max_episode_steps": 40, "attributes": {"radius": 1.4}}
-    final_task = {"attributes": {"radius": 0.15}, "episodes": 20}
-    run = {"dir": (*sys.argv, "runs/needle")[1], "resume": True, "stop_success": 0.95}
-    repertory.train(env=env, eval=final_task, run=run, on_evaluation=advance)
+    repertory.train(
+        env={"id": Needle, "max_episode_steps": 40, "attributes": {"radius": 1.4}},
+        eval={"attributes": {"radius": Needle.radius}, "episodes": 20},
+        run={"dir": "runs/needle", "resume": True, "stop_success": 0.95, "time_limit_s": 300},
+        on_evaluation=advance,
+    )

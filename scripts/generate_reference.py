@@ -27,7 +27,7 @@ from repertory.protos.support.settings import Fixed, Trait
 ROOT = Path(__file__).parent.parent
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # The legend is in docs/configuration.md.
-LETTERS = {Trait.ONE_INVOCATION: "R", Trait.SHAPES_RETURNS: "B"}
+LETTERS = {Trait.ONE_INVOCATION: "R", Trait.SHAPES_RETURNS: "B", Trait.LIVE: "L"}
 TASKS = {"continuous": "Pendulum-v1", "discrete": "CartPole-v1", "mixed": "examples.golf:Golf"}
 COLUMNS = "n_step", "atoms", "batch_size", "tau", "target_period", "policy_period"
 SWITCHES = "layer_norm", "critic_layer_norm", "double", "dueling", "noisy"

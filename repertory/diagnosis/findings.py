@@ -10,7 +10,7 @@ from repertory.diagnosis.case import Case, Finding
 from repertory.diagnosis.history import History
 from repertory.store.journal import read_journal
 
-# Causes come before their symptoms.
+# Causes come before their symptoms. Each has the name of its finding.
 CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
     learning.diverged,
     learning.still_inputs,

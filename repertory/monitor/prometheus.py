@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, Histogram, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from repertory.diagnosis.findings import CHECKS
 from repertory.monitor.status import Status
 from repertory.protos.support.errors import InputError
 
@@ -101,8 +102,9 @@ SERIES = (
            _by_task("success_rate"), ("task", "phase")),
     Series("last_change_time_seconds", "gauge", "Unix time at which a setting last changed.",
            lambda s: s.changed_at, ("setting",)),
-    Series("finding", "gauge", "1 for each finding of `repertory diagnose` that holds.",
-           lambda s: {each.name: 1 for each in s.findings}, ("name",)),
+    Series("finding", "gauge", "1 while this finding of `repertory diagnose` holds, else 0.",
+           lambda s: {check.__name__: 0 for check in CHECKS} | {f.name: 1 for f in s.findings},
+           ("name",)),
     Series("learning_rate", "gauge", "`algo.lr` as far as it has fallen.", _learning("lr")),
     Series("discount", "gauge", "The discount factor that the learner has reached.",
            _learning("gamma")),

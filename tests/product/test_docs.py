@@ -263,3 +263,21 @@ def test_the_api_example_stops_plots_and_exports(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_sweep_finds_the_better_learning_rate(tmp_path):
     assert "best: {'lr': 0.003}" in run_example("tune_sweep.py", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_curriculum_solves_its_final_task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example, results = runpy.run_path(str(ROOT / "examples/curriculum.py")), []
+    given = {"id": "examples.curriculum:Needle", "max_episode_steps": 40}
+    for radius, callback in (1.4, example["advance"]), (0.15, None):
+        run = {
+            "inline": True,
+            "stop_success": 0.95,
+            "env_steps": results[0].env_steps if results else 10**6,
+        }
+        env, held = given | {"attributes": {"radius": radius}}, {"attributes": {"radius": 0.15}}
+        results.append(
+            repertory.train(env=env, eval=held, run=run, on_evaluation=callback, quiet=True)
+        )
+    assert [each.success_rate for each in results] == [1, 0]

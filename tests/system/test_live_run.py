@@ -3,6 +3,7 @@ all that can be seen of a live run. Each test leaves it learning."""
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -19,9 +20,12 @@ import yaml
 
 import repertory
 from benchmarks.runs import eventually
+from repertory.monitor.prometheus import PrometheusSink
+from repertory.monitor.status import Status
 from repertory.protos import control_pb2
 from repertory.protos.support.errors import InputError
 from repertory.protos.transport import MAX_REQUEST_BYTES, Access, open_channel
+from repertory.store.checkpoints import Totals
 from tests.system.support import SMALL, require, start
 from tests.system.test_monitoring import DASHBOARD, DEPLOY, fetch
 
@@ -178,14 +182,15 @@ def test_more_actors_than_the_machine_can_hold_are_refused(run):
     assert run.until_learning()["actors"] == 1
 
 
-def test_every_panel_has_data(run, tmp_path):
+def test_every_panel_has_data(run, tmp_path, request):
     require("prometheus", "promtool")
     folder = shutil.copytree(DEPLOY / "prometheus", tmp_path / "prometheus")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
 
     def has_data(expression):
-        query = expression.replace("$run", "my run").replace("$__rate_interval", "8s")
+        name = "tasks" if re.search("task_(return|success)", expression) else "my run"
+        query = expression.replace("$run", name).replace("$__rate_interval", "8s")
         try:
             reply = fetch(f"http://{address}/api/v1/query?{urlencode({'query': query})}")
         except URLError:
@@ -199,9 +204,16 @@ def test_every_panel_has_data(run, tmp_path):
 
     panels = [each for each in json.loads(DASHBOARD)["panels"] if "GPU" not in each["title"]]
     waiting = {target["expr"] for panel in panels for target in panel.get("targets", [])}
+    waiting |= {each["expr"] for each in json.loads(DASHBOARD)["annotations"]["list"]}
+    repertory.connect(run.dir).set(algo={"lr": 9e-4})
+    tasks = PrometheusSink("tasks", "127.0.0.1", 0)
+    request.addfinalizer(tasks.close)
+    tasks.show(Status(totals=Totals(eval_tasks={'a"b': {"return": 1, "success_rate": 0.5}})))
     assert len(waiting) > 25
     url = run.first["metrics_url"]
-    (folder / "targets.yml").write_text(yaml.dump([{"targets": [urlsplit(url).netloc]}]))
+    (folder / "targets.yml").write_text(
+        yaml.dump([{"targets": [urlsplit(url).netloc, f"127.0.0.1:{tasks.port}"]}])
+    )
     command = ["prometheus", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
     with subprocess.Popen([*command, "--config.file=prometheus.yml"], cwd=folder) as prometheus:
         try:

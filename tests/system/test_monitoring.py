@@ -126,6 +126,8 @@ def conforms(value, kind):
 
 def fits_grafanas_schema(data):
     register_default_plugins()
+    for marks in data["annotations"]["list"]:  # The Prometheus source's own keys.
+        del marks["useValueForTime"], marks["titleFormat"]
     model = Dashboard.from_json(data)
     # Keys that the schema does not know are dropped on the way through.
     return conforms(model, Dashboard) and json.loads(JSONEncoder().encode(model)) == data
