@@ -18,7 +18,9 @@ groups:
         annotations: {summary: "Run {{ $labels.run }} has failed"}
       - alert: RepertoryLearnerStalled
         # A run that is still filling its replay buffer has made no update yet, and is not stalled.
-        expr: increase(repertory_updates_total[2m]) == 0 and repertory_updates_total > 0
+        expr: >-
+          increase(repertory_updates_total[2m]) == 0 and repertory_updates_total > 0
+          unless on (run) repertory_run_info{status="paused"}
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "Run {{ $labels.run }} has stopped making updates"}
@@ -33,7 +35,9 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Shard {{ $labels.shard }} of run {{ $labels.run }} does not answer"}
       - alert: RepertoryCheckpointOld
-        expr: repertory_checkpoint_age_seconds > 1800
+        expr: >-
+          repertory_checkpoint_age_seconds > 1800
+          unless on (run) repertory_run_info{status="paused"}
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "Run {{ $labels.run }} has saved no checkpoint for half an hour"}
@@ -44,7 +48,9 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} has not saved its whole replay buffer for half an hour"
       - alert: RepertoryMirrorBehind
-        expr: repertory_mirror_age_seconds > 1800
+        expr: >-
+          repertory_mirror_age_seconds > 1800
+          unless on (run) repertory_run_info{status="paused"}
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "The mirror of run {{ $labels.run }} is over half an hour behind"}

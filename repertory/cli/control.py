@@ -186,8 +186,9 @@ def set_(
 
 def pause(run: Run, certificate: Certificate = None, no_tls: NoTls = False) -> None:
     """Save a live run, and hold it and its time limit until `continue`."""
-    _client(run, certificate, no_tls).pause(True)
-    print("Paused")
+    (client := _client(run, certificate, no_tls)).pause(True)
+    is_paused = client.status()["status"] == "paused"
+    print("Paused" if is_paused else "It pauses after the work in hand, unless it is ending")
 
 
 def continue_(run: Run, certificate: Certificate = None, no_tls: NoTls = False) -> None:

@@ -15,7 +15,7 @@ from repertory.driver.controllers.learner import LearnerController
 from repertory.driver.controllers.outside import OutsideController, absence
 from repertory.driver.controllers.shards import ShardController
 from repertory.driver.fleet import Fleet
-from repertory.driver.run import PAUSED_POLL_S, Run
+from repertory.driver.run import PAUSED, PAUSED_POLL_S, Run
 from repertory.driver.stalls import StallWatch, Wait, stall_limit
 from repertory.driver.state import Phase
 from repertory.driver.supervisor import POLL_S, Slot, State
@@ -189,7 +189,7 @@ class _Training:
         """All that holds the run up, the deepest cause first."""
         fleet = self._fleet
         if self._run.state.is_paused:
-            yield Wait("`repertory continue`", fleet.supervisor.now)
+            yield Wait(PAUSED, fleet.supervisor.now)
             return
         yield from fleet.placement.waits("learner", "shard", "actor")
         yield from fleet.arrivals("shard")

@@ -144,7 +144,7 @@ class _InlineSchedule:
         conditions, report = run.parts.rollout.conditions, None
         order = RolloutOrder(steps, run.state.env_steps, run.gamma, conditions=conditions)
         with self._backend.calling(self._is_interrupted):
-            report = actor.run(order, run.weights.for_acting)
+            report = actor.run(order, run.weights.for_acting, run.is_being_steered)
         if report:
             run.statistics.note_wait("learner", "pacing", report.elapsed_s)
             run.hear_rollout(f"actor {index}", report, len(self._actors))

@@ -53,6 +53,8 @@ logger = logging.getLogger(__name__)
 
 STATUS_EVERY_S = PAUSED_POLL_S = 0.2
 FAULT_LOG_EVERY_S = 5.0
+# What a paused run waits for.
+PAUSED = "`repertory continue`"
 # A time limit is overrun by at most this for the score of a policy that was never trained.
 UNTRAINED_EVALUATION_S = 5.0
 
@@ -163,6 +165,11 @@ class Run:
             self.state.end(ending)
         self.steering.is_ending = self.state.ending is not None
         return self.state.ending is None
+
+    def is_being_steered(self) -> bool:
+        """Whether a change or a pause waits for the next `tick`."""
+        wanted = self.steering.wanted
+        return self.steering.is_paused or bool(wanted and wanted.changes > self._adopted_changes)
 
     def hear_rollout(self, actor: str, report: RolloutReport, actors: int) -> None:
         state = self.state
@@ -311,7 +318,7 @@ class Run:
         status = Status(
             status=ending.status if ending else phase,
             reason=ending.reason if ending else None,
-            waiting_for=waiting_for,
+            waiting_for=PAUSED if state.is_paused else waiting_for,
             totals=state.totals(),
             fleet=self._fleet,
             saves=self.checkpointer.status(),

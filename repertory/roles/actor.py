@@ -89,8 +89,11 @@ class ActorRole:
 
     probe = staticmethod(read_task)
 
-    def run(self, order: RolloutOrder, weights: Weights | None) -> RolloutReport:
-        """Every turn ends with a flush, so no transition waits out a pause or grows old."""
+    def run(
+        self, order: RolloutOrder, weights: Weights | None, is_recalled: Callable[[], bool] = bool
+    ) -> RolloutReport:
+        """Every turn ends with a flush, so no transition waits out a pause or grows old. An inline
+        turn has no duration, and `is_recalled` cuts it short."""
         if self._error:  # The order was on its way already.
             return RolloutReport(error=self._error)
         self._connections.follow(order.shards)
@@ -104,7 +107,8 @@ class ActorRole:
         started, busy_s = time.monotonic(), _busy_s()
         try:
             with suppress(StepAbandoned):
-                self._collect(order, report, started + order.duration_s)
+                deadline = started + order.duration_s
+                self._collect(order, report, lambda: time.monotonic() >= deadline or is_recalled())
         except InputError:
             raise
         except Exception:
@@ -136,8 +140,8 @@ class ActorRole:
             self._exploration = settings
             self._actor.explore_with(Explorer(settings, envs.spec.actions, envs.size, self._rng))
 
-    def _collect(self, order: RolloutOrder, report: RolloutReport, deadline: float) -> None:
-        while report.env_steps < order.max_env_steps and time.monotonic() < deadline:
+    def _collect(self, order: RolloutOrder, report: RolloutReport, is_over: Callable[[], bool]) -> None:
+        while report.env_steps < order.max_env_steps and not is_over():
             had_ended_episode = self._actor.envs.finished_episodes > 0
             now, left = (
                 order.run_env_steps + report.env_steps,

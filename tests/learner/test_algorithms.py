@@ -101,6 +101,9 @@ OTHER_VALUES = {
     "temperature_lr": 0.1,
     "target_entropy": 5.0,
     "min_temperature": 0.5,
+    "max_temperature": 0.01,
+    "average_share": 1.0,
+    "center_rewards": True,
     "target_policy": True,
     "policy_through_target": True,
     "atoms": 7,
@@ -125,6 +128,7 @@ OTHER_VALUES = {
 }
 MEMORY_SETTINGS = ("memory", "memory_size", "sequence_length", "burn_in")
 NEEDS = {
+    "average_share": {"average_rate": 1, "policy_period": 1},
     "critic_layer_norm": {"critic_layer_norm": False},
     "v_min": {"atoms": 5},
     "v_max": {"atoms": 5},
@@ -210,6 +214,11 @@ def test_an_average_rate_of_1_publishes_the_online_weights():
 def test_the_log_temperature_is_clamped(target_entropy, limit):
     learner = trained_eagerly("sac", 10, temperature_lr=5, target_entropy=target_entropy)
     assert learner.state()["log_temperature.value"] == limit
+
+
+def test_a_learned_temperature_stays_below_its_maximum():
+    learner = trained_eagerly("sac", 10, temperature_lr=5, target_entropy=100, max_temperature=0.2)
+    assert np.exp(learner.state()["log_temperature.value"]) == pytest.approx(0.2)
 
 
 def test_a_learned_temperature_stays_above_its_minimum():
