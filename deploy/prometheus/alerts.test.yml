@@ -33,6 +33,8 @@ tests:
       - {series: 'repertory_updates_total{run="sick"}', values: 0+100x4 400x16}
       - {series: 'repertory_updates_total{run="well"}', values: 0+100x20}
       - {series: 'repertory_updates_total{run="warming"}', values: 0x20}
+      - {series: 'repertory_updates_total{run="resting"}', values: 0+100x4 400x16}
+      - {series: 'repertory_run_info{run="resting", status="paused"}', values: 1x20}
     alert_rule_test:
       - eval_time: 10m
         alertname: RepertoryLearnerStalled

@@ -128,7 +128,7 @@ OTHER_VALUES = {
 }
 MEMORY_SETTINGS = ("memory", "memory_size", "sequence_length", "burn_in")
 NEEDS = {
-    "average_share": {"average_rate": 1, "policy_period": 1},
+    "average_share": {"average_rate": 1},
     "critic_layer_norm": {"critic_layer_norm": False},
     "v_min": {"atoms": 5},
     "v_max": {"atoms": 5},
