@@ -198,7 +198,10 @@ class Parts:
         fit_buffers(owners, state, self._device)
         self._fit_loose_tensors(state)
         tensors = self.tensors
-        shared = tensors.keys() & state.keys() if with_moments else ()
+        # A warm start may have another `gamma`, and so have a growing horizon or not.
+        shared = {
+            k for k in tensors.keys() & state.keys() if with_moments or k.startswith("horizon.")
+        }
 
         def is_wanted(name: str) -> bool:
             is_apart = ".optimizer." in name or name.startswith(_COUNTERS) or is_attribute(name)
@@ -260,4 +263,4 @@ def _part_at(held: Any, path: tuple[Any, ...]) -> Any:
         return None
 
 
-_COUNTERS = ("rng.", "updates")
+_COUNTERS = ("rng.", "updates", "horizon.")

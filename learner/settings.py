@@ -150,16 +150,6 @@ class AlgorithmSettings(ReturnSettings):
                 raise ValueError(f"algo.memory cannot go with algo.{name}")
         return self
 
-    @model_validator(mode="after")
-    def _can_center(self) -> Self:
-        if self.center_rewards and not self.scale_rewards:
-            raise ValueError("algo.center_rewards needs algo.scale_rewards")
-        if self.center_rewards and self.has_own_support:
-            raise ValueError(
-                "algo.center_rewards moves values, so it cannot go with v_min or v_max"
-            )
-        return self
-
     @property
     def has_own_support(self) -> bool:
         """Whether the user has placed the atoms, in the environment's units."""

@@ -74,6 +74,7 @@ def _sections(
         rules.check_resume(values.replaced(), built)
     elif request.source:
         rules.check_warm_start(request.source, built, values.is_given)
+    rules.check_centring(built["algo"])
     return values, built
 
 

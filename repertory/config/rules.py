@@ -45,6 +45,16 @@ def check_together(s: Any) -> None:
         raise InputError(f"env.one_per_process cannot go with {cause}, which needs a second copy")
 
 
+def check_centring(algo: Any) -> None:
+    """It comes after the checks of a resume, which name the setting that was changed."""
+    if getattr(algo, "center_rewards", False) is not True:
+        return
+    if getattr(algo, "scale_rewards", True) is False:
+        raise InputError("algo.center_rewards needs algo.scale_rewards")
+    if getattr(algo, "has_own_support", False):
+        raise InputError("algo.center_rewards moves values, so it cannot go with v_min or v_max")
+
+
 def check_task(plan: Plan, task: Task) -> None:
     spec, name = plan.spec, plan.algo.name
     entries = ALGORITHMS | {name: find_entry(name)}

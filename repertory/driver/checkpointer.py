@@ -50,6 +50,7 @@ class Checkpointer:
         self._replay = SavedReplay(directory.checkpoints, setup.replay.shards, self._settings.keep)
         self._series = PolicySeries(directory.checkpoints)
         self._episodes = EpisodeLog(directory.episodes)
+        self._has_new_episodes = False
         self._changes = self._saved_changes = 0
         self._files, self._replay_saves, self._uploads = clock.jobs(), clock.jobs(), clock.jobs()
         now = clock.now()
@@ -118,10 +119,15 @@ class Checkpointer:
         self._settings, self._changes = plan.checkpoint, self._changes + 1
         self._files.submit(f"change {self._changes}", job)
 
-    def save_episodes(self, block: Block) -> None:
-        self._episodes.add(block)
-        if self._has_begun:
+    def write_episodes_if_idle(self) -> None:
+        """They never hold a checkpoint up. It writes those that are left."""
+        if self._has_new_episodes and self._has_begun and self._files.is_idle:
+            self._has_new_episodes = False
             self._files.submit("episodes", self._episodes.write)
+
+    def add_episodes(self, block: Block) -> None:
+        self._episodes.add(block)
+        self._has_new_episodes = True
 
     def save(self, checkpoint: Checkpoint, policy: StoredPolicy) -> None:
         def job() -> None:

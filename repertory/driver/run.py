@@ -106,7 +106,7 @@ class Run:
         self._on_evaluation = on_evaluation
         self._fleet = FleetStatus()
         self._reach = Reach()
-        self._episodes = EpisodeRecorder(state, checkpointer.save_episodes)
+        self._episodes = EpisodeRecorder(state, checkpointer.add_episodes)
         self._handle = RunHandle(OwnChannel(steering, lambda: monitor.latest.summary()))
         self._adopted_changes = 0
         self._cut_warmup_rows: int | None = None
@@ -159,6 +159,7 @@ class Run:
     def tick(self) -> bool:
         """Applies the steering and the stop rule. Returns whether the run goes on."""
         self.checkpointer.check()
+        self.checkpointer.write_episodes_if_idle()
         self._follow_steering()
         is_settled = self.has_plan and self.limiter.is_settled()
         if ending := self.stop_rule.interruption() or self.stop_rule.completion(is_settled):

@@ -79,8 +79,8 @@ class Monitor:
         """Each finding is logged when it first arises, unless the run's error says the same."""
         findings = findings_of(Case(self._history, self.settings, status.status, status.reason))
         for finding in findings:
-            if finding.name not in self._named and status.status != "failed":
-                self._named.add(finding.name)
+            if finding.title not in self._named and status.status != "failed":
+                self._named.add(finding.title)
                 logger.warning("%s", finding)
         return tuple(findings)
 

@@ -140,7 +140,9 @@ class ActorRole:
             self._exploration = settings
             self._actor.explore_with(Explorer(settings, envs.spec.actions, envs.size, self._rng))
 
-    def _collect(self, order: RolloutOrder, report: RolloutReport, is_over: Callable[[], bool]) -> None:
+    def _collect(
+        self, order: RolloutOrder, report: RolloutReport, is_over: Callable[[], bool]
+    ) -> None:
         while report.env_steps < order.max_env_steps and not is_over():
             had_ended_episode = self._actor.envs.finished_episodes > 0
             now, left = (

@@ -54,9 +54,10 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
 def read_policy(path: Path) -> StoredPolicy:
     header, arrays = read_archive(path, "policy")
     try:
+        env = EnvSettings(**migrate.policy_env(header["env"]))
         actors, envs_each = map(int, migrate.policy_training(header))
         return StoredPolicy(
-            EnvSettings(**migrate.policy_env(header["env"])),
+            env,
             EnvSpec(**header["spec"]),
             find_entry(header["algo"]["name"]).Settings(**header["algo"]),
             Weights(int(header["version"]), int(header["updates"]), arrays),

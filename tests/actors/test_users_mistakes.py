@@ -192,7 +192,7 @@ def test_what_the_task_reports_is_read_from_the_last_step(caplog):
     misses = abs(rows["action"][:, 0] - rows["obs.vector"][:, 0])
     report = TaskReport.of(envs.take_episodes())
     assert report == (np.mean(misses < 0.3), {"stats.miss": pytest.approx(misses.mean())})
-    assert [("'name'" in line, "'absent'" in line) for line in caplog.messages] == [(1, 0), (0, 1)]
+    assert ["'absent'" in line for line in caplog.messages] == [True]
 
 
 @pytest.fixture

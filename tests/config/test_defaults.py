@@ -128,7 +128,7 @@ def test_giving_any_defaults_own_value_changes_nothing(case):
 
 def test_the_start_says_what_was_fitted_and_from_what():
     notes = fitted(steps=200, algo={"lr": 0.002}).notes
-    (line,) = (line for line in notes if "algo.target_entropy=-3" in line)
+    (line,) = (line for line in notes if "algo.target_entropy=-3" in line.partition("(")[0])
     assert "(from task.actions=6)" in line
     assert "algo.final_lr=0.0002 (from algo.lr=0.002)" in notes
 

@@ -106,9 +106,9 @@ def test_a_printed_config_follows_an_edit_and_another_task(tmp_path, capsys):
         main(["config", "--env", "Pendulum-v1"])
     (file := tmp_path / "mine.yaml").write_text(printed := capsys.readouterr().out)
     assert plan_for(file).text == printed
-    assert plan_for(file, env={"max_episode_steps": 100}).algo.gamma == 0.95
+    assert plan_for(file, env="Reacher-v5").algo.target_entropy == -1
     edit(file, lambda config: config["algo"].update(lr=0.5, gamma=0.5))
-    algo = plan_for(file, env={"max_episode_steps": 100}).algo
+    algo = plan_for(file, env="Reacher-v5").algo
     assert (algo.final_lr, algo.gamma) == (0.05, 0.5)
 
 
@@ -186,7 +186,7 @@ def test_a_copy_of_a_warm_starts_config_keeps_the_sources_algorithm():
 
 
 def test_a_policy_of_the_last_release_is_scored_on_as_many_envs_as_it_was_then():
-    assert repertory.load_policy(RELEASED / "td3").stored.training == (1, 10)
+    assert repertory.load_policy(RELEASED / "td3").stored.training == (1, 10, ())
 
 
 def test_a_printed_config_brings_its_relative_mirror_to_a_resume(run):

@@ -3,9 +3,11 @@
 import pytest
 
 from repertory.backends.base import Node, Resources
+from repertory.config.loading import load_request
 from repertory.driver import scaling
 from repertory.driver.placement import matches
 from repertory.driver.run import Run
+from repertory.driver.steering import Steering
 from repertory.protos.support.errors import InputError
 from tests.plans import setup_for
 from tests.simulation.roles import LearnerRole
@@ -156,6 +158,7 @@ def test_more_actors_than_one_machine_can_hold_are_refused_with_both_figures(mon
     limits.check(136)
     with pytest.raises(InputError, match=r"4,096 actors need at least 800.0 GB .* 8.0 GB .* 136 "):
         limits.check(4096)
-    with pytest.raises(InputError, match="auto needs a pacing"):
-        limits.check("auto")
+    with pytest.raises(InputError, match="auto needs Ray and a pacing"):
+        request = load_request(env="any", pacing={"samples_per_insert": None})
+        Steering(request, limits).change({"actors": {"count": "auto"}})
     scaling.ScaleLimits(config, is_local=False).check(4096)

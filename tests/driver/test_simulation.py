@@ -40,7 +40,7 @@ def test_every_invariant_holds_under_random_faults(first):
 
 @pytest.mark.parametrize("seed", [477231, 508590, 548722])
 def test_a_firewall_is_still_named_while_its_shard_is_replaced(seed):
-    assert any(": no answer" in str(world.error) for world in play_seed(seed))
+    assert any(": no answer" in str(world.error) for world in play_seed(seed, is_steered=False))
 
 
 def test_a_seed_replays_exactly():

@@ -17,6 +17,7 @@ PIXELS = {"id": "tests.envs:Spotlight", "pixels": 8}
 BASES = {
     "td3": {"name": "td3"},
     "scalar": {"name": "td3", "atoms": 0},
+    "online": {"name": "td3", "average_rate": 1},
     "sac": {"name": "sac"},
     "fixed sac": {"name": "sac", "learn_temperature": False},
     "hybrid": {"name": "hybrid-sac"},
@@ -63,7 +64,7 @@ CHANGES = [
     ("td3", "tau", 0.5, BOTH),
     ("td3", "target_period", 3, BOTH),
     ("td3", "average_rate", 0.5, BOTH),
-    ("td3", "average_share", 1, BOTH),
+    ("online", "average_share", 1, BOTH),
     ("td3", "center_rewards", False, NEITHER),
     ("sac", "max_temperature", 0.03, BOTH),
     ("td3", "normalize_obs", False, NEITHER),

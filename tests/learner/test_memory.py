@@ -152,7 +152,7 @@ def test_wide_rows_are_surveyed_a_few_at_a_time():
         ({"actions": 1000}, {"algo": {"name": "rainbow", "batch_size": 65_536}}, "algo.batch_size"),
         ({"actions": 10**9}, {}, "action space"),
         ({"box": 1000}, {"replay": {"capacity": 10**6}}, "replay.capacity"),
-        ({"states": 100_000}, {}, "replay.capacity"),
+        ({"states": 100_000}, {"replay": {"warmup_rows": 5000}}, "replay.capacity"),
         (
             {"states": 100_000},
             {"replay": {"capacity": 1000, "warmup_rows": 9}, "actors": {"envs": 4096}},

@@ -5,13 +5,15 @@ import pytest
 import torch
 
 from repertory.learner.algorithm import Batch
+from repertory.learner.horizon import Horizon
 from repertory.learner.losses import project, squashed_gaussian, td_loss
-from repertory.learner.scaling import ObservationScaler, RewardScaler
+from repertory.learner.rewards import RewardScaler
+from repertory.learner.scaling import ObservationScaler
 from repertory.learner.settings import CategoricalSettings
 from repertory.learner.sources.source import importance_weights
 from repertory.learner.values import CategoricalValues
 from repertory.protos.spec import Leaf
-from tests.learner.support import IMAGE, RandomReplay, spec_for, streamed
+from tests.learner.support import IMAGE, RandomReplay, settings_for, spec_for, streamed
 
 CPU = torch.device("cpu")
 
@@ -96,9 +98,10 @@ def test_only_real_elements_are_standardised_and_bytes_are_scaled_once():
     ("rewards", "scale"), [([0, 0], 1), ([-500, 500], 1 / 500), ([4] + [0] * 9999, 10 / 4)]
 )
 def test_rewards_are_brought_to_unit_size(rewards, scale):
-    scaler = RewardScaler(True, 1, CPU)
+    settings = settings_for("td3")
+    scaler = RewardScaler(settings, Horizon(settings, CPU), 1, CPU)
     for part in torch.tensor(rewards, dtype=torch.float32).chunk(2):
-        scaler.observe(part, len(part), part.abs().max().numpy()[None])
+        scaler.observe(part, torch.full_like(part, 0.9), len(part), part.abs().max().numpy()[None])
     assert scaler.scale.item() == pytest.approx(scale)
 
 

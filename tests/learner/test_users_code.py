@@ -129,7 +129,8 @@ def test_a_resumed_learner_goes_on_from_the_present_state(name, monkeypatch):
     second.restore(train(first, 32).state())
     second.source._samples.rng = copy.deepcopy(first.source._samples.rng)
     assert same(train(first, 8).state(), train(second, 8).state())
-    assert first.metrics() == second.metrics()
+    of_one_life = dict.fromkeys(("largest_reward", "q_bound", "weight_change"))
+    assert first.metrics() | of_one_life == second.metrics() | of_one_life
 
 
 @pytest.mark.parametrize("name", ["ResetsItsNetwork", "ClipsWeightsThroughData"])

@@ -108,7 +108,9 @@ def test_a_subclass_gets_its_parents_defaults_except_those_that_it_declares():
     own, parent = (plan_for(env="Pendulum-v1", algo=a) for a in (Counting, "sac"))
     assert own.algo.name == "tests.product.test_extending:Counting"
     assert own.algo.batch_size == 48 != parent.algo.batch_size
-    rest = {"exclude": {"name", "batch_size"}}
+    # Its own code may read the discount, or place values in the task's units.
+    assert (own.algo.gamma, own.algo.center_rewards) == (0.99, False)
+    rest = {"exclude": {"name", "batch_size", "gamma", "center_rewards"}}
     assert own.algo.model_dump(**rest) == parent.algo.model_dump(**rest)
 
 

@@ -96,7 +96,7 @@ def test_a_run_whose_settings_changed_on_resume_has_its_own_line(results, tmp_pa
     changed = copy_run(results[2].run_dir, tmp_path / "copy")
     record_changes(RunDirectory(changed), {"algo.tau": Change(0.1, 0.2, False, False)}, Totals())
     name = "tests.envs:Target, sac"
-    assert labels(results[0].run_dir, changed) == [name, f"{name}, changed on resume"]
+    assert labels(results[0].run_dir, changed) == [name, f"{name}, changed along the way"]
 
 
 def test_a_run_that_is_named_twice_is_drawn_once(results, tmp_path):

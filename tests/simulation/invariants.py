@@ -330,7 +330,10 @@ class Invariants:
         budget = self._set.get("run.env_steps", config.run.env_step_budget)
         require(totals.env_steps >= budget, "the budget is spent")
         band, is_calm = config.pacing.samples_per_insert, not self._harmed()
-        is_calm = is_calm and "pacing.samples_per_insert" not in self._set
+        # Orders that were under way may pass a budget that has been lowered.
+        is_calm = is_calm and self._set.keys().isdisjoint(
+            {"pacing.samples_per_insert", "run.env_steps"}
+        )
         if band and is_calm:
             # An outside actor that was silent may deliver its allowance once training is over.
             in_time = self.env_steps - self._outside_allowances()

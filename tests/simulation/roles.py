@@ -55,7 +55,7 @@ class ActorRole(Role):
     def probe(settings):
         return Task(SPEC)
 
-    def run(self, order, weights):
+    def run(self, order, weights, is_recalled=bool):
         env, worker, report = self._env, self.worker, RolloutReport()
         self._shards, self._conditions = order.shards, order.conditions or self._conditions
         self._updates = weights.updates if weights else self._updates

@@ -97,6 +97,16 @@ def draw(seed):
     return scenarios
 
 
+def steered(scenarios, seed):
+    """Adds changes and pauses to half of the seeds, from a stream of their own."""
+    rng = random.Random(f"steering {seed}")
+    for scenario in scenarios if rng.random() < 0.5 else ():
+        events = [("set", rng.choice(CHANGES)) for _ in range(rng.randint(1, 4))]
+        events += [("pause", (rng.choice([0.1, 2, 12, 40]),)) for _ in range(rng.randint(0, 2))]
+        scenario.faults += [Fault(rng.uniform(0, 8), *each) for each in events]
+    return scenarios
+
+
 def _draw_outside_actors(rng):
     faults = [
         Fault(rng.uniform(0, 3), "join_outside", (rng.choice([0, 0.1, 0.3]),))
@@ -186,8 +196,6 @@ def _draw_fault(rng, cluster):
         "lose_node": (4 if cluster else 0, (span_s,)),
         "cut_off": (3, (rng.choice(["actor", "learner", "driver"]), span_s, rng.random() < 0.5)),
         "scale": (4, (rng.choice([0, 1, 2, 6, "auto"]), rng.uniform(1, 12))),
-        "set": (6, rng.choice(CHANGES)),
-        "pause": (4, (rng.choice([0.1, 2, 12, 40]),)),
         "pause_driver": (2, (rng.choice([1, 10, 100]),)),
         "freeze_all": (1, (rng.choice([10, 100]),)),
         "signal": (2, ()),

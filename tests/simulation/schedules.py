@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.simulation.invariants import Violation
-from tests.simulation.scenarios import draw
+from tests.simulation.scenarios import draw, steered
 from tests.simulation.world import World
 
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
-def play_seed(seed, verbose=False):
+def play_seed(seed, verbose=False, is_steered=True):
     """Returns the world of each invocation. A failure says how to play it again."""
     worlds = []
     with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder:
-        for scenario in draw(seed):
+        for scenario in steered(draw(seed), seed) if is_steered else draw(seed):
             worlds.append(world := World(scenario, Path(folder), worlds[-1] if worlds else None))
             try:
                 with _narrated(world, verbose):

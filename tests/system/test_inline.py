@@ -54,6 +54,7 @@ def test_the_run_directory_holds_what_the_docs_say(tmp_path):
     names = {path.name.split(".tfevents")[0] for path in tmp_path.iterdir()}
     assert names == {
         *("config.yaml", "metrics.jsonl", "events.out", "checkpoints", "summary.json"),
+        "episodes.jsonl",
         *("policy.safetensors", "best.safetensors", "token", "lock", "repertory-run.json"),
     }
     summary = json.loads((tmp_path / "summary.json").read_text())

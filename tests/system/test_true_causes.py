@@ -78,7 +78,10 @@ def test_evaluation_covers_every_task_that_training_has_alike(tmp_path, make, ta
     assert len(returns) >= 10 and not OPEN - {None}
 
 
-@pytest.mark.parametrize(("env", "is_named"), [(Task, True), ("tests.envs:Counter", False)])
+@pytest.mark.parametrize(
+    ("env", "is_named"),
+    [({"wrappers": "benchmarks.tasks.broken:Frozen"}, True), ({}, False), (Task, False)],
+)
 def test_observations_that_never_change_are_named(tmp_path, caplog, env, is_named):
     train_inline(tmp_path, env=env, actors={"count": 1}, **QUICK)
     assert ("The observation never changes" in caplog.text) == is_named
