@@ -157,6 +157,7 @@ class Learner:
         if horizon_limit is not None:
             self._parts.horizon.limit_to(horizon_limit)
         self._parts.rates.follow_run(share_left)
+        self._parts.rates.lengthen_average(self.updates / self.algorithm.policy_period)
 
     def follow_settings(self, settings: AlgorithmSettings) -> None:
         """Takes new values of those that can change in a live run. No update is recorded again."""
@@ -187,7 +188,6 @@ class Learner:
         self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
         progress = min(1, self.updates / self.settings.beta_updates)
         self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
-        self._parts.rates.lengthen_average(self.updates / self.algorithm.policy_period)
         self._vitals.observe(fields)
         if not self._is_calibrated:
             discount = horizon(discount)

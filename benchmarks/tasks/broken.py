@@ -12,7 +12,8 @@ class Frozen(gym.Wrapper):
     """It forgets to update its observation."""
 
     def reset(self, **options: Any) -> Any:
-        self._obs, info = super().reset(**options)
+        obs, info = super().reset(**options)
+        self._obs = obs.copy()
         return self._obs, info
 
     def step(self, action: Any) -> Any:
