@@ -65,7 +65,9 @@ class Disguised(gym.Env):
         size = self.env.observation_space.shape[0] + still + noisy
         self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float32)
         self.action_space = own = self.env.action_space
-        if action_unit != 1:
+        if isinstance(own, spaces.Discrete):  # It has no unit.
+            self.action_unit = 1
+        elif action_unit != 1:
             self.action_space = spaces.Box(own.low * action_unit, own.high * action_unit)
 
     def reset(self, *, seed=None, options=None):

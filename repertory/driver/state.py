@@ -37,12 +37,13 @@ class RunState:
         self.budget = setup.run.env_step_budget
         self._totals = totals
         self._clock = clock
-        self._wall_origin = clock.now() - totals.wall_s
-        self._ended_at: float | None = None
+        # `wall_s` as it last stood still, and since when it has run, if it does.
+        self._earlier_s = totals.wall_s
+        self._running_since: float | None = clock.now()
         totals.invocations += 1
         self.phase = Phase.STARTING
         self.ending: Ending | None = None
-        self._paused_at: float | None = None
+        self.is_paused = False
         # As `wall_s` then was.
         self.first_step_s: float | None = None
 
@@ -61,11 +62,8 @@ class RunState:
     @property
     def wall_s(self) -> float:
         """It stands still while the run is paused."""
-        return (self._ended_at or self._paused_at or self._clock.now()) - self._wall_origin
-
-    @property
-    def is_paused(self) -> bool:
-        return self._paused_at is not None
+        since = self._running_since
+        return self._earlier_s + (0 if since is None else self._clock.now() - since)
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -95,11 +93,8 @@ class RunState:
             self.first_step_s = self.wall_s
 
     def pause(self, is_paused: bool) -> None:
-        if self._paused_at is None:
-            self._paused_at = self._clock.now() if is_paused else None
-        elif not is_paused:
-            self._wall_origin += self._clock.now() - self._paused_at
-            self._paused_at = None
+        self.is_paused, self._earlier_s = is_paused, self.wall_s
+        self._running_since = None if is_paused else self._clock.now()
 
     def note_tasks(self, episodes: Episodes) -> None:
         if TASK in episodes.texts and len(known := self._totals.tasks) < MAX_TASKS:
@@ -141,9 +136,10 @@ class RunState:
 
     def end(self, ending: Ending) -> None:
         """The first ending stands, except that a failure overrules any other kind."""
-        self.pause(False)
+        if self.is_paused:
+            self.pause(False)
         if self.ending is None or ending.status == "failed" != self.ending.status:
             self.ending = ending
 
     def conclude(self) -> None:
-        self.phase, self._ended_at = Phase.ENDED, self._clock.now()
+        self.phase, self._earlier_s, self._running_since = Phase.ENDED, self.wall_s, None

@@ -125,6 +125,7 @@ class LearnerRole(Role):
     def run(self, order):
         worker, world = self.worker, self.worker.world
         cut_off, updates = self._unreachable(order.shards), 0
+        self._warmup_rows = order.warmup_rows or self._warmup_rows
         seen = (world.servers[a].shard for a in (order.shards or {}).values() if a not in cut_off)
         update_s, self._algo = world.scenario.update_s, order.algo or self._algo
         if order.max_updates:

@@ -52,7 +52,7 @@ def test_the_best_action_in_uneven_bounds_is_learned_at_any_reward_scale(tmp_pat
 
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("both", 1 / 0.28)])
 def test_only_termination_ends_the_bootstrap(tmp_path, ending, value):
-    algo = {"name": "ddpg", "gamma": 0.9, "lr": 0.001, "batch_size": 128}
+    algo = {"name": "ddpg", "gamma": 0.9, "n_step": 1, "lr": 0.001, "batch_size": 128}
     train(tmp_path, "Constant", {"ending": ending}, algo, 8000, pacing={"samples_per_insert": 32})
     # With termination, one row in five has no future: Q = 1 + 0.8 · 0.9 · Q.
     assert read_journal(tmp_path / "metrics.jsonl")[-1]["q"] == pytest.approx(

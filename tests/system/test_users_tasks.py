@@ -172,7 +172,7 @@ def test_a_setting_without_effect_says_so():
     [
         ({"recent_rows": 10, "recent_share": 0.5}, []),
         ({"recent_rows": 10, "prioritized": True}, ["replay.recent_rows"]),
-        ({"recent_share": 0.5}, ["replay.recent_share"]),
+        ({"recent_rows": 0, "recent_share": 0.5}, ["replay.recent_share"]),
     ],
 )
 def test_recency_without_effect_says_so(replay, idle):
