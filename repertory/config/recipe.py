@@ -377,7 +377,7 @@ def _(s: Inputs) -> Any:
 @tuned("algo.policy_period")
 def _(s: Inputs) -> Any:
     """As the small batch does, this gives more critic updates in a second."""
-    return 2 if is_actor_critic(s) else None
+    return 2 if s.family in ("sac", "td3", "ddpg") else None
 
 
 @always("algo.batch_size")

@@ -58,10 +58,10 @@ def _thin(records: list[Record], key: str) -> None:
 
 def _coarse(records: list[Record], key: str) -> list[float]:
     if len(records) <= CURVE_POINTS:
-        return [float(f"{each[key]:.4g}") for each in records]
+        return [float(f"{each[key]:.6g}") for each in records]
     first, last = records[0]["env_steps"], records[-1]["env_steps"]
     stretches: dict[float, list[float]] = {}
     for each in records:
         place = (each["env_steps"] - first) * CURVE_POINTS // (abs(last - first) + 1)
         stretches.setdefault(place, []).append(each[key])
-    return [float(f"{fmean(values):.4g}") for values in stretches.values()]
+    return [float(f"{fmean(values):.6g}") for values in stretches.values()]

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -38,11 +39,10 @@ def panel(s: Summary) -> Group:
         return Group(*waiting)
     learning, left_s = s.get("learning", {}), s.get("time_left_s")
     losses = [(name, score(learning[key])) for key, name in _LOSSES.items() if key in learning]
+    grids = map(_grid, (_curves(s), _tasks(s), _time_by_role(s)))
     parts: list[RenderableType] = [
         _pairs([*_counters(s), *_pace(s), *_reported(s), *losses]),
-        _grid(_curves(s)),
-        _grid(_tasks(s)),
-        _grid(_time_by_role(s)),
+        *(Padding(grid, (1, 0, 0, 0)) for grid in grids if grid.row_count),
         *(Text(f"! {each['title']}", "yellow") for each in s.get("findings", ())),
     ]
     if s["status"] in ("running", "paused"):

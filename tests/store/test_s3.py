@@ -1,5 +1,6 @@
 """The mirror on a real S3 server: SeaweedFS, on loopback in a network with no route out."""
 
+import fcntl
 import json
 import os
 import socket
@@ -20,7 +21,15 @@ KEY, SECRET, PORT = "dummy-key", "dummy-secret", 18333
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
+def ports():
+    """The server's are fixed, so parallel workers take turns."""
+    with open(__file__) as file:  # noqa: PTH123
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory, ports):
     require("weed")
     folder = tmp_path_factory.mktemp("weed")
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
