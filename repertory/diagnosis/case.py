@@ -121,16 +121,21 @@ class Case:
 
     @cached_property
     def scores(self) -> list[Sample]:
-        return [Sample.of_evaluation(each) for each in self.history.evaluations]
+        """One or two episodes say nothing of their spread, so there it is that of training."""
+        scores, spread = (
+            map(Sample.of_evaluation, self.history.evaluations),
+            self.recent.std if self.recent else 0,
+        )
+        return [s._replace(std=max(s.std, spread)) if s.episodes < 3 else s for s in scores]
 
     @cached_property
     def has_learned(self) -> bool:
         """Whether training or evaluation has clearly risen. Acting without noise often beats
-        random play by itself, so evaluations are also compared with their own first."""
+        random play by itself, so evaluations are also compared with their own lowest."""
         first, recent, scores = self.first, self.recent, self.scores
         if first and recent and recent.is_clearly_above(first):
             return True
-        starts = [*scores[:1], *filter(None, [first])]
+        starts = [*sorted(scores, key=lambda each: each.mean)[:1], *filter(None, [first])]
         has_risen = scores and all(map(_pooled(scores[-3:]).is_clearly_above, starts))
         return bool(has_risen or self.has_reached_mark)
 

@@ -8,7 +8,8 @@ from repertory.diagnosis.case import Case, Finding, Sample
 RUNAWAY_RATIO, RUNAWAY_UPDATES = 3, 1000
 # A young policy is often saturated, and its score often dips. Either must last this long.
 EVALUATIONS_ON_END, GROWN_UPDATES = 3, 10_000
-SATURATED_SHARE = 0.95
+TRAINED_UPDATES = 1000
+SATURATED_SHARE, CLIPPED_SHARE = 0.95, 0.25
 # At usual rates, the weights' relative change is over ten times this times the updates' root.
 LEAST_DRIFT, ENOUGH_CHANGE = 0.002, 0.2
 SHORTENED = 0.65
@@ -63,6 +64,8 @@ def still_weights(case: Case) -> Finding | None:
     expected /= 10 if case["run.init_from"] else 1
     if not changes or not case.has_had(2000) or max(changes) >= expected:
         return None
+    if case.lately("clipped_mass") > CLIPPED_SHARE:  # All actions then look alike.
+        return None
     if case.now.get("policy_grad_norm") == 0 and not case.lately("policy_grad_norm"):
         cause, remedy = "no gradient reaches the policy", "a look at algo.policy, or the default"
     elif (rate := case["algo.average_rate"]) * case.updates < 1:
@@ -91,7 +94,7 @@ def wrong_values(case: Case) -> Finding | None:
     is_unlike = case["replay.hindsight"] or case["algo.standardize_rewards"]
     if is_unlike or not (records and case.has_had(GROWN_UPDATES)) or runaway_values(case):
         return None
-    if case.has_learned and case.lately("clipped_mass") < 0.25:
+    if case.has_learned and case.lately("clipped_mass") < CLIPPED_SHARE:
         return None
     records = records[-max(1, len(records) // 3) :]
     q, real = (fmean(each[key] for each in records) for key in ("q", "realized_q"))
@@ -149,7 +152,11 @@ def collapsed(case: Case) -> Finding | None:
     """At the end one fall is enough, since that policy is the run's result."""
     if len(scores := case.scores) < 2:
         return None
-    best, records = max(scores, key=lambda each: each.mean), case.history.evaluations
+    records = case.history.evaluations
+    # Untrained weights may score well by standing still, and have nothing to forget.
+    since = 0 if case["run.init_from"] else TRAINED_UPDATES
+    trained = [each for each, r in zip(scores, records, strict=True) if r["updates"] >= since]
+    best = max(trained or scores[-1:], key=lambda each: each.mean)
     is_lasting = len(scores) > EVALUATIONS_ON_END
     is_lasting = is_lasting and records[-EVALUATIONS_ON_END]["updates"] >= GROWN_UPDATES
     is_last = case.has_spent_budget and records[-1]["updates"] == case.updates

@@ -74,7 +74,10 @@ def wrong_bottleneck(case: Case) -> Finding | None:
         "cores": case.lately("wait_share_learner_cpu"),
         "actors": case.lately("wait_share_learner_pacing"),
     }
-    # An inline run takes turns, so there the learner waits in any case.
+    # An inline run takes turns, so there the learner waits in any case, and evaluations come on
+    # top.
+    if case["run.inline"]:
+        waits["actors"] /= max(waits["actors"] + case.lately("wait_share_actor_pacing"), 1e-9)
     least = {"shards": 0.5, "cores": 0.5, "actors": 0.9 if case["run.inline"] else 0.75}
     if not (what := next((key for key, share in waits.items() if share > least[key]), None)):
         return None
