@@ -149,6 +149,7 @@ class _Training:
 
     def _advance(self) -> None:
         run, fleet = self._run, self._fleet
+        fleet.supervisor.is_resting = run.state.is_paused
         fleet.fill()
         self._outside.receive()
         self._shards.advance(self._actors.unstored_rows + self._outside.unstored_rows)

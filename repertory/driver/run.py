@@ -51,7 +51,7 @@ from repertory.store.policy_file import StoredPolicy
 
 logger = logging.getLogger(__name__)
 
-STATUS_EVERY_S = PAUSED_POLL_S = 0.2
+STATUS_EVERY_S, PAUSED_POLL_S = 0.2, 0.4
 FAULT_LOG_EVERY_S = 5.0
 # What a paused run waits for.
 PAUSED = "`repertory continue`"

@@ -27,6 +27,8 @@ POLL_S = 0.05
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.25, 4.0
 # A large fleet is pinged and checked less often, so that both cost the same at any size.
 PING_EVERY_S, MAX_PINGS_PER_S = 1.0, 32
+# A paused run asks after its workers this many times less often.
+RESTING_SLOWDOWN = 10
 CHECK_EVERY_S, MAX_CHECKS_PER_S = 0.1, 2000
 # Any longer gap between two polls is a pause of the driver's own, and counts as this much.
 MAX_POLL_GAP_S = 0.5
@@ -118,6 +120,7 @@ class Supervisor:
         self.now = 0.0
         # Rises whenever a slot changes its state.
         self.changes = 0
+        self.is_resting = False
 
     @property
     def slots(self) -> Collection[Slot[Any]]:
@@ -339,6 +342,7 @@ class Supervisor:
 
     def _check_silence(self) -> None:
         ping_after_s = max(PING_EVERY_S, len(self._slots) / MAX_PINGS_PER_S)
+        ping_after_s *= RESTING_SLOWDOWN if self.is_resting else 1
         for slot in list(self._by_handle.values()):
             silent_s = self.now - slot.heard_at
             if not slot.calls:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 ActorSlot: TypeAlias = "Slot[ActorRole]"
 
 # A change of settings waits behind two turns at most.
-TURN_S, MAX_TURN_S = 0.25, 0.8
+TURN_S, MAX_TURN_S = 0.25, 0.7
 # Each turn costs the driver, Ray and a shard a few milliseconds, so large fleets take longer ones.
 FLEET_TURNS_PER_S = 16
 MIN_GRANT = 256
@@ -80,6 +80,7 @@ class ActorController:
         self._holding: dict[ActorSlot, float] = {}
         self._published: Weights | None = None
         self._published_version = -1
+        self._plan = run.parts.rollout
         self._least_grants = self._orders = self._turns = 0
         self._heard_at = self._steps_per_s = 0.0
         self._has_measured_memory = not fleet.backend.is_local
@@ -99,6 +100,7 @@ class ActorController:
             else:
                 self._give_orders(self._pool.working - resting)
             self._flush()
+            self._spread_conditions()
 
     def paused_share(self, resting: int) -> float:
         """The share of the actors that the rate limiter leaves without an order."""
@@ -178,6 +180,14 @@ class ActorController:
                 return slot
             self._dequeue(slot)
         return None
+
+    def _spread_conditions(self) -> None:
+        """Actors that pacing holds back get a change at once, as the others do with their turn."""
+        before, self._plan = self._plan, self._run.parts.rollout
+        if self._plan is not before and self._plan.conditions != before.conditions:
+            for slot in [*self._idle, *self._with_room]:
+                if slot.state is State.WORKING:
+                    self._order(slot, 0)
 
     def _flush(self) -> None:
         run = self._run
