@@ -11,7 +11,7 @@ UNLIMITED = {"env_steps": 10**6}
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("fault", ["kill", "hang", "terminate"])
 def test_a_worker_that_fails_is_replaced_and_learning_goes_on(play, fault, role):
-    world = play((5, fault, role))
+    world = play((5, fault, role), actors={"count": 1})
     assert world.restarts == {role: 1}
     assert world.last.totals.updates > world.status_at(15).totals.updates
 

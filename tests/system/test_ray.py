@@ -84,8 +84,8 @@ def test_no_row_is_lost_or_repeated_by_scaling_or_by_a_signal_to_every_process(t
     assert assert_counters_are_whole(rows) == made
     assert (len(made), sum(made.values())) == (16, ended["env_steps"])
     steps = (rows["next_obs.vector"][:, 1] - rows["obs.vector"][:, 1]).astype(int)
-    np.testing.assert_allclose(rows["discount"], 0.99**steps, rtol=1e-6)
-    np.testing.assert_allclose(rows["reward"], (1 - 0.99**steps) / 0.01, rtol=1e-6)
+    np.testing.assert_allclose(rows["discount"], 0.999**steps, rtol=1e-6)
+    np.testing.assert_allclose(rows["reward"], (1 - 0.999**steps) / 0.001, rtol=1e-6)
 
 
 def test_actors_act_on_the_average_and_one_core_is_the_bottleneck_until_ctrl_c(tmp_path):

@@ -56,7 +56,7 @@ def test_a_resume_keeps_the_last_records_of_a_run_that_was_slow_to_end(tmp_path,
 def slowed(method):
     def take_long(run):
         method(run)
-        run.state._wall_origin -= 601
+        run.state._earlier_s += 601
 
     return take_long
 
