@@ -66,9 +66,9 @@ class Sample(NamedTuple):
         success = mean("success_rate") if any("episode_success_rate" in r for r in taken) else None
         return cls(sum(counts), center, std, mean("length"), mean("terminated"), success)
 
-    def is_clearly_above(self, other: "Sample") -> bool:
+    def is_clearly_above(self, other: "Sample", errors: float = STANDARD_ERRORS) -> bool:
         error = math.hypot(*(each.std / math.sqrt(each.episodes) for each in (self, other)))
-        return self.mean - other.mean > STANDARD_ERRORS * error + 1e-6 * abs(other.mean)
+        return self.mean - other.mean > errors * error + 1e-6 * abs(other.mean)
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,8 @@ def no_better_than_random(case: Case) -> Finding | None:
     began_trained = case["run.init_from"] or case.history.has_changed_task
     if not (first and recent and case.has_had(2 * GROWN_UPDATES)) or began_trained:
         return None
-    if case.has_learned or (recent.success or 0) > 0.9:
+    # A rise that is likely, though not yet sure, is no ground for this claim.
+    if case.has_learned or recent.is_clearly_above(first, 2) or (recent.success or 0) > 0.9:
         return None
     usual = (
         "the task needs more exploration or more time, or its observation lacks part of the state",

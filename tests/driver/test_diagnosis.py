@@ -99,6 +99,7 @@ def test_each_trouble_is_named_first_with_its_evidence_or_remedy(name, words, ru
         {"scores": [0, 100, 10, 10, 10], "eval_std_return": 300},  # noise
         {"scores": [0, 100, 10, 10, 10], "updates": 1000},  # a young run
         {"scores": FLAT, "updates": 1000},
+        {"scores": FLAT, "training": RISING, "episode_std_return": 100},  # a noisy rise
         {"scores": [990, 170, 300], "training": [-50, -60, -40], "updates": 900, "ended": True},
         {"scores": FLAT, "settings": {"run.init_from": "runs/trained"}},
         {"scores": [100] * 6, "training": RISING},  # solved by its first evaluation
