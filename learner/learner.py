@@ -156,8 +156,7 @@ class Learner:
         """Moves the learning rates on, by the share of the run that is still to come."""
         if horizon_limit is not None:
             self._parts.horizon.limit_to(horizon_limit)
-        self._parts.rates.follow_run(share_left)
-        self._parts.rates.lengthen_average(self.updates / self.algorithm.policy_period)
+        self._parts.rates.follow_run(share_left, self.updates / self.algorithm.policy_period)
 
     def follow_settings(self, settings: AlgorithmSettings) -> None:
         """Takes new values of those that can change in a live run. No update is recorded again."""

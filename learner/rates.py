@@ -18,7 +18,7 @@ class Rates:
         self._factors = {key: torch.ones((), device=device) for key in ("lr", *_OWN_RATES.values())}
         self._tau = torch.full((), settings.tau, device=device)
         self.average = torch.full((), settings.average_rate, device=device)
-        self.lr, self._policy_updates = settings.lr, 0.0
+        self.lr = settings.lr
 
     def govern(self, name: str, part: Trainable | Follower) -> None:
         if isinstance(part, Trainable):
@@ -27,23 +27,17 @@ class Rates:
             part.rate = self._tau
 
     def follow_settings(self, settings: AlgorithmSettings) -> None:
-        """The learning rates follow at the next `follow_run`."""
+        """All but `tau` follow at the next `follow_run`."""
         self._settings = settings
         self._tau.fill_(settings.tau)
-        self.lengthen_average(self._policy_updates)
 
-    def follow_run(self, share_left: float) -> None:
+    def follow_run(self, share_left: float, policy_updates: float) -> None:
         now = self._settings
         last = now.lr if now.final_lr is None else now.final_lr
         self.lr = last + (now.lr - last) * share_left
         for key, factor in self._factors.items():
             factor.fill_(self.lr / now.lr * _rate(now, key) / _rate(self._first, key))
-
-    def lengthen_average(self, policy_updates: float) -> None:
-        self._policy_updates, settings = policy_updates, self._settings
-        self.average.fill_(
-            1 / max(settings.average_share * policy_updates, 1 / settings.average_rate)
-        )
+        self.average.fill_(1 / max(now.average_share * policy_updates, 1 / now.average_rate))
 
 
 def _rate(settings: AlgorithmSettings, key: str) -> float:

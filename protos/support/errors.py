@@ -37,6 +37,11 @@ def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
     return by_lower[matches[0]] if matches else None
 
 
+def printable(text: str) -> str:
+    """Others' text, which then cannot break a line or move the cursor."""
+    return "".join(each if each.isprintable() else "?" for each in text)
+
+
 def modules_in(error: BaseException) -> list[str]:
     """Those that the error has passed through, ending with the one that raised it."""
     return [_module(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]

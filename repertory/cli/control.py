@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, BadParameter, Option
 
 from repertory.control.limits import ENDED_STATUSES, MAX_ACTORS
-from repertory.protos.support.errors import InputError, RunFailedError
+from repertory.protos.support.errors import InputError, RunFailedError, printable
 
 if TYPE_CHECKING:
     from repertory.control.client import RunClient
@@ -89,7 +89,7 @@ def _watch(client: "RunClient", summary: dict[str, Any]) -> None:
 
 def _describe(summary: dict[str, Any]) -> dict[str, str]:
     """Rates, workers and addresses are shown only while they are current."""
-    from repertory.monitor.panel import printable, score
+    from repertory.monitor.panel import score
 
     s = summary
     lines = {"status": s["status"] + (f": {s['reason']}" if s["reason"] else "")}

@@ -130,11 +130,12 @@ def check_warm_start(source: Layer, built: dict[str, Any], is_given: IsGiven) ->
 
 def check_attributes(plan: Plan, task: Task, before: Layer) -> None:
     """For a live change, which must fail in the caller and not in an actor."""
-    for name in ("env", "eval") if (kinds := task.attributes) is not None else ():
+    if (kinds := task.attributes) is None:
+        return
+    for name in "env", "eval":
         for key, value in getattr(plan, name).attributes.items():
             if key in before[name]["attributes"] and before[name]["attributes"][key] == value:
                 continue
-            assert kinds is not None
             if key not in kinds:
                 hint = f". Did you mean {near}?" if (near := nearest(key, kinds)) else ""
                 raise InputError(f"{name}.attributes: the environment has no {key}{hint}")

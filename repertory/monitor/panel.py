@@ -10,6 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from repertory.protos.support.errors import printable
+
 Summary = Mapping[str, Any]
 
 WIDTH = 78
@@ -61,11 +63,6 @@ def score(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.1f}" if 10 <= abs(value) < 1e12 else f"{value:.3g}"
-
-
-def printable(text: str) -> str:
-    """An environment's text cannot move the cursor."""
-    return "".join(each if each.isprintable() else "?" for each in text)
 
 
 def _clock(seconds: float | None) -> str:
@@ -138,9 +135,9 @@ def _tasks(s: Summary) -> Iterator[list[Text]]:
 
 
 def _time_by_role(s: Summary) -> Iterator[list[Text]]:
-    shares = s.get("wait_shares")
-    for role, other in (("learner", "actors"), ("actor", "learner")) if shares else ():
-        assert shares
+    if not (shares := s.get("wait_shares")):
+        return
+    for role, other in ("learner", "actors"), ("actor", "learner"):
         waits = {cause: shares[f"{role}_{cause}"] for cause in _WAITS}
         working = max(0, 1 - sum(waits.values()))
         pieces = [("━" * round(32 * share), _WAITS[cause]) for cause, share in waits.items()]

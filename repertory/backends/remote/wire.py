@@ -19,6 +19,7 @@ from repertory.protos.codec import MalformedError, read_rows, write_rows
 from repertory.protos.data import Rows, Weights, count_rows
 from repertory.protos.rows import Schema
 from repertory.protos.spec import MASK, TASK, Task
+from repertory.protos.support.errors import printable
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import RolloutPlan
 
@@ -38,7 +39,7 @@ class Delivery(NamedTuple):
 
 def plain(text: str, length: int = 200) -> str:
     """A caller's text, fit for one line of a log."""
-    return "".join(each if each.isprintable() else "?" for each in text[:length])
+    return printable(text[:length])
 
 
 def write_task(task: Task) -> str:
