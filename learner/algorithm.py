@@ -1,8 +1,8 @@
 """What an algorithm is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,6 +55,8 @@ class Context:
     # With `algo.shared_encoder` or `algo.memory`: what has made the batch's features. It must be
     # `upstream` of the network that learns values.
     encoder: Trainable | None = None
+    # How much to distrust actions that the data lack: 1 offline, and towards 0 as live data come.
+    caution: Tensor = field(default_factory=lambda: torch.ones(()))
 
     def noise_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor).normal_(generator=self.generator)
@@ -66,7 +68,7 @@ class Algorithm(ABC):
 
     Settings: ClassVar[type[AlgorithmSettings]]
     Policy: ClassVar[type[PolicyNetwork]]  # built from the spec and the settings
-    actions: ClassVar[ActionKind]  # one for mixed actions takes discrete ones too
+    actions: ClassVar[ActionKind | Literal["any"]]  # one for mixed actions takes discrete ones too
 
     policy: Trainable
     policy_period = 1

@@ -15,7 +15,8 @@ from repertory.learner.parts import Parts
 from repertory.learner.precision import Bfloat16Products, tf32_products
 from repertory.learner.recording.recorded import Recorded
 from repertory.learner.settings import AlgorithmSettings
-from repertory.learner.sources.source import BatchSource, Survey, importance_weights
+from repertory.learner.sources.source import BatchSource, Columns, Survey, importance_weights
+from repertory.learner.validation import validate
 from repertory.learner.vitals import Vitals
 from repertory.protos.data import Arrays
 from repertory.protos.rows import by_role
@@ -24,6 +25,8 @@ from repertory.protos.support.errors import DivergedError
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
 GPU_LAUNCH_UPDATES = 8
+# After this many live ones, the caution of an offline start has halved.
+CAUTIOUS_ENV_STEPS = 20_000
 
 # The updates that one call makes.
 Launch = tuple[Due, ...]
@@ -83,7 +86,7 @@ class Learner:
     ) -> None:
         self.settings = self._followed = settings
         self.device = device = source.device
-        self.updates = 0
+        self.updates, self._actions = 0, spec.actions
         self._is_calibrated = False
         self._largest_reward = 0.0
         self._graphs, self._bf16, self._fuse = graphs, bf16, fuse
@@ -152,11 +155,14 @@ class Learner:
                 self._metrics |= outcome.metrics
         return made
 
-    def follow_run(self, share_left: float, horizon_limit: float | None = None) -> None:
+    def follow_run(
+        self, share_left: float, horizon_limit: float | None = None, env_steps: int = 0
+    ) -> None:
         """Moves the learning rates on, by the share of the run that is still to come."""
+        self._parts.caution.fill_(1 / (1 + env_steps / CAUTIOUS_ENV_STEPS))
         if horizon_limit is not None:
             self._parts.horizon.limit_to(horizon_limit)
-        self._parts.rates.follow_run(share_left, self.updates / self.algorithm.policy_period)
+        self._parts.rates.follow_run(share_left)
 
     def follow_settings(self, settings: AlgorithmSettings) -> None:
         """Takes new values of those that can change in a live run. No update is recorded again."""
@@ -211,6 +217,11 @@ class Learner:
         own |= {name: float(tensor) for name, tensor in self._vitals.metrics().items()}
         own |= self._value_limits(values, own["gamma"])
         return {name: value for name, value in own.items() if math.isfinite(value)} | values
+
+    def validate(self, rows: Columns) -> dict[str, float]:
+        """Its errors on these transitions. Waits for the device."""
+        found = validate(self._parts, self._actions, rows, self.generator)
+        return {name: float(tensor) for name, tensor in found.items()}
 
     def _value_limits(self, metrics: dict[str, float], gamma: float) -> dict[str, float]:
         """How much of Q may be a bonus for entropy, and the size that no true Q could pass: that,

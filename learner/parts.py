@@ -59,6 +59,7 @@ class Parts:
         self.horizon = Horizon(settings, device)
         self.rewards = RewardScaler(settings, self.horizon, rows_per_reward, device, spec.has_tasks)
         self._spec, self._shift, self._generator = spec, settings.random_shift, generator
+        self.caution = torch.ones((), device=device)
         self.encoder: Trainable | None = None
         self.sequences: Sequences | None = None
         lr = getattr(settings, "critic_lr", None) or settings.lr
@@ -70,7 +71,9 @@ class Parts:
             elif isinstance(settings, CriticSettings) and settings.shared_encoder:
                 self.encoder = Trainable(SharedEncoder(spec, settings), settings, lr, device)
             inner = encoded(spec, settings)
-            context = Context(inner, device, generator, self.rewards.scale, self.encoder)
+            context = Context(
+                inner, device, generator, self.rewards.scale, self.encoder, self.caution
+            )
             self.algorithm = find_entry(settings.name).algorithm(settings, context)
         if not isinstance(getattr(self.algorithm, "policy", None), Trainable):
             raise InputError(f"{settings.name} must keep its policy in self.policy, as a Trainable")
@@ -198,14 +201,15 @@ class Parts:
         fit_buffers(owners, state, self._device)
         self._fit_loose_tensors(state)
         tensors = self.tensors
-        # A warm start may have another `gamma`, and so have a growing horizon or not.
         shared = {
-            k for k in tensors.keys() & state.keys() if with_moments or k.startswith("horizon.")
+            name
+            for name in tensors.keys() & state.keys()
+            if with_moments or (name.startswith(_OPTIONAL) and ".optimizer." not in name)
         }
 
         def is_wanted(name: str) -> bool:
-            is_apart = ".optimizer." in name or name.startswith(_COUNTERS) or is_attribute(name)
-            return name in shared or not is_apart
+            is_apart = ".optimizer." in name or name.startswith(_COUNTERS + _OPTIONAL)
+            return name in shared or not (is_apart or is_attribute(name))
 
         arrays = {name: array for name, array in state.items() if is_wanted(name)}
         load_tensors({name: t for name, t in tensors.items() if is_wanted(name)}, arrays)
@@ -263,4 +267,6 @@ def _part_at(held: Any, path: tuple[Any, ...]) -> Any:
         return None
 
 
-_COUNTERS = ("rng.", "updates", "horizon.")
+_COUNTERS = ("rng.", "updates")
+# Parts that the stored run may have had or not, whatever this one has.
+_OPTIONAL = ("horizon.", "trust_region.")

@@ -120,9 +120,6 @@ class AlgorithmSettings(ReturnSettings):
     average_rate: Annotated[Rate, Trait.LIVE] = 0.05
     """The published policy is a Polyak average of the learner's, and moves this far at each policy
     update. 1 publishes the online weights."""
-    average_share: Annotated[Share, Trait.LIVE] = 0
-    """Lengthen that average as the run goes on, so that it spans this share of all updates so
-    far."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
     sparse_obs: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
@@ -152,8 +149,9 @@ class AlgorithmSettings(ReturnSettings):
 
     @property
     def has_own_support(self) -> bool:
-        """Whether the user has placed the atoms, in the environment's units."""
-        return any(getattr(self, name, None) is not None for name in ("v_min", "v_max"))
+        """Whether the user has placed the atoms: in the environment's units, and for a discount
+        that they know."""
+        return False
 
     @property
     def has_memory(self) -> bool:
@@ -199,7 +197,15 @@ class CriticSettings(AlgorithmSettings):
         return self.policy is not None
 
 
-class DeterministicSettings(CriticSettings):
+class ActorCriticSettings(CriticSettings):
+    """Hyperparameters of algorithms for continuous actions alone."""
+
+    trust_radius: Positive | None = None
+    """Keep the policy this near to the logged actions, in units of their own spread in one state.
+    It widens as live transitions come. Unset: no limit."""
+
+
+class DeterministicSettings(ActorCriticSettings):
     """Hyperparameters of algorithms whose policy is a plain tanh."""
 
     saturation_penalty: NonNegative = 1e-3
@@ -220,11 +226,15 @@ class CategoricalSettings(Section):
     """The value of the highest atom, in the environment's units. Unset: found from the data, and
     widened."""
 
+    @property
+    def has_own_support(self) -> bool:
+        return (self.v_min, self.v_max) != (None, None)
+
     @model_validator(mode="after")
     def _has_a_support(self) -> Self:
         if self.atoms == 1:
             raise ValueError("algo.atoms is 0 for a scalar value, or at least 2")
-        if not self.atoms and (self.v_min, self.v_max) != (None, None):
+        if not self.atoms and self.has_own_support:
             raise ValueError("algo.v_min and algo.v_max need algo.atoms")
         if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise ValueError("algo.v_min must be below algo.v_max")
@@ -257,7 +267,7 @@ class EntropySettings(CriticSettings):
     """The target entropy of the continuous actions. Unset: minus the number of their dimensions."""
 
 
-class SACSettings(CategoricalSettings, EntropySettings):
+class SACSettings(CategoricalSettings, EntropySettings, ActorCriticSettings):
     critics: Annotated[Count, Field(le=2), ShapesNetworks] = 2
     """The number of critics. With 2, the lower value counts (clipped double Q-learning)."""
     min_temperature: Annotated[Share, NeedsLearnedTemperature, Trait.LIVE] = 0
@@ -283,6 +293,12 @@ class DDPGSettings(CategoricalSettings, DeterministicSettings):
     pass
 
 
+class CloningSettings(AlgorithmSettings):
+    @property
+    def has_whole_own_policy(self) -> bool:
+        return self.policy is not None
+
+
 class DQNSettings(CategoricalSettings, AlgorithmSettings):
     double: bool = False
     """Double DQN: choose the next action with the online network, and value it with the target
@@ -291,13 +307,9 @@ class DQNSettings(CategoricalSettings, AlgorithmSettings):
     """Use a dueling network, which learns a state value and advantages."""
     noisy: Annotated[bool, ShapesNetworks] = False
     """Explore with noisy layers, in place of ε-greedy."""
-    munchausen: Share = 0
-    """Munchausen DQN: add this share of the action's scaled log-probability to its reward, and
-    value the next state softly. It widens the gaps between actions."""
-    munchausen_temperature: Annotated[
-        Positive, IdleWhen("algo.munchausen is 0", lambda plan: not plan.algo.munchausen)
-    ] = 0.03
-    """The temperature of Munchausen DQN's softmax over Q-values, in scaled rewards."""
+    conservatism: NonNegative = 0
+    """The weight of CQL's penalty, which lowers the values of actions that the data lack. It fades
+    as live transitions come."""
     noisy_sigma: Annotated[
         Positive, StartsWeights, IdleWhen("algo.noisy is false", lambda plan: not plan.algo.noisy)
     ] = 0.5

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from repertory.learner.settings import (
     AlgorithmSettings,
+    CloningSettings,
     CriticSettings,
     DQNSettings,
     HybridSACSettings,
@@ -121,6 +122,8 @@ def body_outputs(spec: EnvSpec, settings: AlgorithmSettings) -> int:
         return settings.hidden[0]
     if isinstance(settings, HybridSACSettings):
         return sum(spec.actions.choices) + settings.hidden[-1] * bool(spec.actions.amounts)
+    if isinstance(settings, CloningSettings):
+        return spec.actions.amounts + sum(spec.actions.choices)
     return spec.actions.size * (1 + isinstance(settings, SACSettings))
 
 

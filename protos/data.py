@@ -19,6 +19,8 @@ Arrays = dict[str, np.ndarray]
 # A batch of transitions, column by column: one array [N, ...] for each column that protos/rows.py
 # describes. With memory, each of the N is a sequence.
 Rows = Arrays
+# A further column [N] of logged data: whether a transition is kept from learning.
+HELD_OUT = "held_out"
 
 
 def to_rows(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from repertory.actors.evaluator import Evaluation
     from repertory.config.loading import Config, load_config
+    from repertory.datasets import create_dataset
     from repertory.diagnosis.case import Finding
     from repertory.diagnosis.findings import diagnose
     from repertory.experience import load_episodes, load_replay
@@ -41,6 +42,7 @@ __all__ = [
     "RunHandle",
     "compare",
     "connect",
+    "create_dataset",
     "diagnose",
     "evaluate",
     "export_onnx",
@@ -72,6 +74,7 @@ _HOMES = {
     "RunHandle": "repertory.handle",
     "compare": "repertory.studies.comparison",
     "connect": "repertory.handle",
+    "create_dataset": "repertory.datasets",
     "diagnose": "repertory.diagnosis.findings",
     "evaluate": "repertory.scoring",
     "export_onnx": "repertory.export",

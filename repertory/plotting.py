@@ -68,6 +68,8 @@ def plot(
     if not run_dirs or x not in ("steps", "time") or (window is not None and window < 1):
         raise InputError("a plot needs a run, steps or time for x, and a window of 1 or more")
     groups = _group(run_dirs)
+    if any(read_run(runs[0]).settings["offline.updates"] for _, runs in groups):
+        x = "time"  # Offline updates take no env steps.
     traces = [[_read_traces(run, x, window) for run in runs] for _, runs in groups]
     every = list(dict.fromkeys(name for runs in traces for run in runs for name in run))
     names = list(dict.fromkeys(map(_row_of, every)))

@@ -80,6 +80,10 @@ def record_dataset(
             raise InputError("Minari records one gymnasium.Env, not a VectorEnv or many agents")
         steps = max_episode_steps or evaluation_cap(env, stored.env)
         seeds = (draw_seed(rng) for _ in range(episodes))
-        played = (play_episode(env, stored.spec, policy, each, steps) for each in seeds)
-        write_dataset(dataset_id, env, policy.env, played, f"{stored.algo.name} on {stored.env.id}")
+        played = ([play_episode(env, stored.spec, policy, each, steps)] for each in seeds)
+        spaces, about = (
+            (env.observation_space, env.action_space),
+            f"{stored.algo.name} on {stored.env.id}",
+        )
+        write_dataset(dataset_id, spaces, policy.env, played, about)
     return folder

@@ -163,7 +163,7 @@ def _play(assembly: "Assembly", signals: SignalWatch, stack: ExitStack) -> None:
                 if not backend.is_local:
                     assembly.advertise(backend.driver_ip)
                 logger.info("Metrics: %s", assembly.metrics_url)
-                if run.setup.is_remote:
+                if run.setup.awaits_outside_actors:
                     _invite(assembly.control_address)
                 run_distributed(run, backend)
     finally:

@@ -58,9 +58,10 @@ class ReplaySettings(ShardSettings):
     """Minari data sets of demonstrations to learn from beside live transitions: their ids, or their
     folders."""
     demo_share: Annotated[
-        Rate, Field(lt=1), IdleWhen("replay.demos is empty", lambda plan: not plan.replay.demos)
+        Rate, Field(lt=1), IdleWhen("there is no data set", lambda plan: not plan.datasets)
     ] = 0.5
-    """The share of each batch that comes from the demonstrations."""
+    """The share of each batch that comes from the demonstrations, or in a run that has gone live,
+    from `offline.datasets`."""
 
     @model_validator(mode="after")
     def _can_warm_up(self) -> Self:

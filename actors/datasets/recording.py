@@ -10,7 +10,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from repertory.actors.datasets.reading import ORIGIN, RECORDED_MASK, origin_of
+from repertory.actors.datasets.origin import ORIGIN, origin_of
+from repertory.actors.datasets.reading import RECORDED_MASK
 from repertory.actors.envs import calls, masks
 from repertory.actors.envs.dm_adapter import DISCOUNT
 from repertory.actors.envs.infos import read_success
@@ -75,26 +76,31 @@ def require_free_id(dataset_id: str) -> Path:
 
 
 def write_dataset(
-    dataset_id: str, env: gym.Env, settings: EnvSettings, episodes: Iterable[Any], about: str
+    dataset_id: str,
+    spaces: tuple[gym.Space, gym.Space],
+    settings: EnvSettings | None,
+    batches: Iterable[list[Any]],
+    about: str,
 ) -> None:
-    """Episode by episode, so that an interruption leaves a sound, shorter data set."""
+    """A batch of episodes at a time, so that an interruption leaves a sound, shorter data set."""
     import minari
 
     dataset = None
-    for episode in episodes:
+    for episodes in batches:
         if dataset is not None:
-            dataset.update_dataset_from_buffer([episode])
+            dataset.update_dataset_from_buffer(episodes)
             continue
         with warnings.catch_warnings(action="ignore"):  # They ask for an author and a link.
             dataset = minari.create_dataset_from_buffers(
                 dataset_id,
-                [episode],
-                observation_space=env.observation_space,
-                action_space=env.action_space,
+                episodes,
+                observation_space=spaces[0],
+                action_space=spaces[1],
                 description=about,
                 jpeg_encoding=False,
             )
-        dataset.storage.update_metadata({ORIGIN: origin_of(settings)})
+        if settings:
+            dataset.storage.update_metadata({ORIGIN: origin_of(settings)})
 
 
 def _noted(spec: EnvSpec, info: Any, mask: Any) -> dict[str, Any]:

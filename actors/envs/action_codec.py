@@ -45,22 +45,30 @@ class ActionCodec:
 
     def encode(self, action: Any, root: str = "action") -> np.ndarray:
         """One of the environment's actions → a batch of one internal action."""
+        return self.encode_batch(action, 1, root)
+
+    def encode_batch(self, batch: Any, count: int, root: str = "action") -> np.ndarray:
+        """The reverse of `decode_batch`, for `count` actions."""
         actions = self._actions
-        row = np.zeros(actions.amounts + len(actions.choices))
+        table = np.zeros((count, actions.amounts + len(actions.choices)))
         for path, part, columns in self._columns:
-            name = subscripts(root, path)
-            values = as_array(reach(action, path, root), np.dtype(np.float64), name).ravel()
-            if len(values) != len(row[columns]):
-                raise InputError(f"{name} has {len(values)} elements, not {len(row[columns])}")
-            if not _contains(part, values):
-                raise InputError(f"{name} is {values.tolist()}, which is outside its space")
+            name, own = subscripts(root, path), table[:, columns]
+            values = as_array(reach(batch, path, root), np.dtype(np.float64), name)
+            if values.size != own.size:
+                raise InputError(f"{name} has {values.size // count} elements, not {own.shape[1]}")
+            if not (is_inside := _contains(part, values := values.reshape(own.shape))).all():
+                row = int(is_inside.argmin())
+                place = f" at step {row}" * (count > 1)
+                raise InputError(
+                    f"{name} is {values[row].tolist()}{place}, which is outside its space"
+                )
             if isinstance(part, BoxActions):
                 middle, radius = middle_and_radius(part)
-                row[columns] = (values - middle) / np.where(radius, radius, 1)
+                own[:] = (values - middle) / np.where(radius, radius, 1)
             else:
-                row[columns] = values - part.starts
-        batch = row if isinstance(actions, DiscreteActions) else row[None]
-        return batch.astype(np.float32 if actions.amounts else np.int64)
+                own[:] = values - part.starts
+        table = table[:, 0] if isinstance(actions, DiscreteActions) else table
+        return table.astype(np.float32 if actions.amounts else np.int64)
 
 
 def middle_and_radius(box: BoxActions) -> tuple[np.ndarray, np.ndarray]:
@@ -107,9 +115,10 @@ def _nest(actions: Actions, values: Iterator[Any]) -> Any:
     return items if actions.container == "dict" else tuple(items.values())
 
 
-def _contains(part: ActionPart, values: np.ndarray) -> bool:
+def _contains(part: ActionPart, values: np.ndarray) -> np.ndarray:
+    """[N, elements] → [N]."""
     if isinstance(part, BoxActions):
         slack = 1e-6 * np.maximum(1, abs(values))
-        return bool(((values + slack >= part.low) & (values - slack <= part.high)).all())
+        return ((values + slack >= part.low) & (values - slack <= part.high)).all(1)
     indices = values - part.starts
-    return bool(((indices >= 0) & (indices < part.choices) & (indices % 1 == 0)).all())
+    return ((indices >= 0) & (indices < part.choices) & (indices % 1 == 0)).all(1)

@@ -66,7 +66,7 @@ class Copies:
                 deadline = min(deadline, time.monotonic() + build_s)
             self.attributes = Attributes(self.envs)
             self.attributes.set(settings.attributes)
-            self.observation_space, self.spec = self._describe()
+            self.observation_space, self.action_space, self.spec = self._describe()
             seed_global_generators(rng)
             warn_of_wrappers(self.envs[0])
 
@@ -86,7 +86,7 @@ class Copies:
         _holders[id(innermost)] = self
         self.envs.append(env)
 
-    def _describe(self) -> tuple[Any, EnvSpec]:
+    def _describe(self) -> tuple[Any, Any, EnvSpec]:
         spaces = [list(_spaces(env)) for env in self.envs]
         first_agent, observation_space, action_space = spaces[0][0]
         is_batch = isinstance(self.envs[0], VectorEnv)
@@ -102,7 +102,7 @@ class Copies:
             require_same_spaces(describe(own[0], own[1], self._settings), spec, "its first copy")
         changes = {"is_multi_agent": is_multi_agent(self.envs[0])}
         changes["has_tasks"] = bool(self._settings.task_key)
-        return observation_space, spec.model_copy(update=changes)
+        return observation_space, action_space, spec.model_copy(update=changes)
 
 
 def draw_seed(rng: np.random.Generator) -> int:

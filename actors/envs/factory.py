@@ -37,7 +37,9 @@ def locate(env_id: str) -> str | Callable[..., Any]:
     """A registered Gymnasium id, or a factory. Nothing is built."""
     module, _, name = env_id.rpartition(":")
     if env_id == REMOTE:
-        raise InputError("this run's environments were those of outside actors: give --env")
+        raise InputError(
+            "this run had only outside actors or data sets, and no environment: give --env"
+        )
     if module == "__main__" and callable(defined := definitions.find(env_id)):
         return defined
     if module:

@@ -1,10 +1,11 @@
 """The registry: each name is an algorithm and the defaults that it changes."""
 
 import pkgutil
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from repertory.learner.settings import (
     AlgorithmSettings,
+    CloningSettings,
     CriticSettings,
     DDPGSettings,
     DQNSettings,
@@ -24,7 +25,7 @@ class Lazy(NamedTuple):
 
     reference: str
     Settings: type[AlgorithmSettings]
-    actions: ActionKind
+    actions: ActionKind | Literal["any"]
 
 
 class Entry:
@@ -52,7 +53,10 @@ class Entry:
 
     def fits(self, spec: EnvSpec) -> bool:
         kind = spec.actions.kind
-        takes_actions = kind == self.actions or (kind, self.actions) == ("discrete", "mixed")
+        takes_actions = self.actions in (kind, "any") or (kind, self.actions) == (
+            "discrete",
+            "mixed",
+        )
         has_critic = issubclass(self.Settings, CriticSettings)
         return takes_actions and (has_critic or not spec.critic_only.leaves)
 
@@ -62,6 +66,7 @@ SAC = Lazy("repertory.learner.algorithms.sac:SAC", SACSettings, "continuous")
 DDPG = Lazy("repertory.learner.algorithms.ddpg:DDPG", DDPGSettings, "continuous")
 HYBRID_SAC = Lazy("repertory.learner.algorithms.hybrid_sac:HybridSAC", HybridSACSettings, "mixed")
 DQN = Lazy("repertory.learner.algorithms.dqn:DQN", DQNSettings, "discrete")
+CLONING = Lazy("repertory.learner.algorithms.cloning:Cloning", CloningSettings, "any")
 
 # With one critic and one-step returns, only LayerNorm keeps values from running away.
 _DDPG = {"n_step": 1, "critic_layer_norm": True}
@@ -91,6 +96,7 @@ ALGORITHMS = {
     "rainbow": Entry(DQN, {"algo": _RAINBOW, "replay": {"prioritized": True}}),
     "decqn": Entry(DQN, {"algo": _DECQN}),
     "hybrid-sac": Entry(HYBRID_SAC, {}),
+    "bc": Entry(CLONING, {}),
 }
 # Each is the default for some environments.
 DEFAULTS = ("sac", "dqn", "rainbow", "decqn", "hybrid-sac")

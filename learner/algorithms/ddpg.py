@@ -25,10 +25,10 @@ class DDPG(ActorCritic):
 
         if due.policy:
             raw = self.policy(batch.obs)
-            q = self.values.mean(self.critic(batch.obs, raw.tanh())).mean()
+            action = raw.tanh()
+            q = self.values.mean(self.critic(batch.obs, action)).mean()
             policy_loss = self.settings.saturation_penalty * raw.square().mean() - q
-            self.policy.minimize(policy_loss)
-            metrics["policy_loss"] = policy_loss
+            metrics |= self.improve_policy(policy_loss, batch, action)
 
         if due.targets:
             self.target_policy.follow()

@@ -21,6 +21,7 @@ from repertory.learner.networks.layers import (
     Observation,
     policy_view,
 )
+from repertory.learner.offline import conservative_penalty
 from repertory.learner.settings import DQNSettings
 from repertory.learner.trainable import Follower, Trainable
 from repertory.learner.values import make_values
@@ -100,16 +101,15 @@ class DQN(Algorithm):
             next_outputs = target(batch.next_obs)
             choosing = online(batch.next_obs) if self.settings.double else next_outputs
             chosen = online.best(choosing, batch.next_obs)
-            if self.settings.munchausen:
-                # A state's soft value is any action's Q, less its scaled log-probability.
-                soft = -self._scaled_log_policy(batch.next_obs, next_outputs, chosen)
-                bonus = self._munchausen_bonus(batch.obs, target(batch.obs), batch.action)
-                batch = batch._replace(reward=batch.reward + bonus).with_bonus(soft)
             next_outputs = self.choices.joint(next_outputs, chosen)
 
-        outputs = self._outputs(batch.obs, batch.action)
+        of_options = self.policy(batch.obs)
+        outputs = self._taken(of_options, batch.action)
         errors, metrics = self.values.loss(outputs, next_outputs, batch)
         loss = (batch.weight * errors).mean()
+        if weight := self.settings.conservatism:
+            penalty = conservative_penalty(self.choices, self.values.mean(of_options), batch)
+            loss = loss + weight * self.context.caution.square() * penalty.mean()
         self.policy.minimize(loss)
 
         if due.targets:
@@ -118,22 +118,8 @@ class DQN(Algorithm):
         return Outcome(errors, metrics)
 
     def q(self, obs: Observation, action: Tensor) -> Tensor:
-        q = self.values.mean(self._outputs(obs, action))
-        if self.settings.munchausen:
-            return q - self._munchausen_bonus(obs, self.policy(obs), action)
-        return q
+        return self.values.mean(self._taken(self.policy(obs), action))
 
-    def _munchausen_bonus(self, obs: Observation, outputs: Tensor, action: Tensor) -> Tensor:
-        """Of Vieillard et al. (2020). → [B]."""
-        logs = self._scaled_log_policy(obs, outputs, self.choices.of_action(action))
-        return self.settings.munchausen * logs.clamp(min=-1)
-
-    def _scaled_log_policy(self, obs: Observation, outputs: Tensor, taken: Tensor) -> Tensor:
-        """t·log π, where π is the softmax of Q / t. → [B]."""
-        temperature = self.settings.munchausen_temperature
-        logs = self.choices.log_softmax(self.values.mean(outputs) / temperature, obs.get(MASK))
-        return temperature * self.choices.joint(logs.unsqueeze(2), taken).squeeze(1)
-
-    def _outputs(self, obs: Observation, action: Tensor) -> Tensor:
-        """→ [B, K]."""
-        return self.choices.joint(self.policy(obs), self.choices.of_action(action))
+    def _taken(self, outputs: Tensor, action: Tensor) -> Tensor:
+        """[B, options, K] → [B, K]."""
+        return self.choices.joint(outputs, self.choices.of_action(action))

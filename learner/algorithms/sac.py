@@ -90,24 +90,25 @@ class SAC(ActorCritic):
         with torch.no_grad():
             temperature = self.log_temperature().exp()
             next_policy = self.target_policy or self.policy
-            next_action, next_log_prob = self._draw(next_policy, batch.next_obs)
+            next_action, next_log_prob = self._draw(*next_policy(batch.next_obs))
             next_outputs = self.values.lowest(self.target_critic(batch.next_obs, next_action))
         soft_batch = batch.with_bonus(-temperature * next_log_prob)
         errors, metrics = self.fit_critics(soft_batch, next_outputs)
 
         if due.policy:
-            action, log_prob = self._draw(self.policy, batch.obs)
+            mean, log_std = self.policy(batch.obs)
+            action, log_prob = self._draw(mean, log_std)
             judge = self.target_critic if self.settings.policy_through_target else self.critic
             q = self.values.mean(judge(batch.obs, action)).min(0).values
             policy_loss = (temperature * log_prob - q).mean()
-            self.policy.minimize(policy_loss)
+            metrics |= self.improve_policy(policy_loss, batch, mean.tanh())
 
             entropy = -log_prob.detach().mean()
             if self.settings.learn_temperature:
                 excess = entropy - self.target.entropy
                 self.log_temperature.minimize(self.log_temperature() * excess)
                 self.target.confine(self.log_temperature)
-            metrics |= {"policy_loss": policy_loss, "temperature": temperature, "entropy": entropy}
+            metrics |= {"temperature": temperature, "entropy": entropy}
 
         if due.targets:
             self.target_critic.follow()
@@ -115,6 +116,5 @@ class SAC(ActorCritic):
                 self.target_policy.follow()
         return Outcome(errors, metrics)
 
-    def _draw(self, policy: Trainable | Follower, obs: Observation) -> tuple[Tensor, Tensor]:
-        mean, log_std = policy(obs)
+    def _draw(self, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
         return squashed_gaussian(mean, log_std, self.context.noise_like(mean))

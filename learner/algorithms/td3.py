@@ -27,10 +27,10 @@ class TD3(ActorCritic):
 
         if due.policy:
             raw = self.policy(batch.obs)
-            first_q = self.values.mean(self.critic(batch.obs, raw.tanh(), members=1))
+            action = raw.tanh()
+            first_q = self.values.mean(self.critic(batch.obs, action, members=1))
             policy_loss = settings.saturation_penalty * raw.square().mean() - first_q.mean()
-            self.policy.minimize(policy_loss)
-            metrics["policy_loss"] = policy_loss
+            metrics |= self.improve_policy(policy_loss, batch, action)
 
         if due.targets:
             self.target_policy.follow()

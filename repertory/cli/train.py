@@ -22,13 +22,15 @@ def _value(metavar: str, help: str) -> Any:
 
 
 Text = str | None
-_ALGORITHMS = "td3, sac, d3pg, d4pg, ddpg, dqn, rainbow, decqn, hybrid-sac, or module:Class."
+_ALGORITHMS = "td3, sac, d3pg, d4pg, ddpg, dqn, rainbow, decqn, hybrid-sac, bc, or module:Class."
 _SETTING_OF_FLAG = {
     "env": "env.id",
     "algo": "algo.name",
     "actors": "actors.count",
     "shards": "replay.shards",
     "demos": "replay.demos",
+    "dataset": "offline.datasets",
+    "updates": "offline.updates",
     "device": "learner.device",
     "address": "cluster.address",
     "metrics_port": "metrics.port",
@@ -78,6 +80,10 @@ def train_or_show(
         list[str] | None,
         _value("DATASET", "Demonstrations to learn from too: a Minari id or folder."),
     ] = None,
+    dataset: Annotated[
+        list[str] | None, _value("ID", "Logged data to learn from offline: a Minari id or folder.")
+    ] = None,
+    updates: Annotated[Text, _value("N", "Updates on --dataset alone.")] = None,
     inline: Annotated[bool, Option("--inline", help="One process, without Ray.")] = False,
     address: Annotated[Text, _value("RAY_ADDRESS", "The cluster to join, or auto.")] = None,
     device: Annotated[Text, _value("auto|cpu|cuda", "Where the learner runs.")] = None,
@@ -107,12 +113,15 @@ def _config_text(request: "Request") -> str:
     from repertory.config.resolver import preview, resolve, resolve_setup
 
     setup = resolve_setup(request)
-    if setup.is_remote or (setup.algorithm_name != "auto" and setup.run.defaults == "plain"):
+    is_unknown = setup.is_remote and not setup.offline.datasets
+    if is_unknown or (setup.algorithm_name != "auto" and setup.run.defaults == "plain"):
         return preview(request)[1].text()
     from repertory.actors.envs.environments import read_task
+    from repertory.logged import logged_task
     from repertory.machine import this_machine
 
-    return resolve(request, read_task(setup.env), this_machine()).text
+    task = logged_task(setup) if setup.is_remote else read_task(setup.env)
+    return resolve(request, task, this_machine()).text
 
 
 def given_by(parameters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -60,6 +60,10 @@ def reads_images_itself(s: Inputs) -> bool:
     return bool(is_theirs and not (s.algo.has_memory or (has_critic(s) and s.algo.shared_encoder)))
 
 
+def has_logged_data(s: Inputs) -> bool:
+    return bool(s.replay.demos or s.offline.datasets)
+
+
 def on_gpu(s: Inputs) -> bool:
     return bool(s.machine.has_gpu and s.learner.device != "cpu")
 
@@ -82,11 +86,6 @@ def is_sample_efficient(s: Inputs) -> bool:
 def is_built_in(s: Inputs) -> bool:
     """A user's algorithm may read `gamma`, or place values in the environment's units."""
     return ":" not in s.algo.name
-
-
-def has_own_support(s: Inputs) -> bool:
-    """It is for the discount that the user knows, and in the environment's units."""
-    return "v_min" in s.Settings.model_fields and (s.algo.v_min, s.algo.v_max) != (None, None)
 
 
 def is_actor_critic(s: Inputs) -> bool:

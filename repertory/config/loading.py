@@ -54,6 +54,7 @@ class Config(Section):
     exploration: ExplorationSettings
     actors: sections.ActorsSection
     replay: sections.ReplaySection
+    offline: sections.OfflineSection
     learner: sections.LearnerSection
     pacing: sections.PacingSection
     eval: sections.EvalSection
@@ -195,6 +196,12 @@ def _new_run(asked: Asked) -> Request:
     given = asked.layer
     init_from = given.get("run", {}).get("init_from")
     source = _networks_of(str(init_from)) if init_from else {}
+    names = given.get("offline", {}).get("datasets")
+    if names and not given.get("env", {}).get("id"):
+        from repertory.actors.datasets.origin import env_of  # It is slow to import.
+
+        first = preview(Request(merge(given, {"env": {"id": REMOTE}})))[0]["offline"].datasets[0]
+        given = merge({"env": env_of(first)}, given)
     return Request(merge(given, _located(given)), asked.file.preset, None, source)
 
 

@@ -33,8 +33,13 @@ class Workers(Part):
     actors: sections.ActorsSection
     learner: sections.LearnerSection
     eval: sections.EvalSection
-    # Whether only outside actors have environments.
+    offline: sections.OfflineSection
+    # Whether only outside actors have environments, if any has.
     is_remote: bool
+
+    @property
+    def awaits_outside_actors(self) -> bool:
+        return self.is_remote and (self.run.has_live_limit or not self.offline.datasets)
 
     @property
     def first_actors(self) -> int:
@@ -94,10 +99,15 @@ class Workload(Workers):
         return transition_bytes(self.spec, self.algo, self.replay.prioritized)
 
     @property
+    def datasets(self) -> tuple[str, ...]:
+        """Of logged data, as demonstrations or to learn from offline."""
+        return self.offline.datasets or self.replay.demos
+
+    @property
     def demo_batch_rows(self) -> int:
-        """How many of a batch's transitions are demonstrations."""
+        """How many of a live batch's transitions are logged ones."""
         size, replay = self.algo.batch_size, self.replay
-        return min(max(round(size * replay.demo_share), 1), size - 1) if replay.demos else 0
+        return min(max(round(size * replay.demo_share), 1), size - 1) if self.datasets else 0
 
 
 @dataclass(frozen=True, kw_only=True)

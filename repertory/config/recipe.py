@@ -14,8 +14,8 @@ from repertory.config.kinds import (
     Inputs,
     crowding,
     has_critic,
+    has_logged_data,
     has_own_networks,
-    has_own_support,
     hindsight_obstacle,
     is_actor_critic,
     is_built_in,
@@ -150,7 +150,8 @@ def _(s: Inputs) -> Any:
 @tuned("run.env_steps")
 def _(s: Inputs) -> Any:
     """Each copy gets as far as one of few would."""
-    if any(x is not None for x in (s.run.time_limit_s, s.run.stop_return, s.run.stop_success)):
+    limits = s.run.time_limit_s, s.run.stop_return, s.run.stop_success, s.offline.updates
+    if any(limit is not None for limit in limits):
         return None
     return _for_its_copies(s, DEFAULT_ENV_STEPS)
 
@@ -178,7 +179,7 @@ def _(s: Inputs) -> Any:
     if s.algo.noisy:
         return 0
     # Trained networks are past the part of the schedule that is for random ones.
-    final = s.exploration.final_scale if s.run.init_from else None
+    final = s.exploration.final_scale if s.run.init_from or s.offline.updates else None
     return 1 if final is None else final
 
 
@@ -235,13 +236,13 @@ def _(s: Inputs) -> Any:
 @tuned("algo.gamma")
 def _(s: Inputs) -> Any:
     """A short horizon is learned sooner, and a long one sees more."""
-    return "auto" if is_built_in(s) and not (has_own_support(s) or s.env.atari) else None
+    return "auto" if is_built_in(s) and not (s.algo.has_own_support or s.env.atari) else None
 
 
 @tuned("algo.center_rewards")
 def _(s: Inputs) -> Any:
     """A constant would drown the differences between rewards."""
-    return True if is_built_in(s) and s.algo.scale_rewards and not has_own_support(s) else None
+    return True if is_built_in(s) and s.algo.scale_rewards and not s.algo.has_own_support else None
 
 
 @tuned("algo.n_step")
@@ -288,7 +289,7 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.layer_norm")
 def _(s: Inputs) -> Any:
-    is_wanted = s.replay.hindsight if has_critic(s) else s.family == "dqn" or s.replay.demos
+    is_wanted = s.replay.hindsight if has_critic(s) else s.family == "dqn" or has_logged_data(s)
     return True if is_wanted and not s.algo.policy else None
 
 
@@ -297,7 +298,7 @@ def _(s: Inputs) -> Any:
     if s.algo.critic:
         return None
     # With demonstrations, values would run away on actions that they never show.
-    return True if is_actor_critic(s) or is_sample_efficient(s) or s.replay.demos else None
+    return True if is_actor_critic(s) or is_sample_efficient(s) or has_logged_data(s) else None
 
 
 @tuned("algo.atoms")
@@ -405,6 +406,25 @@ def _(s: Inputs) -> Any:
     return (4 if plays_from_images(s) else 8, 256) if s.task.images else None
 
 
+# Offline.
+
+
+@always("offline.held_out")
+def _(s: Inputs) -> Any:
+    """An evaluation tells more, and then all the data can be learned from."""
+    return 0.05 if s.offline.updates and s.env.id == REMOTE else None
+
+
+@always("algo.trust_radius")
+def _(s: Inputs) -> Any:
+    return 1.0 if s.offline.updates else None
+
+
+@always("algo.conservatism")
+def _(s: Inputs) -> Any:
+    return 1.0 if s.offline.updates else None
+
+
 # The replay buffer.
 
 
@@ -420,7 +440,7 @@ def _(s: Inputs) -> Any:
     if plays_from_images(s) and not (s.replay.prioritized or s.algo.has_memory):
         return round(RECENT_ROWS_IN_GAMES * crowding(s))
     is_expensive = is_sample_efficient(s) or s.task.images or s.algo.has_memory
-    is_sorted = s.replay.prioritized or s.replay.hindsight or s.replay.demos
+    is_sorted = s.replay.prioritized or s.replay.hindsight or has_logged_data(s)
     is_wanted = is_actor_critic(s) and not (is_expensive or is_sorted)
     return round(RECENT_ROWS * crowding(s)) if is_wanted else None
 

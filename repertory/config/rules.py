@@ -28,11 +28,13 @@ def check_together(s: Any) -> None:
         raise InputError("actors.count auto needs Ray and a pacing.samples_per_insert to follow")
     if s.run.inline and (s.cluster.address or s.replay.addresses):
         raise InputError("an inline run cannot use cluster.address or replay.addresses")
-    if is_remote and (s.run.inline or s.eval.video_every_s):
-        cause = "--inline" if s.run.inline else "eval.video_every_s"
+    _check_offline(s)
+    steps_inline = s.run.inline and (s.run.has_live_limit or not s.offline.datasets)
+    if is_remote and (steps_inline or s.eval.video_every_s):
+        cause = "--inline" if steps_inline else "eval.video_every_s"
         raise InputError(f"--env remote cannot go with {cause}, which needs an environment here")
-    if s.replay.demos and getattr(s.algo, "batch_size", None) == 1:
-        raise InputError("replay.demos needs an algo.batch_size of at least 2")
+    if (s.replay.demos or s.offline.datasets) and getattr(s.algo, "batch_size", None) == 1:
+        raise InputError("a data set needs an algo.batch_size of at least 2")
     if s.run.resume and s.run.dir is None:
         raise InputError("--resume needs --run-dir")
     second_copies = {
@@ -43,6 +45,21 @@ def check_together(s: Any) -> None:
     }
     for cause in filter(second_copies.get, second_copies) if s.env.one_per_process else ():
         raise InputError(f"env.one_per_process cannot go with {cause}, which needs a second copy")
+
+
+def _check_offline(s: Any) -> None:
+    if s.offline.datasets and s.replay.demos:
+        raise InputError("--dataset cannot go with --demos. Give all the data sets to --dataset")
+    if s.algo.name == "bc" and (s.run.has_live_limit or not s.offline.datasets):
+        raise InputError(
+            "bc only copies logged actions, so it needs --dataset, and cannot go live with "
+            "--env-steps or --time-limit"
+        )
+    if s.algo.name == "hybrid-sac" and s.offline.datasets:
+        raise InputError(
+            "--dataset cannot go with hybrid-sac, which nothing keeps near the logged actions. "
+            "Use --algo bc, or train live with --demos"
+        )
 
 
 def check_centring(algo: Any) -> None:
@@ -59,6 +76,7 @@ def check_task(plan: Plan, task: Task) -> None:
     spec, name = plan.spec, plan.algo.name
     entries = ALGORITHMS | {name: find_entry(name)}
     fitting = [each for each, entry in entries.items() if entry.fits(spec)]
+    fitting = [each for each in fitting if each != "bc" or plan.offline.datasets]
     if name not in fitting and entries[name].fits(spec.for_policy()):
         raise InputError(
             f"env.critic_only needs a critic apart from the policy, and {name} has none. These "

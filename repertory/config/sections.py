@@ -22,9 +22,10 @@ from repertory.protos.support.settings import (
     Rate,
     Real,
     Section,
+    Share,
     Trait,
 )
-from repertory.replay_server.settings import ReplaySettings, ShardSettings
+from repertory.replay_server.settings import Name, ReplaySettings, ShardSettings
 
 DEFAULT_ENV_STEPS = 1_000_000
 
@@ -74,6 +75,11 @@ class RunSection(Section):
     @property
     def env_step_budget(self) -> int | None:
         return self.env_steps if self.limits else DEFAULT_ENV_STEPS
+
+    @property
+    def has_live_limit(self) -> bool:
+        """Whether a run that starts offline is to go live."""
+        return bool(self.env_steps or self.time_limit_s)
 
     @property
     def limits(self) -> list[str]:
@@ -170,6 +176,29 @@ class ShardsSection(Reservation, ShardSettings):
 
 class ReplaySection(ShardsSection, ReplaySettings):
     pass
+
+
+class OfflineSection(Section):
+    datasets: Annotated[tuple[Name, ...], AsList] = ()
+    """Minari data sets to learn from before any env step: their ids, or their folders. With
+    `run.env_steps` or `run.time_limit_s` the run then goes live, and keeps them in its batches."""
+    updates: Count | None = None
+    """The number of updates on the data sets alone, counted across resumes."""
+    held_out: Annotated[
+        Share,
+        Field(le=0.5),
+        IdleWhen("offline.datasets is empty", lambda plan: not plan.offline.datasets),
+    ] = 0
+    """The share of the episodes that is not learned from, on which errors are reported. Unset: 0.05
+    where there is no environment to evaluate on."""
+
+    @model_validator(mode="after")
+    def _has_both(self) -> Self:
+        if self.datasets and not self.updates:
+            raise ValueError("--dataset needs --updates, such as 100000: how long to learn from it")
+        if self.updates and not self.datasets:
+            raise ValueError("--updates needs --dataset. A live run ends by --env-steps")
+        return self
 
 
 class EvalSection(Reservation, EvalSettings):
@@ -305,6 +334,7 @@ SECTIONS: dict[str, type[Section]] = {
     "exploration": ExplorationSettings,
     "actors": ActorsSection,
     "replay": ReplaySection,
+    "offline": OfflineSection,
     "learner": LearnerSection,
     "pacing": PacingSection,
     "eval": EvalSection,

@@ -132,6 +132,8 @@ class Case:
     def has_learned(self) -> bool:
         """Whether training or evaluation has clearly risen. Acting without noise often beats
         random play by itself, so evaluations are also compared with their own lowest."""
+        if self["offline.datasets"]:  # No episode was of random play.
+            return True
         first, recent, scores = self.first, self.recent, self.scores
         if first and recent and recent.is_clearly_above(first):
             return True

@@ -3,10 +3,14 @@
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 
+from repertory.store.journal import position
+
 Record = Mapping[str, float]
 
 MAX_RECORDS = 2048
 CURVE_POINTS = 32
+# The env steps that one offline update counts as, beside the cost of evaluation.
+OFFLINE_UPDATE_STEPS = 8
 # In a record of changed settings: that training's task is another, or that evaluation's is.
 NEW_TRAINING_TASK, NEW_SCORED_TASK = "new_training_task", "new_scored_task"
 
@@ -59,9 +63,9 @@ def _thin(records: list[Record], key: str) -> None:
 def _coarse(records: list[Record], key: str) -> list[float]:
     if len(records) <= CURVE_POINTS:
         return [float(f"{each[key]:.6g}") for each in records]
-    first, last = records[0]["env_steps"], records[-1]["env_steps"]
+    first, last = position(records[0]), position(records[-1])
     stretches: dict[float, list[float]] = {}
     for each in records:
-        place = (each["env_steps"] - first) * CURVE_POINTS // (abs(last - first) + 1)
+        place = (position(each) - first) * CURVE_POINTS // (abs(last - first) + 1)
         stretches.setdefault(place, []).append(each[key])
     return [float(f"{fmean(values):.6g}") for values in stretches.values()]

@@ -1,6 +1,8 @@
 """The checks on where a run's budget goes."""
 
 from repertory.diagnosis.case import Case, Finding
+from repertory.diagnosis.history import OFFLINE_UPDATE_STEPS
+from repertory.store.journal import OFFLINE_UPDATES
 
 # Shares of time are judged once a run has settled.
 SETTLED_S = 15
@@ -46,6 +48,7 @@ def few_updates(case: Case) -> Finding | None:
 
 def costly_evaluation(case: Case) -> Finding | None:
     own, training = case.history.evaluation_steps, case.now["env_steps"]
+    training += OFFLINE_UPDATE_STEPS * case.now.get(OFFLINE_UPDATES, 0)
     has_a_cost = case["run.inline"] or case.lately("wait_share_learner_cpu") > 0.1
     if not has_a_cost or own < 2 * training or case.now["wall_s"] < SETTLED_S / 3:
         return None

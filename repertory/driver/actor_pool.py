@@ -59,7 +59,9 @@ class ActorPool:
         if self._run.setup.is_remote:
             return
         settings, commanded = self._settings, self._run.steering.actors
-        if (count := settings.count if commanded is None else commanded) != "auto":
+        if self._run.has_plan and self._run.state.is_offline:
+            self._autoscaler, self.wanted = None, 0
+        elif (count := settings.count if commanded is None else commanded) != "auto":
             self._autoscaler, self.wanted = None, count
         elif self._autoscaler is None:
             self._autoscaler = Autoscaler(

@@ -12,7 +12,15 @@ logger = logging.getLogger(__name__)
 
 
 def announce_start(plan: Plan, report: LearningReport) -> None:
-    logger.info("Training %s on %s, learning on %s", plan.algo.name, plan.env.id, report.device)
+    task = ", ".join(plan.offline.datasets) or plan.env.id
+    logger.info("Training %s on %s, learning on %s", plan.algo.name, task, report.device)
+    if plan.offline.datasets and not plan.is_remote:
+        logger.info("  evaluated on %s", plan.env.id)
+    elif plan.offline.datasets:
+        logger.info(
+            "  with no environment, there is no return to report. Errors on held-out episodes can "
+            "show overfitting, but not how good the policy is"
+        )
     stretched = plan.algo.normalize_obs and plan.algo.stretch_images
     for line in describe_reading(plan.spec, plan.env.ignore, stretched):
         logger.info("  %s", line)

@@ -9,9 +9,8 @@ from functools import partial
 
 from repertory.backends.clock import Clock, Jobs
 from repertory.config.plan import Plan, Setup
-from repertory.demos import keep_demos, load_demos
+from repertory.logged import Logged, keep_logged, load_logged
 from repertory.monitor.status import SaveStatus
-from repertory.protos.data import Rows
 from repertory.protos.support.errors import RunFailedError, warn_once
 from repertory.replay_server.client.links import Link
 from repertory.store.changes import Change, record_changes
@@ -88,13 +87,13 @@ class Checkpointer:
         for jobs in self._files, self._replay_saves, self._uploads:
             jobs.check()
 
-    def load_demos(self, plan: Plan) -> Rows:
-        return load_demos(plan, self._directory.demos)
+    def load_logged(self, plan: Plan) -> Logged:
+        return load_logged(plan, self._directory.demos)
 
-    def begin(self, plan: Plan, demos: Rows, totals: Totals) -> None:
+    def begin(self, plan: Plan, logged: Logged, totals: Totals) -> None:
         """Writes the config, with which the directory holds a run."""
         clear_the_way(self._directory)
-        keep_demos(plan, demos, self._directory.demos)
+        keep_logged(plan, logged, self._directory.demos)
         if plan.changes:
             record_changes(self._directory, plan.changes, totals)
         self._config_text = plan.text.encode()

@@ -62,7 +62,7 @@ class _Start:
             fleet.fill()
             if self._has_gpu is None:
                 self._ask_learner()
-            if run.setup.is_remote and (task := run.stored_task):
+            if run.setup.is_remote and (task := self._task or run.known_task):
                 self._settle(task)
             elif run.setup.is_remote:
                 if self._has_gpu is not None:
@@ -107,11 +107,11 @@ class _Start:
         yield from self._fleet.placement.waits("learner", "shard", "actor")
         if self._has_gpu is None:
             yield from self._fleet.arrivals("learner")
-        if self._run.setup.is_remote:
+        if self._run.setup.is_remote and not self._task:
             yield absence(self._run, "an outside actor to join", 0, self._fleet.supervisor.now)
         elif self._prober:
             yield Wait("the first environment to be built", self._prober.since)
-        elif not self._fleet.pool.wanted:
+        elif not (self._fleet.pool.wanted or self._task):
             yield Wait("actors", 0, "the run is scaled to 0")
         yield from self._fleet.arrivals("actor")
 
@@ -158,7 +158,7 @@ class _Training:
         self._actors.advance(resting := self._evaluator.cores_to_borrow())
         run.checkpointer.save_replay_if_due(self._shards.links)
         if run.is_status_due:
-            progress = run.limiter.env_steps + run.limiter.updates
+            progress = run.limiter.env_steps + run.limiter.updates + run.state.offline_updates
             waiting_for = self._stalls.observe(fleet.supervisor.now, progress, self._waits())
             run.show(self._fleet_status(), waiting_for)
         self._poll(resting)

@@ -44,6 +44,7 @@ class EvaluationSchedule:
             self._due_at = 2 * plan.replay.warmup_rows
         self._started_at = env_steps
         self._candidate: Version | None = None
+        self._wanted: Version | None = None
         self._peaks = PeakWatch()
         self._scores: dict[int, float] = {}  # The first and the latest two, by env steps.
         self._expects_a_pass = False
@@ -76,6 +77,10 @@ class EvaluationSchedule:
         self._candidate = self.last = None
         self._expects_a_pass, self.is_outdated = False, True
 
+    def insist_on(self, version: Version | None) -> None:
+        """These weights are evaluated next, whatever is due."""
+        self._wanted = version
+
     def forget_training(self) -> None:
         self._peaks = PeakWatch()
 
@@ -92,7 +97,7 @@ class EvaluationSchedule:
     def next_version(self, env_steps: int, newest: Version | None) -> Version | None:
         """The weights to evaluate now, if any."""
         self.is_outdated = False
-        if waiting := self._candidate or self._peaks.missed:
+        if waiting := self._candidate or self._wanted or self._peaks.missed:
             return waiting
         if newest is None or newest is self.last or env_steps < self._due_at:
             return None
@@ -119,6 +124,7 @@ class EvaluationSchedule:
                 self._settings.max_episode_steps or ENDLESS_STEPS,
             )
         self._check_success_is_reported(evaluation.success_rate)
+        self._wanted = None if version is self._wanted else self._wanted
         if self.is_outdated:
             self._due_at = self._started_at + MIN_ENV_STEPS_BETWEEN
             return False

@@ -20,7 +20,7 @@ from repertory.roles.messages import LEAVE_WAIT_S, LearningOrder, RolloutOrder
 from repertory.roles.worker import identify
 
 ROUND_ENV_STEPS = 256
-UNPACED_ROUND_UPDATES = 16
+UNPACED_ROUND_UPDATES, OFFLINE_ROUND_UPDATES = 16, 128
 
 
 def run_inline(run: Run) -> None:
@@ -69,25 +69,31 @@ class _InlineSchedule:
         self._waiting_for = "the environments to be built"
         with self._backend.calling(self._is_interrupted):
             machine = this_machine(False if run.setup.learner.device == "cpu" else None)
-            run.settle_plan(ActorRole.probe(run.setup.env), machine)
+            task = run.known_task if run.setup.is_remote else None
+            run.settle_plan(task or ActorRole.probe(run.setup.env), machine)
         if not run.tick():
             return False
         self._build_shards()
         self._build_learner()
         with self._backend.calling(self._is_interrupted):
-            self._evaluator = EvaluatorRole(run.parts.rollout)
-            for index in range(run.plan.actors.first_count):
-                self._actors.append(ActorRole(run.parts.rollout, index, links=self._links))
+            self._evaluator = None if run.plan.is_remote else EvaluatorRole(run.parts.rollout)
+        self._build_actors(0 if run.state.is_offline else run.plan.first_actors)
         if not run.tick():
             return False
-        self._waiting_for, identity = None, identify()
-        roles = ["learner", "evaluator"] + ["shard"] * len(self._links)
-        roles += ["actor"] * len(self._actors)
-        workers = tuple(WorkerStatus(role, identity.host, identity.pid) for role in roles)
-        run.show(FleetStatus(actors=len(self._actors), workers=workers))
         run.hear_learning(self._learner.run(LearningOrder(0, snapshot=True)))
         self._observe_shards()
         return True
+
+    def _build_actors(self, count: int) -> None:
+        run = self._run
+        with self._backend.calling(self._is_interrupted):
+            for index in range(count):
+                self._actors.append(ActorRole(run.parts.rollout, index, links=self._links))
+        self._waiting_for, identity = None, identify()
+        roles = ["learner"] + ["evaluator"] * bool(self._evaluator) + ["shard"] * len(self._links)
+        roles += ["actor"] * len(self._actors)
+        workers = tuple(WorkerStatus(role, identity.host, identity.pid) for role in roles)
+        run.show(FleetStatus(actors=len(self._actors), workers=workers))
 
     def _build_shards(self) -> None:
         run, shards = self._run, self._run.plan.replay.shards
@@ -107,7 +113,7 @@ class _InlineSchedule:
             weights.initial_networks,
             rows_to_come=sum(capacity - k.stats().result().size for k in self._links.values()),
             links=self._links,
-            demos=self._run.demos,
+            demos=self._run.logged.rows,
         )
 
     def _rest(self) -> None:
@@ -119,22 +125,31 @@ class _InlineSchedule:
         time.sleep(PAUSED_POLL_S)
 
     def _play_round(self) -> None:
-        run = self._run
-        run.state.note_first_step()
-        share_left = run.stop_rule.share_left()
-        for index, actor in enumerate(self._actors):
-            self._roll_out(index, actor)
-        self._observe_shards()
-        is_paced = run.plan.pacing.samples_per_insert is not None
-        owed = run.limiter.updates_owed() if is_paced else UNPACED_ROUND_UPDATES
-        self._learn(math.floor(owed) if run.limiter.is_warm else 0, share_left)
+        run, share_left = self._run, self._run.stop_rule.share_left()
+        if run.state.is_offline:
+            self._learn(min(OFFLINE_ROUND_UPDATES, run.state.offline_updates_left), share_left)
+        else:
+            self._learn(self._collect(), share_left)
         while not (run.state.ending or run.state.is_paused or self._is_interrupted()):
-            if (version := run.version_to_evaluate()) is None:
+            if not self._evaluator or (version := run.version_to_evaluate()) is None:
                 break
             with self._backend.calling(self._is_interrupted):
                 self._evaluate(version)
         run.checkpointer.save_replay_if_due(self._links)
         self._look_up()
+
+    def _collect(self) -> int:
+        """Gives each actor its turn. Returns the updates that are then owed."""
+        run = self._run
+        if not self._actors:
+            self._build_actors(run.plan.first_actors)
+        run.state.note_first_step()
+        for index, actor in enumerate(self._actors):
+            self._roll_out(index, actor)
+        self._observe_shards()
+        is_paced = run.plan.pacing.samples_per_insert is not None
+        owed = run.limiter.updates_owed() if is_paced else UNPACED_ROUND_UPDATES
+        return math.floor(owed) if run.limiter.is_warm else 0
 
     def _roll_out(self, index: int, actor: ActorRole) -> None:
         run = self._run
@@ -192,7 +207,7 @@ class _InlineSchedule:
         try:
             with run.noting_failure():
                 run.hear_learning(self._learner.run(LearningOrder(0, snapshot=True)))
-                if version := run.last_version_to_evaluate():
+                if self._evaluator and (version := run.last_version_to_evaluate()):
                     self._evaluate_last(version)
         finally:
             run.commit()

@@ -20,6 +20,7 @@ from repertory.config.recipe import MAX_WARMUP_SHARE, MIN_WARMUP_ROWS
 from repertory.config.resolver import resolve
 from repertory.config.sections import SECTIONS
 from repertory.config.values import Request
+from repertory.diagnosis.history import OFFLINE_UPDATE_STEPS
 from repertory.driver.announcements import announce_changes, announce_start
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.episode_recorder import EpisodeRecorder
@@ -33,11 +34,11 @@ from repertory.driver.steering import OwnChannel, Steering
 from repertory.driver.stop_rule import StopRule
 from repertory.driver.weights import Version, WeightStore
 from repertory.handle import RunHandle
+from repertory.logged import Logged, logged_task
 from repertory.machine import Machine
 from repertory.memory import require_room_for_embedded_run
 from repertory.monitor.monitor import Monitor
 from repertory.monitor.status import FleetStatus, Status
-from repertory.protos.data import Rows
 from repertory.protos.replay_pb2 import ShardStats
 from repertory.protos.spec import Goals, Task
 from repertory.protos.support.errors import InputError
@@ -71,7 +72,7 @@ class Run:
     limiter: RateLimiter
     weights: WeightStore
     evaluations: EvaluationSchedule
-    demos: Rows
+    logged: Logged
 
     def __init__(
         self,
@@ -123,7 +124,9 @@ class Run:
         restored.check_spaces(plan.spec)
         if shares_machine:
             require_room_for_embedded_run(plan)
-        self.demos = self.checkpointer.load_demos(plan)
+        self.logged = self.checkpointer.load_logged(plan)
+        if plan.offline.datasets:
+            self._reach.add(self.logged.episodes)
         for line in plan.warnings:
             logger.warning("%s", line)
         algo, band = plan.algo, plan.pacing.samples_per_insert
@@ -135,12 +138,11 @@ class Run:
         if plan.changes_returns:
             bests = None, None
             state.forget_evaluation()
-        self.evaluations = EvaluationSchedule(plan, state.env_steps, *bests)
+        self.evaluations = EvaluationSchedule(plan, self._progress, *bests)
         self.statistics.note_algorithm(algo.name, algo.batch_size, plan.rows_per_env_step)
         self._task, self._machine = task, machine
         # The discount that the learner has reached.
         self.gamma = algo.stored_gamma
-        state.settle_budget(plan.run.env_step_budget)
         self.most_actors = max(1, plan.first_actors)
         self._take_plan(plan)
         self.has_plan = True
@@ -151,10 +153,17 @@ class Run:
         return Training(self.most_actors, self.plan.actors.envs, self.state.tasks)
 
     @property
-    def stored_task(self) -> Task | None:
-        """That of the run which is being resumed. Its defaults have been fitted already."""
-        spec = self._restored.spec
-        return Task(spec, goals=Goals(True)) if spec and self._restored.snapshot else None
+    def known_task(self) -> Task | None:
+        """For a run with no environment: that of the run which is being resumed, whose defaults
+        have been fitted already, or else that of its data sets."""
+        if (spec := self._restored.spec) and self._restored.snapshot:
+            return Task(spec, goals=Goals(True))
+        return logged_task(self.setup) if self.setup.offline.datasets else None
+
+    @property
+    def _progress(self) -> int:
+        """What evaluations are spaced by."""
+        return self.state.env_steps + OFFLINE_UPDATE_STEPS * self.state.offline_updates
 
     def tick(self) -> bool:
         """Applies the steering and the stop rule. Returns whether the run goes on."""
@@ -194,9 +203,13 @@ class Run:
         self.statistics.note_lost_rows(rows.lost)
 
     def hear_learning(self, report: LearningReport) -> None:
+        was_offline = self.state.is_offline
         self.state.count_updates(report.updates)
-        self.limiter.count(updates=report.updates)
+        self.limiter.count(updates=0 if was_offline else report.updates)
         self.weights.take(report)
+        if was_offline and not self.state.is_offline:
+            logger.info(f"Going live, after {self.state.updates:,} updates offline")
+            self.evaluations.insist_on(self.weights.newest)
         self.gamma = report.metrics.get("gamma", self.gamma)
         self.statistics.note_learning(report)
         if self.state.phase is Phase.STARTING:
@@ -205,7 +218,8 @@ class Run:
             logger.info("%s", report.source_choice)
         if self.state.ending:  # `commit` writes what remains, and waits for it.
             return
-        if report.updates and self.state.env_steps >= self._series_due_at:
+        is_due = self.state.env_steps >= self._series_due_at and not self.state.is_offline
+        if report.updates and is_due:
             self._add_to_series()
         if report.snapshot is not None and (self.checkpointer.is_due or self.state.is_paused):
             self._save()
@@ -238,6 +252,7 @@ class Run:
             share_left=share_left,
             horizon_limit=self._reach.steps,
             warmup_rows=self._cut_warmup_rows,
+            env_steps=None if self.state.is_offline else self.state.env_steps,
         )
 
     def hear_evaluation(self, version: Version, evaluation: Evaluation) -> None:
@@ -265,7 +280,7 @@ class Run:
         if self.evaluations.record(version, evaluation):
             self.checkpointer.save_best(self._stored(version, score))
         if evaluation.video:
-            self.checkpointer.save_video(version.env_steps, evaluation.video)
+            self.checkpointer.save_video(version.env_steps or report.updates, evaluation.video)
         if self.evaluations.winner:
             state.end(Ending("finished", self.evaluations.reason))
         # The callback may read the journal. `show` would put off the schedule's own status, with
@@ -284,7 +299,7 @@ class Run:
 
     def version_to_evaluate(self) -> Version | None:
         trained = self.weights.newest if self.state.updates else None
-        return self.evaluations.next_version(self.state.env_steps, trained)
+        return self.evaluations.next_version(self._progress, trained)
 
     def last_version_to_evaluate(self) -> Version | None:
         ending, newest = self.state.ending, self.weights.newest
@@ -315,7 +330,7 @@ class Run:
         state = self.state
         ending = state.ending if state.phase is Phase.ENDED or self._is_final else None
         phase = "paused" if state.is_paused else state.phase.name.lower()
-        rate = self._monitor.latest.measures.env_steps_per_s
+        pace = self._monitor.latest.measures
         status = Status(
             status=ending.status if ending else phase,
             reason=ending.reason if ending else None,
@@ -325,7 +340,7 @@ class Run:
             saves=self.checkpointer.status(),
             noise_multiplier=self.plan.exploration.multiplier if self.has_plan else 1.0,
             attributes=self.plan.env.attributes if self.has_plan else {},
-            time_left_s=self.stop_rule.time_left_s(rate),
+            time_left_s=self.stop_rule.time_left_s(pace.env_steps_per_s, pace.updates_per_s),
         )
         self._monitor.publish(status)
 
@@ -391,11 +406,12 @@ class Run:
     def _take_plan(self, plan: Plan) -> None:
         invocation, self.plan = self.state.totals().invocations, plan
         self.parts = Parts.of(plan, self.access, invocation, self.checkpointer.run_id)
+        self.state.follow(plan)
         self.roster.follow(self.parts.rollout)
 
     def _begin(self, report: LearningReport) -> None:
         plan = self.plan
-        self.checkpointer.begin(plan, self.demos, self.state.totals())
+        self.checkpointer.begin(plan, self.logged, self.state.totals())
         self.state.begin()
         self.has_begun = True
         self._episodes.flush()  # Its block ends those that a crash has left.
@@ -423,10 +439,9 @@ class Run:
         sections = {name: getattr(plan, name) for name in SECTIONS}
         changes = rules.changes(live_values(before), sections, is_live=True)
         self._take_plan(plan)
-        state.settle_budget(plan.run.env_step_budget)
         self.stop_rule.follow(plan.run)
         self.limiter.set_band(plan.pacing.samples_per_insert)
-        self.evaluations.follow(plan, state.env_steps)
+        self.evaluations.follow(plan, self._progress)
         if "env.attributes" in changes:
             self.evaluations.forget_training()
         if any(change.shapes_returns for change in changes.values()):

@@ -34,7 +34,7 @@ class RunState:
     """The counters and the phase of one invocation. Only its methods change them."""
 
     def __init__(self, setup: Setup, totals: Totals, clock: Clock) -> None:
-        self.budget = setup.run.env_step_budget
+        self.follow(setup)
         self._totals = totals
         self._clock = clock
         # `wall_s` as it last stood still, and since when it has run, if it does.
@@ -60,6 +60,20 @@ class RunState:
         return self._totals.updates
 
     @property
+    def offline_updates(self) -> int:
+        return self._totals.offline_updates
+
+    @property
+    def offline_updates_left(self) -> int:
+        return max(0, self.offline_budget - self.updates) if self.is_offline else 0
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from logged data alone: at first, or for good."""
+        is_over = self.env_steps or (self._goes_live and self.updates >= self.offline_budget)
+        return bool(self.offline_budget and not is_over)
+
+    @property
     def wall_s(self) -> float:
         """It stands still while the run is paused."""
         since = self._running_since
@@ -83,9 +97,10 @@ class RunState:
         changed = {"wall_s": self.wall_s, "restarts": dict(self._totals.restarts)}
         return self._totals.model_copy(update=changed)
 
-    def settle_budget(self, env_steps: int | None) -> None:
-        """Without a limit from the user, it follows the task."""
-        self.budget = env_steps
+    def follow(self, setup: Setup) -> None:
+        """Takes the budgets. Without a limit from the user, they follow the task."""
+        self.budget, self.offline_budget = setup.run.env_step_budget, setup.offline.updates or 0
+        self._goes_live = setup.run.has_live_limit
 
     def note_first_step(self) -> None:
         """The time limit counts from the first call."""
@@ -111,6 +126,7 @@ class RunState:
         self._totals.episodes += episodes
 
     def count_updates(self, updates: int) -> None:
+        self._totals.offline_updates += updates * self.is_offline
         self._totals.updates += updates
 
     def count_restart(self, role: str) -> None:

@@ -57,6 +57,10 @@ class StopRule:
 
     def completion(self, is_settled: bool) -> Ending | None:
         """The budget's ending, once the learner has made the updates that it owes."""
+        if (state := self._state).is_offline:
+            is_over = state.phase is Phase.RUNNING and not state.offline_updates_left
+            reason = f"reached {state.offline_budget:,} updates"
+            return Ending("finished", reason, on_budget=True) if is_over else None
         if self._state.env_steps_left <= 0 and self._state.phase is Phase.RUNNING and is_settled:
             reason = f"reached {self._state.budget:,} env steps"
             if self._was_spent:
@@ -66,14 +70,19 @@ class StopRule:
             return Ending("finished", reason, on_budget=True)
         return None
 
-    def time_left_s(self, env_steps_per_s: float) -> float | None:
+    def time_left_s(self, env_steps_per_s: float, updates_per_s: float) -> float | None:
+        """While it is offline, that of those updates."""
+        if self._state.is_offline:
+            return self._state.offline_updates_left / updates_per_s if updates_per_s else None
         budget_s = self._state.env_steps_left / env_steps_per_s if env_steps_per_s else inf
         left_s = min(self._limit_left_s(), budget_s)
         return max(0, left_s) if isfinite(left_s) else None
 
     def share_left(self) -> float:
         """Of the whole run, earlier invocations included, from 1 to 0: by env steps or by the
-        clock, whichever is lower."""
+        clock, whichever is lower. Offline updates have a schedule of their own."""
+        if self._state.is_offline:
+            return self._state.offline_updates_left / self._state.offline_budget
         shares = [1.0]
         if budget := self._state.budget:
             shares.append(self._state.env_steps_left / budget)

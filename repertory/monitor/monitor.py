@@ -10,7 +10,8 @@ from repertory.diagnosis.case import Case, Finding
 from repertory.diagnosis.findings import findings_of
 from repertory.diagnosis.history import History
 from repertory.monitor.statistics import Statistics
-from repertory.monitor.status import Endpoints, Measures, Moment, Status
+from repertory.monitor.status import Endpoints, Measures, Moment, Record, Status
+from repertory.store.journal import OFFLINE_UPDATES
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,11 @@ class Monitor:
             statistics.record_episodes(now)
             statistics.record(now, _progress(status, measures))
         records = statistics.take_records() if self._is_recording else ()
+        if offline := totals.offline_updates:
+            records = tuple(
+                Record(at, {**values, OFFLINE_UPDATES: min(offline, at.updates)})
+                for at, values in records
+            )
         for at, values in records:
             self._history.add({**at._asdict(), **values})
         self.latest = status = replace(

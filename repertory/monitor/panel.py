@@ -26,6 +26,10 @@ _CURVES = {
 }
 _LOSSES = {"policy_loss": "policy loss", "entropy": "entropy", "lr": "learning rate"}
 _LOSSES |= {"realized_q": "realised Q"}
+_HELD_OUT = {
+    "held_out_td_error": "held-out TD error",
+    "held_out_action_distance": "held-out action gap",
+}
 _WAITS = {"pacing": "yellow", "replay": "magenta", "cpu": "red"}
 
 
@@ -97,7 +101,8 @@ def _reported(s: Summary) -> list[tuple[str, str]]:
     training, evaluation = s.get("episode_info", {}), s.get("eval_info", {})
     for key in training | evaluation:
         fields += [(key, score(training.get(key))), (f"eval {key}", score(evaluation.get(key)))]
-    return fields
+    learning = s.get("learning", {})
+    return fields + [(name, score(learning[k])) for k, name in _HELD_OUT.items() if k in learning]
 
 
 def _pace(s: Summary) -> list[tuple[str, str]]:

@@ -62,7 +62,8 @@ class TerminalSink(logging.Handler):
 
     def stop(self) -> None:
         status = self._status
-        has_trained = status and status.status != "starting" and status.totals.env_steps
+        has_trained = status and status.status != "starting"
+        has_trained = has_trained and status and (status.totals.env_steps or status.totals.updates)
         if status and has_trained:
             self._print(status)
         self._logger.removeHandler(self)

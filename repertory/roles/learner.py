@@ -38,6 +38,8 @@ T = TypeVar("T")
 
 # The clock and the shards are looked at between calls to the learner, which last about this long.
 CALL_S = 0.02
+# Offline updates between two looks at the errors on held-out transitions.
+VALIDATE_EVERY = 2000
 
 
 class LearnerRole:
@@ -70,10 +72,15 @@ class LearnerRole:
             self._sources = SourceChooser(
                 plan, self._connections.links, device, rows_to_come, rng, reserved_bytes, demos
             )
-            source, self._source_choice = self._sources.choose()
+            self._is_offline, sources = bool(plan.offline.datasets), self._sources
+            source, self._source_choice = (
+                sources.offline() if self._is_offline else sources.choose()
+            )
             options = plan.learner.model_dump(include={"graphs", "bf16", "fuse"})
             self._learner = Learner(plan.spec, algo, source, seed=seed, **options)
         self._call_updates = 1
+        self._errors: dict[str, float] = {}
+        self._validated_at = -math.inf
         threads = plan.learner.threads
         self._team = Team(physical_cores() if threads == "auto" else threads)
         if snapshot is not None:
@@ -92,8 +99,12 @@ class LearnerRole:
         learner, started = self._learner, time.monotonic()
         if order.algo:
             learner.follow_settings(order.algo)
+        if self._is_offline and order.env_steps is not None:
+            source, self._source_choice = self._sources.choose()
+            learner.draw_from(source)
+            self._is_offline = False
         if order.max_updates:
-            learner.follow_run(order.share_left, order.horizon_limit)
+            learner.follow_run(order.share_left, order.horizon_limit, order.env_steps or 0)
         if order.warmup_rows:
             self._sources.cut_warmup(order.warmup_rows)
         self._poll()
@@ -104,7 +115,7 @@ class LearnerRole:
             time.sleep(POLL_S)
         # Also with no snapshot, since the clock decides on those and must not sway an inline run.
         self._poll()
-        metrics = learner.metrics()
+        metrics = learner.metrics() | (self._validate(order.snapshot) if self._is_offline else {})
         if order.snapshot:
             self._return_priorities()
         source_choice, self._source_choice = self._source_choice, ""
@@ -156,6 +167,18 @@ class LearnerRole:
                 time.sleep(POLL_S)
                 waited_s += time.monotonic() - now
         return updates, waited_s
+
+    def _validate(self, is_due: bool) -> dict[str, float]:
+        learner, logged = self._learner, self._sources.logged
+        assert logged
+        if learner.updates and (is_due or learner.updates >= self._validated_at + VALIDATE_EVERY):
+            self._validated_at = learner.updates
+            self._errors = {
+                f"{kind}_{name}": value
+                for kind, rows in logged.samples().items()
+                for name, value in learner.validate(rows).items()
+            }
+        return self._errors
 
     def _poll(self) -> None:
         self._with_a_fitting_source(lambda: self._learner.source.poll())

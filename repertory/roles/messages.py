@@ -117,6 +117,8 @@ class LearningOrder:
     warmup_rows: int | None = None
     # Its settings as they are by now. None leaves them as they were.
     algo: AlgorithmSettings | None = None
+    # Those of the whole run, once it is past any offline updates.
+    env_steps: int | None = None
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from repertory.learner.sizes import frame_sharing, row_schema
-from repertory.learner.sources.demos import Demonstrations, MixedSource
 from repertory.learner.sources.device_copy import CopyPlan, DeviceCopy
+from repertory.learner.sources.logged import LoggedData, LoggedSource, MixedSource
 from repertory.learner.sources.resident import ResidentReplay
 from repertory.learner.sources.source import BatchSource
 from repertory.learner.sources.streamed import StreamedReplay, batches_per_sample
@@ -59,7 +59,7 @@ class SourceChooser:
         self._device = device
         self._rows_to_come = rows_to_come
         self._rng = rng
-        self._demos = Demonstrations(demos, device) if demos else None
+        self.logged = LoggedData(demos, device) if demos else None
         self._live_rows = plan.algo.batch_size - plan.demo_batch_rows
         # Measured once, since a copy that is built again takes the place of the last.
         self._free_bytes = free_bytes(device, plan.learner.gpus) - reserved_bytes
@@ -70,6 +70,10 @@ class SourceChooser:
     def cut_warmup(self, rows: int) -> None:
         assert self._reader
         self._warmup_rows = self._reader.min_size = rows
+
+    def offline(self) -> tuple[BatchSource, str]:
+        assert self.logged
+        return LoggedSource(self.logged, self._plan.algo.batch_size), ""
 
     def choose(self) -> tuple[BatchSource, str]:
         """A source, and a sentence that says which it is and why."""
@@ -92,9 +96,9 @@ class SourceChooser:
         return self._with_demos(source)
 
     def _with_demos(self, live: BatchSource) -> BatchSource:
-        if self._demos is None:
+        if self.logged is None:
             return live
-        return MixedSource(live, self._live_rows, self._demos, self._plan.demo_batch_rows)
+        return MixedSource(live, self._live_rows, self.logged, self._plan.demo_batch_rows)
 
     def _require_sendable_batch(self, reason: _NoCopyError) -> None:
         replay, batch_size = self._plan.replay, self._live_rows

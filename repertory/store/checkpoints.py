@@ -24,6 +24,8 @@ class Totals(BaseModel):
     env_steps: NonNegativeInt = 0
     rows: NonNegativeInt = 0
     updates: NonNegativeInt = 0
+    # Those of them that were made on logged data alone.
+    offline_updates: NonNegativeInt = 0
     episodes: NonNegativeInt = 0
     wall_s: NonNegativeFloat = 0.0
     weights_version: NonNegativeInt = 0

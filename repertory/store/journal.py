@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +17,12 @@ with hidden("torch"):  # tensorboardX would import it for the sake of a type ann
     from tensorboardX.proto.summary_pb2 import Summary
 
 FORMAT = 1
+OFFLINE_UPDATES = "offline_updates"
+
+
+def position(record: Mapping[str, float]) -> int:
+    """A record's place on a chart's axis: its env steps, after any updates that were offline."""
+    return int(record["env_steps"] + record.get(OFFLINE_UPDATES, 0))
 
 
 class Journal:
@@ -32,8 +38,8 @@ class Journal:
         self._file.write(json.dumps(record).encode() + b"\n")
         self._file.flush()
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
-        summary = Summary(value=scalars)
-        self._events.write_event(Event(wall_time=time.time(), step=env_steps, summary=summary))
+        event = Event(wall_time=time.time(), step=position(record), summary=Summary(value=scalars))
+        self._events.write_event(event)
         self._events.flush()
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ MAX_TRIALS = 1000
 MANIFEST = "sweep.json"
 _MAX_NAME = 120
 # These may differ when a sweep is run again.
-_FREE = re.compile(r"(cluster|metrics|checkpoint)\..*|run\.(env_steps|dir|resume)")
+_FREE = re.compile(r"(cluster|metrics|checkpoint)\..*|run\.(env_steps|dir|resume)|offline\.updates")
 _OWN_TO_EACH_RUN = ("run.seed", "run.dir", "run.resume")
 
 
@@ -57,6 +57,9 @@ class Trial(NamedTuple):
         is_extended = (
             earlier <= summary["env_steps"] < (self.config.run.env_step_budget or math.inf)
         )
+        if not summary["env_steps"] and (updates := self.config.offline.updates):
+            is_extended = self.config.run.has_live_limit or summary["updates"] < updates
+            is_extended = is_extended and str(summary["reason"]).startswith("reached")
         return summary["status"] == "finished" and not (
             is_extended or self.interruption_mark.exists()
         )
@@ -109,7 +112,8 @@ def memory_share(folder: Path, size_bytes: int) -> int:
 def _trial(source: str | None, given: Layer, own: list[str], path: Path) -> Trial:
     base = load_config(source, **merge(given, parse_assignments(own), {"run": {"resume": False}}))
     for cause, holds in {
-        "--env remote": base.env.id == REMOTE,
+        "--env remote": base.env.id == REMOTE
+        and (base.run.has_live_limit or not base.offline.datasets),
         "replay.addresses": base.replay.addresses,
     }.items():
         if holds:

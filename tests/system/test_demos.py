@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 from minari.data_collector import EpisodeBuffer
+from repertory.demos import load_demos
+from repertory.learner.sources.demos import Demonstrations, MixedSource
 
 import repertory
 from repertory import Config, InputError
@@ -16,8 +18,6 @@ from repertory.actors.datasets.reading import Dataset
 from repertory.actors.envs.environments import read_task
 from repertory.actors.settings import EnvSettings
 from repertory.cli import main
-from repertory.demos import load_demos
-from repertory.learner.sources.demos import Demonstrations, MixedSource
 from repertory.learner.sources.source import Draw
 from repertory.protos.data import blank_rows
 from tests.plans import plan_for

@@ -95,7 +95,7 @@ class ActorController:
             self._start(slot)
         weights = self._run.weights
         if self._shards.in_service and (weights.newest or weights.acts_at_random):
-            if self._run.state.is_paused:
+            if self._run.state.is_paused or self._run.state.is_offline:
                 self.blockages.clear_all()
             else:
                 self._give_orders(self._pool.working - resting)
@@ -109,6 +109,8 @@ class ActorController:
         return paused / max(1, len(self._actors) - resting + len(outside))
 
     def waits(self) -> Iterator[Wait]:
+        if self._run.state.is_offline:
+            return
         yield from self.blockages.oldest()
         if not self._pool.wanted and (self._outside.actors or self._run.plan.is_remote):
             yield from self._outside.waits()

@@ -92,7 +92,7 @@ class LearnerController:
         on_gpu = self._placement.learner_on_gpu
         rows_to_come = self._shards.rows_to_come(slot.identity.node)
         self._algo = plan.algo
-        state, demos = (weights.snapshot, weights.initial_networks), self._run.demos
+        state, demos = (weights.snapshot, weights.initial_networks), self._run.logged.rows
         self._supervisor.start(
             slot, lambda Role: Role(plan, on_gpu, *state, slot.life, rows_to_come, demos)
         )
@@ -102,6 +102,8 @@ class LearnerController:
         run, limiter = self._run, self._run.limiter
         has_steps_left = run.state.env_steps_left > 0
         allowed = limiter.updates_allowed() if has_steps_left else limiter.updates_owed()
+        if run.state.is_offline:
+            allowed = run.state.offline_updates_left
         if run.state.is_paused:
             allowed = 0
             self.blockages.clear_all()

@@ -81,7 +81,7 @@ class OutsideController:
     def receive(self) -> None:
         run, roster, now = self._run, self._roster, self._supervisor.now
         roster.bulletin = Bulletin(run.weights.for_acting, run.state.env_steps, run.gamma)
-        self._stepped_at = now if run.state.is_paused else self._stepped_at
+        self._stepped_at = now if run.state.is_paused or run.state.is_offline else self._stepped_at
         present = dict.fromkeys(roster.present("actor"))
         self.actors = {member: None for member in self.actors if member in present} | present
         self._paces = {member: self._paces.get(member) or _Pace(now) for member in self.actors}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from repertory.store.directory import RunDirectory
+from repertory.store.journal import position
 
 PROJECT = "repertory"
 RUN_ID_TAG = "repertory.run_id"
@@ -47,8 +48,9 @@ class WandbClient:
             **{key: v for key, v in own.items() if f"WANDB_{key.upper()}" not in os.environ},
         )
         self._run.config.update(run.settings, allow_val_change=True)
+        is_offline = run.settings.get("offline.updates")
         # W&B's own step must rise, and an evaluation lies at the env step of its weights.
-        self._run.define_metric("*", step_metric="env_steps")
+        self._run.define_metric("*", step_metric="updates" if is_offline else "env_steps")
 
     def send(self, records: Sequence[Record]) -> None:
         for record in records:
@@ -83,7 +85,7 @@ class MlflowClient:
 
         now_ms = int(time.time() * 1000)
         metrics = [
-            Metric(re.sub(r"[^\w./ -]", "_", key), value, now_ms, int(record["env_steps"]))
+            Metric(re.sub(r"[^\w./ -]", "_", key), value, now_ms, position(record))
             for record in records
             for key, value in record.items()
             if key != "env_steps"

@@ -1,0 +1,139 @@
+"""Learning from logged data: against the policies that wrote it, against cloning, and going live.
+
+Each task is first trained from nothing, which gives two sets. `replay` is all of that training,
+and `half` is played, with its exploration, by its first policy to pass half of SAC's usual return.
+"""
+
+import argparse
+import os
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+import repertory
+from benchmarks import runs
+from benchmarks.report import RESULTS, report, scratch_run
+from repertory.actors.envs.action_codec import ActionCodec
+from repertory.actors.envs.environments import Environments
+from repertory.protos.spec import VECTOR
+
+STORE = (RESULTS / "datasets").resolve()
+# Half of SAC's published return at a million steps, and for LunarLander half of its mark.
+HALF_TRAINED = {
+    "HalfCheetah-v5": 5660,
+    "Hopper-v5": 1393,
+    "Walker2d-v5": 2268,
+    "LunarLander-v3": 100,
+}
+EPISODES, COPIES = 20, 32
+
+
+def played(policies: list[repertory.Policy], steps: int, seed: int) -> dict[str, np.ndarray]:
+    """Each policy in turn plays an equal share, with the noise that it would train with."""
+    rng, taken = np.random.default_rng(seed), []
+    with closing(Environments(policies[0].env, COPIES, rng)) as envs:
+        envs.reset()
+        for time in range(rounds := steps // COPIES):
+            actions = policies[time * len(policies) // rounds].acting.act(envs.obs, 1.0)
+            for options in envs.spec.actions.choices:
+                actions = np.where(
+                    rng.random(COPIES) < 0.1, rng.integers(options, size=COPIES), actions
+                )
+            taken.append(envs.step(actions))
+
+    def column(read: Any) -> np.ndarray:
+        return np.concatenate(np.stack([read(step) for step in taken], axis=1))
+
+    return {
+        "observation": column(lambda step: step.obs[VECTOR]),
+        "action": ActionCodec(envs.spec.actions).decode_batch(column(lambda step: step.action)),
+        "reward": column(lambda step: step.reward),
+        "next_observation": column(lambda step: step.next_obs[VECTOR]),
+        "terminated": column(lambda step: step.continuation == 0),
+    }
+
+
+def write_sets(env: str, steps: int) -> dict[str, float]:
+    """Returns each set's id, with the return of the best policy that wrote it."""
+    name, source = env.partition("-")[0].lower(), STORE / f"{env}-writer"
+    if not source.exists():
+        repertory.train(
+            env=env,
+            run={"dir": source, "stop_return": HALF_TRAINED[env], "inline": True},
+            actors={"count": 1, "envs": 16},
+            pacing={"samples_per_insert": 32},
+            checkpoint={"policies": 40},
+            quiet=True,
+        )
+    series = sorted((source / "checkpoints" / "policies").iterdir())
+    every = [repertory.load_policy(path) for path in series]
+    # As many from each stretch of training as it had env steps.
+    ends = [int(path.stem) for path in series]
+    history = [every[np.searchsorted(ends, at)] for at in np.linspace(0, ends[-1], 24)]
+    sets = {}
+    for kind, policies in {"half": [repertory.load_policy(source)], "replay": history}.items():
+        if not (STORE / (dataset := f"{name}-{kind}-v0")).exists():
+            repertory.create_dataset(dataset, played(policies, steps, 0), env=env, truncate=True)
+        writers = dict.fromkeys(policies[-4:])
+        sets[dataset] = max(repertory.evaluate(each, EPISODES).mean_return for each in writers)
+    return sets
+
+
+def trained(name: str, arguments: list[Any]) -> tuple[Path, float]:
+    """Its directory, and the seconds from the command."""
+    run_dir = scratch_run(name)
+    return run_dir, runs.train([*arguments, "--set", "replay.save=false"], run_dir).exit_s
+
+
+def offline_row(dataset: str, writer: float, updates: int) -> dict[str, Any]:
+    row: dict[str, Any] = {"data set": dataset, "best writer": writer}
+    for name, own in {"cloning": [updates // 4, "--algo", "bc"], "offline": [updates]}.items():
+        run_dir, row["seconds"] = trained(name, ["--dataset", dataset, "--updates", *own])
+        row[name] = runs.fresh_return(run_dir, EPISODES)
+    return row | {"over the writer": row["offline"] / writer}
+
+
+def live_row(dataset: str, env: str, updates: int, env_steps: int) -> dict[str, Any]:
+    """Training from nothing gets three times the env steps."""
+    scratch, _ = trained("scratch", ["--env", env, "--env-steps", 3 * env_steps])
+    arguments = ["--dataset", dataset, "--updates", updates, "--env-steps", env_steps]
+    scores = repertory.load_curves(live := trained("live", arguments)[0]).evaluations
+    start = scores.returns[scores.env_steps == 0][-1]
+    return {
+        "data set": dataset,
+        "offline": start,
+        "lowest live share": scores.returns[scores.env_steps > 0].min() / start,
+        "live": runs.fresh_return(live, EPISODES),
+        "from nothing": runs.fresh_return(scratch, EPISODES),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["sets", "offline", "live"], nargs="?", default="offline")
+    parser.add_argument("--tasks", nargs="+", default=list(HALF_TRAINED), choices=HALF_TRAINED)
+    parser.add_argument("--steps", type=int, default=1_000_000, help="in each set")
+    parser.add_argument("--updates", type=int, default=100_000)
+    options = parser.parse_args()
+    os.environ["MINARI_DATASETS_PATH"] = str(STORE)
+    rows: list[dict[str, Any]] = []
+    for env in options.tasks:
+        for dataset, writer in write_sets(env, options.steps).items():
+            if options.part == "offline":
+                rows.append(offline_row(dataset, writer, options.updates))
+            elif options.part == "sets":
+                rows.append({"data set": dataset, "best writer": writer})
+            elif "replay" in dataset:
+                rows.append(live_row(dataset, env, options.updates, 100_000))
+    if options.part == "offline":
+        rows.append(
+            {"data set": "mean", "over the writer": fmean(r["over the writer"] for r in rows)}
+        )
+    report(f"offline-{options.part}", rows)
+
+
+if __name__ == "__main__":
+    main()
