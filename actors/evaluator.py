@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,7 @@ from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected
 from repertory.actors.envs.episodes import (
     NO_EPISODES,
+    PAST_UPDATES,
     UNNAMED_TASK,
     Episodes,
     TaskReport,
@@ -19,6 +20,7 @@ from repertory.actors.envs.episodes import (
     task_scores,
 )
 from repertory.actors.envs.factory import context_names
+from repertory.actors.envs.players import Lineup
 from repertory.actors.on_device import DeviceRollout
 from repertory.actors.policy_state import Policy, PolicyState
 from repertory.actors.settings import EnvSettings, EvalSettings, Training
@@ -28,6 +30,9 @@ from repertory.protos.support.errors import warn_once
 AT_A_BOUND = 0.99
 # How often a task that is still owed episodes is drawn for: by resets, and by whole episodes.
 MAX_RESETS, MAX_ROUNDS = 200, 16
+
+# One opponent, and the share of `eval.episodes` that is played against it.
+Match = tuple[Lineup, float]
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,8 @@ class Evaluation:
     video: bytes | None = field(default=None, repr=False)
     # None if no episode's last `info` has `is_success` or `success`.
     success_rate: float | None = None
-    # The mean of each of `env.info_keys` and `env.info_sums`.
+    # The mean of each of `env.info_keys` and `env.info_sums`. In a game, also the share of `wins/`,
+    # `draws/` and `losses/` against each opponent.
     info: dict[str, float] = field(default_factory=dict, hash=False)
     # The share of the policy's continuous actions that were at a bound.
     saturation: float = 0.0
@@ -49,13 +55,17 @@ class Evaluation:
 
     @classmethod
     def of(cls, episodes: Episodes, capped_episodes: int, saturation: float) -> "Evaluation":
-        totals = tuple(episodes.returns.tolist()), int(episodes.lengths.sum()), capped_episodes
-        return cls(*totals, None, *TaskReport.of(episodes), saturation, episodes)
+        scored, info = _scored(episodes), TaskReport.of(episodes).info
+        info.pop(PAST_UPDATES, None)
+        totals = tuple(scored.returns.tolist()), int(episodes.lengths.sum()), capped_episodes
+        return cls(*totals, None, TaskReport.of(scored).success_rate, info, saturation, episodes)
 
     @property
     def mean_return(self) -> float:
         """With `env.task_key`, the mean of the tasks' means."""
-        return mean_return(self.episodes) if self.episodes else float(np.mean(self.returns))
+        return (
+            mean_return(_scored(self.episodes)) if self.episodes else float(np.mean(self.returns))
+        )
 
     @property
     def tasks(self) -> dict[str, dict[str, float]]:
@@ -65,6 +75,12 @@ class Evaluation:
     @property
     def std_return(self) -> float:
         return float(np.std(self.returns))
+
+
+def _scored(episodes: Episodes) -> Episodes:
+    """Games against past policies grow harder as it learns, so they count only if all are such."""
+    is_fixed = np.isnan(episodes.info.get(PAST_UPDATES, np.nan))
+    return episodes[is_fixed] if np.ndim(is_fixed) and is_fixed.any() else episodes
 
 
 class Evaluator:
@@ -109,13 +125,26 @@ class Evaluator:
         for _, envs in self._open.values():
             envs.set_attributes(env.attributes)
 
-    def evaluation(self, policy: Policy, training: Training) -> Iterator[Evaluation | None]:
-        """Yields None after each step of the environments, and at last the result."""
+    def evaluation(
+        self, policy: Policy, training: Training, matches: Iterable[Match] | None = None
+    ) -> Iterator[Evaluation | None]:
+        """Yields None after each step of the environments, and at last the result. A game needs
+        `matches`."""
+        tally = _Tally()
+        for lineup, share in matches or [(None, 1)]:
+            episodes = math.ceil(share * self._settings.episodes)
+            yield from self._play_groups(policy, training, lineup, episodes, tally)
+        yield tally.result()
+
+    def _play_groups(
+        self, policy: Policy, training: Training, lineup: Lineup | None, total: int, tally: "_Tally"
+    ) -> Iterator[None]:
         firsts = range(0, self._envs_each, self._size) if self._by_env else range(1)
         groups = list(itertools.product(range(training.actors if self._by_actor else 1), firsts))
-        tally = _Tally()
         for number, (actor, first) in enumerate(groups):
-            envs, episodes = self._group(number, actor, first), self._settings.episodes
+            envs, episodes = self._group(number, actor, first), total
+            if lineup:
+                envs.play_against(lineup)
             if self._by_actor or self._by_env or envs.has_own_count:
                 episodes = math.ceil(episodes / len(groups) / envs.copies) * envs.copies
             envs.reset()
@@ -123,7 +152,6 @@ class Evaluator:
             yield from _play(envs, policy, owed, tally, self.faults)
         if self._env.task_key:
             yield from self._play_missing_tasks(envs, policy, training, tally)
-        yield tally.result()
 
     def _play_missing_tasks(
         self, envs: Environments, policy: Policy, training: Training, tally: "_Tally"

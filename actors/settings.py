@@ -12,6 +12,7 @@ from repertory.protos.support.settings import (
     Count,
     IdleWhen,
     Kwargs,
+    Natural,
     NonNegative,
     NullIsNone,
     Positive,
@@ -21,6 +22,7 @@ from repertory.protos.support.settings import (
     Section,
     ShapesNetworks,
     ShapesRows,
+    Share,
     Trait,
 )
 
@@ -43,6 +45,7 @@ Bound = Real | tuple[Real, ...]
 # The `env.id` of a run that leaves its environments to outside actors.
 REMOTE = "remote"
 
+NeedsGame = IdleWhen("the environment is no game", lambda plan: not plan.spec.game)
 OfOneScale = IdleWhen("exploration.scale_range is set", lambda plan: plan.exploration.scale_range)
 
 
@@ -212,6 +215,23 @@ class ExplorationSettings(Section):
         return self
 
 
+class SelfPlaySettings(Section):
+    enabled: Annotated[bool, ShapesRows] = False
+    """Treat the agents of a `ParallelEnv` as rivals, and train by self-play. An `AECEnv` always
+    is."""
+    pool_size: Annotated[Count, Field(ge=2, le=256), NeedsGame] = 16
+    """The most past policies that are kept as opponents."""
+    past_share: Annotated[Share, NeedsGame] = 0.3
+    """The share of training games that are against a past policy, the more likely the better it
+    does against the present one. The rest are against the present one itself."""
+    opponent_noise: Annotated[Share, NeedsGame] = 0.5
+    """In each training game, the opponent makes random moves with a probability that is drawn
+    log-uniformly, from a hundredth of this up to this."""
+    opening_moves: Annotated[Natural, Field(le=1000), NeedsGame] = 4
+    """Games in training, and those against past policies, open with up to this many random
+    moves."""
+
+
 class EvalSettings(Section):
     episodes: Annotated[Count, Field(le=100_000), Trait.LIVE] = 10
     """The number of episodes in one evaluation. Where copies of the environment may differ, each
@@ -228,6 +248,18 @@ class EvalSettings(Section):
     attributes: Annotated[Kwargs, Trait.SHAPES_RETURNS, Trait.LIVE] = Field(default_factory=dict)
     """Attributes that evaluation has in place of those in `env.attributes`. They hold it at the
     final task while a curriculum changes that of training."""
+    opponents: Annotated[
+        tuple[Annotated[Literal["random", "past"], AsKeyword] | Reference, ...],
+        Field(min_length=1, max_length=8),
+        AsList,
+        NeedsGame,
+        Trait.CODE,
+        Trait.SHAPES_RETURNS,
+    ] = ("random", "past")
+    """In a game, whom the policy plays `episodes` games against: `random`, its `past` selves, or
+    your own `module:function`."""
+    opening_moves: Annotated[Natural, Field(le=1000), NeedsGame, Trait.SHAPES_RETURNS] = 0
+    """Games against `random` or your own opponent open with up to this many random moves."""
     video_every_s: Positive | None = None
     """Record a video of one episode in `videos/` at the first evaluation, and then at about this
     interval in seconds."""

@@ -65,6 +65,10 @@ class ActingPolicy:
         self._loaded: Arrays = {}
         self._twin: ActingPolicy | None = None
 
+    def seed(self, seed: int) -> None:
+        """Of what it draws as it acts."""
+        self._generator.manual_seed(seed)
+
     def on(self, device: torch.device) -> "ActingPolicy":
         """The same policy on a simulator's card, for `act_on_tensors`."""
         twin = self._twin = self._twin or ActingPolicy(*self._origin, device)

@@ -307,6 +307,9 @@ class DQNSettings(CategoricalSettings, AlgorithmSettings):
     """Use a dueling network, which learns a state value and advantages."""
     noisy: Annotated[bool, ShapesNetworks] = False
     """Explore with noisy layers, in place of ε-greedy."""
+    softmax_temperature: NonNegative = 0
+    """Draw each action from the softmax of its Q-value over this, in scaled rewards, even in
+    evaluation and export: a mixed strategy. 0 takes the best action."""
     conservatism: NonNegative = 0
     """The weight of CQL's penalty, which lowers the values of actions that the data lack. It fades
     as live transitions come."""
@@ -315,3 +318,12 @@ class DQNSettings(CategoricalSettings, AlgorithmSettings):
     ] = 0.5
     """The noisy layers' initial σ, before it is divided by the square root of a layer's number of
     inputs."""
+
+    @model_validator(mode="after")
+    def _mixes_by_plain_values(self) -> Self:
+        if self.softmax_temperature and self.atoms:
+            raise ValueError(
+                "algo.softmax_temperature, which a simultaneous game needs, cannot go with "
+                "algo.atoms. Use --algo dqn"
+            )
+        return self

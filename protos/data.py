@@ -1,6 +1,6 @@
 """The NumPy forms of what passes between the roles."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,7 @@ Arrays = dict[str, np.ndarray]
 Rows = Arrays
 # A further column [N] of logged data: whether a transition is kept from learning.
 HELD_OUT = "held_out"
+_PAST = "past/"
 
 
 def to_rows(
@@ -52,6 +53,21 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def with_opponents(own: Arrays, opponents: Mapping[int, Arrays]) -> Arrays:
+    """A policy's arrays, with those of past ones by their updates, so that they travel as one."""
+    named = opponents.items()
+    return own | {f"{_PAST}{at}/{name}": a for at, each in named for name, a in each.items()}
+
+
+def split_opponents(arrays: Arrays) -> tuple[Arrays, dict[int, Arrays]]:
+    """The reverse of `with_opponents`."""
+    opponents: dict[int, Arrays] = {}
+    for whole_name in (name for name in arrays if name.startswith(_PAST)):
+        updates, _, name = whole_name.removeprefix(_PAST).partition("/")
+        opponents.setdefault(int(updates), {})[name] = arrays[whole_name]
+    return {name: a for name, a in arrays.items() if not name.startswith(_PAST)}, opponents
 
 
 class Recency(NamedTuple):

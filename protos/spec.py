@@ -23,6 +23,7 @@ CRITIC = "critic_"
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
 
 AttributeKind = Literal["number", "text", "list", "other"]
+GameKind = Literal["turns", "simultaneous"]
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -117,6 +118,8 @@ class EnvSpec(Frozen):
     mask: MaskSource | None = None
     # With many agents, the spaces are those of each.
     is_multi_agent: bool = False
+    # Where they are rivals, and the policy learns in one seat at a time.
+    game: GameKind | None = None
     # Whether transitions have the part `task`.
     has_tasks: bool = False
 

@@ -32,7 +32,11 @@ def describe_reading(
     lines += _abridged([f"{name}: {text}" for name, text in _actions(spec).items()])
     if spec.mask:
         lines.append(f"legal actions: from {spec.mask.name}")
-    if spec.is_multi_agent:
+    if spec.game:
+        lines.append(
+            "self-play: the policy takes each seat in turn. An env step is one of its moves"
+        )
+    elif spec.is_multi_agent:
         lines.append("agents share one policy. An episode's return is the mean over its agents")
     return lines
 

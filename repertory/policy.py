@@ -1,6 +1,7 @@
 """A trained policy, outside training. It starts no Ray, and acting needs no simulator."""
 
 import os
+import secrets
 from collections import deque
 from collections.abc import Hashable, Mapping
 from copy import deepcopy
@@ -25,7 +26,7 @@ from repertory.protos.spec import STATE
 from repertory.protos.support.errors import InputError, warn_once
 from repertory.protos.wording import differences
 from repertory.store.changes import read_changes
-from repertory.store.checkpoints import latest_checkpoint
+from repertory.store.checkpoints import Checkpoint, latest_checkpoint
 from repertory.store.directory import RunDirectory
 from repertory.store.policy_file import StoredPolicy, read_policy
 from repertory.store.policy_series import PolicySeries
@@ -52,7 +53,8 @@ class _Past:
 
 
 class Policy:
-    """Takes raw observations, and gives deterministic actions in the environment's own space.
+    """Takes raw observations, and gives actions in the environment's own space. They are
+    deterministic, but for the mixed strategy of a simultaneous game.
 
     An observation needs no key of `env.critic_only` or `env.ignore`. `run_dir` is where `q` looks
     for a checkpoint. `env_steps` is known for one of a run's earlier policies.
@@ -66,6 +68,7 @@ class Policy:
         self.stored, self.env_steps = stored, env_steps
         self.acting = ActingPolicy(stored.spec, stored.algo)
         self.acting.load(stored.weights.arrays)
+        self.acting.seed(secrets.randbits(62))  # A rival must not foresee a mixed strategy.
         self._run_dir = run_dir
         self._inputs = PolicyInputs(stored.spec.for_policy())
         self._codec = ActionCodec(stored.spec.actions)
@@ -128,6 +131,11 @@ class Policy:
         frames |= {STATE: state} if state.size else {}
         return float(critic.q(frames, self._codec.encode(action))[0])
 
+    def past_selves(self) -> dict[int, Arrays]:
+        """The weights in its run's pool of opponents, by their updates."""
+        checkpoint = self._checkpoint("past selves", "playing them")
+        return {member.updates: arrays for member, arrays in checkpoint.pool}
+
     @property
     def env(self) -> EnvSettings:
         """The environment on which it is scored, filmed and recorded."""
@@ -152,15 +160,18 @@ class Policy:
         spec, algo = self.stored.spec, self.stored.algo
         if algo.standardize_rewards:
             raise InputError("with algo.standardize_rewards, Q is not in the task's units")
+        inputs = PolicyInputs(spec.model_copy(update={"mask": None}))
+        return StoredCritic(spec, algo, self._checkpoint("critic", "q").learner), inputs
+
+    def _checkpoint(self, part: str, use: str) -> Checkpoint:
         folder = self._run_dir and RunDirectory(self._run_dir).checkpoints
         checkpoint = latest_checkpoint(folder) if folder else None
-        if checkpoint is None or any(differences(checkpoint.spec, spec)):
+        if checkpoint is None or any(differences(checkpoint.spec, self.stored.spec)):
             raise InputError(
-                "a policy file holds no critic, so q needs its run's checkpoint, and there is none"
-                + (f" in {folder}" if folder else "")
+                f"a policy file holds no {part}, so {use} needs its run's checkpoint, and there is "
+                "none" + (f" in {folder}" if folder else "")
             )
-        inputs = PolicyInputs(spec.model_copy(update={"mask": None}))
-        return StoredCritic(spec, algo, checkpoint.learner), inputs
+        return checkpoint
 
 
 def load_policy(

@@ -1,9 +1,11 @@
 """Runs a trained policy on its environment, in this process: to score, film or record it."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,8 +15,11 @@ from repertory.actors.envs.copies import Copies, Purpose, draw_seed
 from repertory.actors.envs.environments import Expected, evaluation_cap
 from repertory.actors.envs.seeding import global_generators_restored
 from repertory.actors.evaluator import Evaluation, Evaluator
-from repertory.actors.settings import EvalSettings
+from repertory.actors.settings import REMOTE, EvalSettings, SelfPlaySettings
 from repertory.actors.video import FORMATS, Camera, Filming
+from repertory.config.loading import Config
+from repertory.learner.acting import ActingPolicy
+from repertory.opponents import Opponents
 from repertory.policy import Policy
 from repertory.protos.support.errors import InputError, forget_warnings
 from repertory.protos.support.extras import require
@@ -23,9 +28,19 @@ from repertory.store.directory import write_output
 
 
 def evaluate(
-    policy: Policy, episodes: int = 10, seed: int = 0, max_episode_steps: int | None = None
+    policy: Policy,
+    episodes: int = 10,
+    seed: int = 0,
+    max_episode_steps: int | None = None,
+    *,
+    opponents: Sequence[str | Callable[..., Any]] = (),
+    opening_moves: int = 0,
 ) -> Evaluation:
-    """Scores the policy in this process, on the environment that it was trained or loaded with."""
+    """Scores the policy in this process, on the environment that it was trained or loaded with.
+
+    In a game, it plays `episodes` against each of `opponents`, as in `eval.opponents`, or else
+    against random play.
+    """
     if not isinstance(policy, Policy) or not isinstance(episodes, Real):
         raise InputError(
             "evaluate takes a Policy and a number of episodes. load_policy(RUN) gives the first, "
@@ -35,14 +50,27 @@ def evaluate(
         raise InputError("an evaluation needs at least one episode, and a seed of 0 or more")
     forget_warnings()
     stored, rng = policy.stored, np.random.default_rng(seed)
+    if (opponents or opening_moves) and not stored.spec.game:
+        raise InputError(
+            f"only a game has opponents and opening moves, and {stored.env.id} is none"
+        )
+    game = {"opponents": opponents or "random", "opening_moves": opening_moves}
     limits = {"episodes": episodes, "max_episode_steps": max_episode_steps}
-    settings = EvalSettings().model_copy(update=limits)
-    expected = Expected(stored.spec, "the policy")
+    settings = Config(env={"id": REMOTE}, eval=game).eval.model_copy(update=limits)
+    expected, matches = Expected(stored.spec, "the policy"), None
+    if stored.spec.game:
+        rivals = Opponents(
+            SelfPlaySettings(), lambda: ActingPolicy(stored.spec, stored.algo, seed + 1)
+        )
+        matches = rivals.matches(
+            settings, policy.past_selves() if "past" in settings.opponents else {}
+        )
+    policy.acting.seed(seed)
     with (
         global_generators_restored(),
         closing(Evaluator(policy.env, settings, stored.training, rng, expected)) as evaluator,
     ):
-        return next(filter(None, evaluator.evaluation(policy.acting, stored.training)))
+        return next(filter(None, evaluator.evaluation(policy.acting, stored.training, matches)))
 
 
 def record_video(

@@ -13,7 +13,7 @@ from repertory.actors import heartbeat
 from repertory.actors.envs.attributes import Attributes
 from repertory.actors.envs.closing import close_or_warn, closed_on_error
 from repertory.actors.envs.factory import import_env_modules, make_env
-from repertory.actors.envs.multi_agent import is_multi_agent, known_agents
+from repertory.actors.envs.multi_agent import is_multi_agent, kind_of_game, known_agents
 from repertory.actors.envs.seeding import seed_global_generators
 from repertory.actors.envs.spaces import describe
 from repertory.actors.envs.wrappers import layers, warn_of_wrappers
@@ -100,7 +100,10 @@ class Copies:
                 )
         for _, *own in (each[0] for each in spaces[1:]):
             require_same_spaces(describe(own[0], own[1], self._settings), spec, "its first copy")
-        changes = {"is_multi_agent": is_multi_agent(self.envs[0])}
+        changes = {
+            "is_multi_agent": is_multi_agent(self.envs[0]),
+            "game": kind_of_game(self.envs[0]),
+        }
         changes["has_tasks"] = bool(self._settings.task_key)
         return observation_space, action_space, spec.model_copy(update=changes)
 

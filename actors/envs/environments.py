@@ -17,10 +17,12 @@ from repertory.actors.envs.env_list import EnvList
 from repertory.actors.envs.episodes import Episodes
 from repertory.actors.envs.factory import context_names
 from repertory.actors.envs.faults import FaultWatch
+from repertory.actors.envs.games import GameSimulator
 from repertory.actors.envs.goals import GoalStep, assess_goals
 from repertory.actors.envs.multi_agent import MultiAgentSimulator
 from repertory.actors.envs.notes import EpisodeNotes
 from repertory.actors.envs.observer import Observer
+from repertory.actors.envs.players import Lineup
 from repertory.actors.envs.simulator import EXECUTED_ACTION, Simulator, SimulatorStep
 from repertory.actors.envs.spaces import privileged_keys
 from repertory.actors.envs.vector import VectorSimulator
@@ -127,6 +129,11 @@ class Environments:
         """At once, and so also in the episodes under way."""
         self._built.attributes.set(attributes)
 
+    def play_against(self, lineup: Lineup) -> None:
+        """For a game. Until then, its other seats play at random."""
+        assert isinstance(self._simulator, GameSimulator)
+        self._simulator.lineup = lineup
+
     def take_episodes(self) -> Episodes:
         finished, self._finished = self._finished, []
         return Episodes.join(finished)
@@ -217,10 +224,13 @@ class Environments:
         settings, envs, spec = self._settings, self._built.envs, self._built.spec
         if expected:
             require_same_spaces(spec, *expected)
-            spec = spec.read_like(expected.spec).model_copy(update={"mask": expected.spec.mask})
+            settled = {"mask": expected.spec.mask, "game": spec.game or expected.spec.game}
+            spec = spec.read_like(expected.spec).model_copy(update=settled)
         observer = Observer(spec, self._built.observation_space, settings, not expected)
         simulator: Simulator
-        if spec.is_multi_agent:
+        if spec.game:
+            simulator = GameSimulator(list(envs), observer, settings.max_episode_steps, self._rng)
+        elif spec.is_multi_agent:
             simulator = MultiAgentSimulator(list(envs), observer, settings.max_episode_steps)
         elif isinstance(envs[0], VectorEnv):
             mode = settings.autoreset_mode

@@ -15,6 +15,9 @@ from repertory.protos.spec import TASK
 MAX_TEXT = 200
 UNNAMED_TASK, OTHER_TASKS = "unnamed", "(others)"
 
+# Columns of `info` for a scored game: `OUTCOME/OPPONENT`, and which past policy that was, if one.
+OUTCOMES, PAST_UPDATES = ("wins", "draws", "losses"), "past_updates"
+
 Columns = Mapping[str, np.ndarray]
 
 

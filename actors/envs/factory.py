@@ -17,7 +17,7 @@ from repertory.actors.envs.offscreen import prepare_offscreen
 from repertory.actors.envs.pixels import Pixels
 from repertory.actors.envs.repeat import ActionRepeat
 from repertory.actors.envs.suites import (
-    find_parallel_env,
+    find_in_pettingzoo,
     make_batch,
     prepare_suite,
     quieten_mujoco,
@@ -52,7 +52,7 @@ def locate(env_id: str) -> str | Callable[..., Any]:
         gym.registry[spec.id] = spec  # The driver's script has registered it.
     if module == "__main__" and name not in gym.registry and not re.search(r"-v\d+$", name):
         raise definitions.missing(env_id, "env.id")
-    if name not in gym.registry and (factory := find_parallel_env(name)):
+    if name not in gym.registry and (factory := find_in_pettingzoo(name)):
         return factory
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
     if versions and name not in gym.registry:
@@ -92,7 +92,7 @@ def import_env_modules(settings: EnvSettings) -> None:
 
 
 def make_env(settings: EnvSettings, count: int = 1, **context: Any) -> Any:
-    """A Gymnasium `Env` or `VectorEnv`, or a `ParallelEnv`. A factory gets those items of `context`
+    """A Gymnasium `Env` or `VectorEnv`, or one of PettingZoo's. A factory gets those items of `context`
     that it names as parameters. Each call gives kwargs of its own, for the callee to change.
     `count` is for a batched simulator that is named by its id."""
     if settings.pixels:
@@ -207,7 +207,7 @@ def _make_from_factory(
 ) -> Any:
     parameters = inspect.signature(factory).parameters
     # PettingZoo's factories take `**kwargs`, and all of its environments a `render_mode`.
-    passes_on = ("render_mode",) if settings.id.endswith(":parallel_env") else ()
+    passes_on = ("render_mode",) * bool(re.search(r":parallel_env$|^pettingzoo\.", settings.id))
     kwargs = {name: value for name, value in context.items() if name in (*parameters, *passes_on)}
     kwargs |= arguments.for_call(factory, settings.kwargs, "env.kwargs")
     _check_arguments(factory, f"env.kwargs: {settings.id}", **kwargs)
@@ -226,18 +226,13 @@ def _adapt(env: Any, env_id: str) -> Any:
         return env
     if is_dm_env(env):
         return DmEnvAdapter(env)
-    if hasattr(env, "agent_iter"):
-        raise InputError(
-            f"env.id: {env_id} returned a turn-based AECEnv. Agents must act together, in a "
-            "ParallelEnv: name the module's parallel_env, if it has one"
-        )
     if is_multi_agent(env):
         return env
     is_old = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
     advice = ". It is from the old package `gym`: subclass gymnasium.Env" if is_old else ""
     raise InputError(
         f"env.id: {env_id} returned {type(env).__name__}, not a Gymnasium Env or VectorEnv, a "
-        f"PettingZoo ParallelEnv or a dm_env.Environment{advice}"
+        f"PettingZoo ParallelEnv or AECEnv, or a dm_env.Environment{advice}"
     )
 
 

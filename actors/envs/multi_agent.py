@@ -11,6 +11,7 @@ from repertory.actors.envs.infos import Info, Reported, read_each
 from repertory.actors.envs.observer import Observed, Observer
 from repertory.actors.envs.simulator import EXECUTED_ACTION, EpisodeStep, SimulatorStep
 from repertory.protos.data import Arrays
+from repertory.protos.spec import GameKind
 from repertory.protos.support.errors import InputError
 
 # Room for the agents of an environment that does not list its `possible_agents`.
@@ -21,10 +22,21 @@ def is_multi_agent(env: Any) -> bool:
     return callable(getattr(env, "observation_space", None))
 
 
+def is_turn_based(env: Any) -> bool:
+    return hasattr(env, "agent_iter")
+
+
+def kind_of_game(env: Any) -> GameKind | None:
+    """PettingZoo also writes simultaneous moves as turns, and then says so."""
+    if not is_turn_based(env):
+        return None
+    return "simultaneous" if getattr(env, "metadata", {}).get("is_parallelizable") else "turns"
+
+
 def known_agents(env: Any) -> list[Hashable]:
     """Those that it lists, or else those of one episode's start."""
     if not getattr(env, "possible_agents", None):
-        calls.reset(env, seed=0)
+        env.reset(seed=0) if is_turn_based(env) else calls.reset(env, seed=0)
     if not (agents := list(getattr(env, "possible_agents", None) or env.agents)):
         raise InputError("the environment has no agents")
     return agents

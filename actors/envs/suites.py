@@ -51,15 +51,16 @@ def prepare_suite(env_id: str) -> Callable[..., Any] | None:
     return None
 
 
-def find_parallel_env(env_id: str) -> Callable[..., Any] | None:
+def find_in_pettingzoo(env_id: str) -> Callable[..., Any] | None:
     """A factory, if a module that is imported has put the id in PettingZoo's registry."""
     pettingzoo = sys.modules.get("pettingzoo")
-    if pettingzoo is None or env_id not in getattr(pettingzoo, "parallel_registry", ()):
+    kinds = [k for k in ("parallel", "aec") if env_id in getattr(pettingzoo, f"{k}_registry", ())]
+    if pettingzoo is None or not kinds:
         return None
 
     def make(render_mode: str | None = None, **kwargs: Any) -> Any:
         drawing = {"render_mode": render_mode} if render_mode else {}
-        return pettingzoo.make("parallel", env_id, **drawing, **kwargs)
+        return pettingzoo.make(kinds[0], env_id, **drawing, **kwargs)
 
     return make
 

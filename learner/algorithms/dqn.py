@@ -34,7 +34,7 @@ class QNetwork(PolicyNetwork):
 
     def __init__(self, spec: EnvSpec, settings: DQNSettings) -> None:
         super().__init__()
-        self._dueling = settings.dueling
+        self._dueling, self._temperature = settings.dueling, settings.softmax_temperature
         self._outputs = settings.atoms or 1
         self.has_noise = False
         self.choices = Choices(spec.actions)
@@ -57,10 +57,13 @@ class QNetwork(PolicyNetwork):
             return outputs
         return self.choices.dueling(*outputs.split([1, self.choices.options], dim=1))
 
-    def best(self, outputs: Tensor, obs: Observation) -> Tensor:
+    def choose(self, outputs: Tensor, obs: Observation, generator: torch.Generator) -> Tensor:
         """[B, options, K] → [B, P] legal ones. Only the order of evenly spaced atoms matters."""
         if self._outputs == 1:
-            return self.choices.best(outputs.squeeze(2), obs.get(MASK))
+            values = outputs.squeeze(2)
+            if self._temperature:
+                values = values + self._temperature * _gumbel_like(values, generator)
+            return self.choices.best(values, obs.get(MASK))
         ranks = torch.arange(self._outputs, dtype=outputs.dtype, device=outputs.device)
         return self.choices.best(outputs.softmax(2) @ ranks, obs.get(MASK))
 
@@ -73,7 +76,16 @@ class QNetwork(PolicyNetwork):
     def act(self, obs: Observation, noise_scale: float, generator: torch.Generator) -> Tensor:
         if noise_scale or self.has_noise:
             self.redraw(generator, noise_scale)
-        return self.choices.to_action(self.best(self(obs), obs))
+        return self.choices.to_action(self.choose(self(obs), obs, generator))
+
+
+def _gumbel_like(values: Tensor, generator: torch.Generator) -> Tensor:
+    """The largest of values with this noise added is a draw from their softmax."""
+    if torch.compiler.is_exporting():  # A model brings its own generator.
+        uniform = torch.rand_like(values)
+    else:
+        uniform = torch.empty_like(values).uniform_(generator=generator)
+    return -(-uniform.clamp(1e-20, 1 - 1e-7).log()).log()
 
 
 class DQN(Algorithm):
@@ -100,7 +112,7 @@ class DQN(Algorithm):
         with torch.no_grad():
             next_outputs = target(batch.next_obs)
             choosing = online(batch.next_obs) if self.settings.double else next_outputs
-            chosen = online.best(choosing, batch.next_obs)
+            chosen = online.choose(choosing, batch.next_obs, self.context.generator)
             next_outputs = self.choices.joint(next_outputs, chosen)
 
         of_options = self.policy(batch.obs)

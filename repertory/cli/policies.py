@@ -60,6 +60,13 @@ def evaluate(
     at: At = None,
     env: OtherEnv = None,
     assignments: EnvAssignments = None,
+    opponent: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="In a game: random, past, or module:function."),
+    ] = None,
+    opening_moves: Annotated[
+        int, Option(metavar="N", min=0, help="In a game: open with up to N random moves.")
+    ] = 0,
 ) -> None:
     """Score a run's policy on fresh episodes, without noise."""
     with collector_paused():
@@ -71,7 +78,10 @@ def evaluate(
     loaded = _load(source, best, at, env, assignments)
     if video:
         scoring.record_video(loaded, video, seed, max_episode_steps)
-    result = scoring.evaluate(loaded, episodes, seed, max_episode_steps)
+    names = [name for each in opponent or () for name in each.split(",")]
+    result = scoring.evaluate(
+        loaded, episodes, seed, max_episode_steps, opponents=names, opening_moves=opening_moves
+    )
     if result.capped_episodes:
         cut = f"{result.capped_episodes} episodes were cut at the cap (--max-episode-steps)"
         print(f"warning: {cut}", file=sys.stderr)
@@ -84,7 +94,9 @@ def evaluate(
         named = {key: own for key, own in (("info", result.info), ("tasks", result.tasks)) if own}
         print(json.dumps(scores | reported | named))
         return
-    per_agent = " for each agent" * loaded.stored.spec.is_multi_agent
+    per_agent = " for each agent" * (
+        loaded.stored.spec.is_multi_agent and not loaded.stored.spec.game
+    )
     print(f"return {mean:,.2f} ± {std:,.2f}{per_agent} over {episodes} episodes")
     if rate is not None:
         print(f"success rate {rate:.1%}")
@@ -124,7 +136,7 @@ def record(
     env: OtherEnv = None,
     assignments: EnvAssignments = None,
 ) -> None:
-    """Write episodes of a run's policy as a Minari data set, for --demos."""
+    """Write episodes of a run's policy as a Minari data set, for --dataset or --demos."""
     with collector_paused():
         from repertory.scoring import record_dataset
 

@@ -31,6 +31,7 @@ def facts(task: Task) -> dict[str, Any]:
         "image_side": min((min(leaf.planes[1:]) for leaf in images), default=0),
         "camera": all(map(_is_from_a_camera, images)),
         "goals": not task.goals.obstacle,
+        "game": spec.game,
         "copies": task.copies,
         "privileged": list(task.privileged),
         "on_gpu": task.is_on_gpu,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import PrivateAttr, SerializeAsAny
 from pydantic_core import to_jsonable_python
 
-from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings
+from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings, SelfPlaySettings
 from repertory.config import sections, yaml_text
 from repertory.config.files import ConfigFile, parse_config, read_config
 from repertory.config.layers import Fit, Layer, as_layer, merge, parse_assignments, plain
@@ -55,6 +55,7 @@ class Config(Section):
     actors: sections.ActorsSection
     replay: sections.ReplaySection
     offline: sections.OfflineSection
+    selfplay: SelfPlaySettings
     learner: sections.LearnerSection
     pacing: sections.PacingSection
     eval: sections.EvalSection

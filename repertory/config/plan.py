@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings
+from repertory.actors.settings import REMOTE, EnvSettings, ExplorationSettings, SelfPlaySettings
 from repertory.config import sections
 from repertory.learner.settings import AlgorithmSettings
 from repertory.learner.sizes import frame_sharing, row_schema
@@ -68,11 +68,12 @@ class Setup(Workers):
         """The fields that follow from the sections."""
         algo, env = built["algo"], built["env"]
         networks = (getattr(algo, key, None) for key in ("name", "policy", "critic"))
+        opponents = (name for name in built["eval"].opponents if ":" in name)
         return {
             "algorithm_name": algo.name,
             "is_paced": built["pacing"].samples_per_insert is not None,
             "is_remote": env.id == REMOTE,
-            "references": (*env.references, *filter(None, networks)),
+            "references": (*env.references, *filter(None, networks), *opponents),
         }
 
 
@@ -85,6 +86,7 @@ class Workload(Workers):
     copies: int
     algo: AlgorithmSettings
     exploration: ExplorationSettings
+    selfplay: SelfPlaySettings
     replay: sections.ReplaySection
 
     @property

@@ -92,8 +92,8 @@ def _(s: Inputs) -> Any:
 
 @tuned("eval.episodes")
 def _(s: Inputs) -> Any:
-    """A game takes thousands of steps, each as dear as one of training."""
-    return 4 if s.env.atari else None
+    """One of Atari takes thousands of steps. One against a rival only tells who won."""
+    return 4 if s.env.atari else 100 if s.task.game else None
 
 
 def _can_use_privileged(s: Inputs) -> bool:
@@ -423,6 +423,21 @@ def _(s: Inputs) -> Any:
 @always("algo.conservatism")
 def _(s: Inputs) -> Any:
     return 1.0 if s.offline.updates else None
+
+
+# Self-play.
+
+
+@always("selfplay.opening_moves")
+def _(s: Inputs) -> Any:
+    """Where moves are simultaneous, the policy's own randomness varies the games."""
+    return 0 if s.task.game == "simultaneous" else None
+
+
+@always("algo.softmax_temperature")
+def _(s: Inputs) -> Any:
+    """Where moves are simultaneous, any fixed choice has a reply that beats it."""
+    return 0.3 if s.task.game == "simultaneous" else None
 
 
 # The replay buffer.

@@ -24,7 +24,14 @@ from repertory.protos.support.settings import Section, ShapesNetworks
 def resolve(request: Request, task: Task, machine: Machine) -> Plan:
     values, built = _sections(request, task, machine)
     # The task was looked at before the keys of its observation had been sorted.
-    if (spec := task.spec.hiding(built["env"].critic_only, built["env"].ignore)) != task.spec:
+    spec = task.spec.hiding(built["env"].critic_only, built["env"].ignore)
+    if built["selfplay"].enabled and not spec.game:
+        if not spec.is_multi_agent:
+            raise InputError(
+                f"selfplay.enabled needs a PettingZoo game, and {built['env'].id} is none"
+            )
+        spec = spec.model_copy(update={"game": "simultaneous"})
+    if spec != task.spec:
         values, built = _sections(request, task := task._replace(spec=spec), machine)
     plan = Plan(
         **built,
@@ -88,7 +95,8 @@ def _algorithm(request: Request, task: Task | None) -> str:
         is_sorted = "critic_only" in request.given.get("env", {})
         defaults = Values(request, "auto", None, Machine()).get("run", "defaults")
         spec = task.spec.hiding(() if is_sorted else task.privileged)
-        return default_algorithm(spec, is_for_speed=defaults == "fitted")
+        is_for_speed = defaults == "fitted" or spec.game == "simultaneous"  # Rainbow cannot mix.
+        return default_algorithm(spec, is_for_speed)
     if name not in ALGORITHMS and ":" not in name:
         raise InputError(
             f"unknown algorithm {name!r}. Choose from: {', '.join(ALGORITHMS)}, or give your own "

@@ -6,7 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from repertory.actors.settings import EnvSettings, EvalSettings, ExplorationSettings
+from repertory.actors.settings import (
+    EnvSettings,
+    EvalSettings,
+    ExplorationSettings,
+    SelfPlaySettings,
+)
 from repertory.control.limits import MAX_ACTORS, MAX_COPIES
 from repertory.learner.settings import AlgorithmSettings
 from repertory.protos.support.settings import (
@@ -335,6 +340,7 @@ SECTIONS: dict[str, type[Section]] = {
     "actors": ActorsSection,
     "replay": ReplaySection,
     "offline": OfflineSection,
+    "selfplay": SelfPlaySettings,
     "learner": LearnerSection,
     "pacing": PacingSection,
     "eval": EvalSection,

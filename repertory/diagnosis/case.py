@@ -111,12 +111,13 @@ class Case:
 
     @cached_property
     def first(self) -> Sample | None:
-        """The first training episodes, which are of random play, or nearly so."""
-        return Sample.of_training(self.history.episodes)
+        """The first training episodes, which are of random play, or nearly so. Those of self-play
+        tell nothing."""
+        return None if self.history.is_a_game else Sample.of_training(self.history.episodes)
 
     @cached_property
     def recent(self) -> Sample | None:
-        records = self.history.episodes
+        records = [] if self.history.is_a_game else self.history.episodes
         return Sample.of_training(reversed(records[len(records) // 2 :]))
 
     @cached_property

@@ -24,7 +24,7 @@ class History:
         self.evaluations: list[Record] = []
         self.progress: list[Record] = []
         self.evaluation_steps = 0.0
-        self.has_changed_task = False
+        self.has_changed_task = self.is_a_game = False
         for record in records:
             self.add(record)
 
@@ -34,6 +34,7 @@ class History:
             self.has_changed_task = True
             self.episodes = [] if NEW_TRAINING_TASK in record else self.episodes
             self.evaluations = [] if NEW_SCORED_TASK in record else self.evaluations
+        self.is_a_game |= any(key.startswith("eval_info/wins/") for key in record)
         self.evaluation_steps += record.get("eval_env_steps", 0)
         for key, own in (
             ("episode_return", self.episodes),

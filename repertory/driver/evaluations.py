@@ -74,7 +74,7 @@ class EvaluationSchedule:
         """For another task, on which no earlier score counts."""
         self.best_return = self._best_training = -math.inf
         self._scores, self._training, self._has_training_passed = {}, NO_EPISODES, False
-        self._candidate = self.last = None
+        self._candidate = self._wanted = self.last = None
         self._expects_a_pass, self.is_outdated = False, True
 
     def insist_on(self, version: Version | None) -> None:
@@ -115,8 +115,12 @@ class EvaluationSchedule:
         if self._awaits_success and TaskReport.of(episodes).success_rate is not None:
             self._awaits_success = False
 
-    def record(self, version: Version, evaluation: Evaluation) -> bool:
-        """Returns whether these are the best weights so far."""
+    def discard(self) -> None:
+        """For the evaluation that `is_outdated`."""
+        self._due_at = self._started_at + MIN_ENV_STEPS_BETWEEN
+
+    def record(self, version: Version, evaluation: Evaluation, rating: float | None = None) -> bool:
+        """Returns whether these are the best weights so far: by `rating`, if there is one."""
         if evaluation.capped_episodes and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -125,9 +129,6 @@ class EvaluationSchedule:
             )
         self._check_success_is_reported(evaluation.success_rate)
         self._wanted = None if version is self._wanted else self._wanted
-        if self.is_outdated:
-            self._due_at = self._started_at + MIN_ENV_STEPS_BETWEEN
-            return False
         score, rate = evaluation.mean_return, evaluation.success_rate or 0
         followed = rate if self._run.stop_return is None else score
         scores = [*(self._scores | {self._started_at: followed}).items()]
@@ -142,8 +143,8 @@ class EvaluationSchedule:
             self.winner, self.reason = version, passed
         self._candidate = version if passed and self.winner is None else None
         # On a tie the later weights win: they have had more training.
-        is_best = score >= self.best_return
-        self.best_return = max(score, self.best_return)
+        merit = score if rating is None else rating
+        is_best, self.best_return = merit >= self.best_return, max(merit, self.best_return)
         return is_best
 
     def record_training(self, version: Version, episodes: Episodes) -> float | None:

@@ -180,7 +180,8 @@ class _InlineSchedule:
     def _evaluate(self, version: Version) -> None:
         assert self._evaluator
         run = self._run
-        evaluation = self._evaluator.run(version.weights, math.inf, run.training, run.parts.rollout)
+        weights = run.weights.for_evaluation(version)
+        evaluation = self._evaluator.run(weights, math.inf, run.training, run.parts.rollout)
         assert evaluation
         # The callback that this leads to is the user's to take as long as they like.
         with self._backend.calling(lambda _: False, may_interrupt=False):

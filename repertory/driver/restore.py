@@ -10,7 +10,7 @@ from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
 from repertory.protos.wording import bound_differences, differences, require_same_spaces
 from repertory.store.archive import DamagedFileError
-from repertory.store.checkpoints import Checkpoint, Totals, latest_checkpoint
+from repertory.store.checkpoints import Checkpoint, PastPolicy, Totals, latest_checkpoint
 from repertory.store.contents import SUMMARY
 from repertory.store.directory import RunDirectory, anchor
 from repertory.store.journal import read_journal
@@ -32,6 +32,7 @@ class StoredState:
     best_return: float | None = None
     best_training_return: float | None = None
     records: Iterable[dict[str, float]] = ()
+    pool: tuple[tuple[PastPolicy, Arrays], ...] = ()
 
     def check_spaces(self, spec: EnvSpec) -> None:
         if self.spec is None:
@@ -72,9 +73,10 @@ def _resumed(setup: Setup, directory: RunDirectory, checkpoint: Checkpoint) -> S
         totals,
         checkpoint.spec,
         checkpoint.learner,
-        best_return=best.eval_return if best else None,
+        best_return=(best.eval_return if best.rating is None else best.rating) if best else None,
         best_training_return=best.training_return if best else None,
         records=_records(directory, totals.wall_s),
+        pool=checkpoint.pool,
     )
 
 

@@ -25,6 +25,7 @@ from repertory.driver.announcements import announce_changes, announce_start
 from repertory.driver.checkpointer import Checkpointer
 from repertory.driver.episode_recorder import EpisodeRecorder
 from repertory.driver.evaluations import EvaluationSchedule
+from repertory.driver.league import RATING
 from repertory.driver.rate_limiter import RateLimiter
 from repertory.driver.reach import Reach
 from repertory.driver.restore import StoredState
@@ -188,7 +189,8 @@ class Run:
         state.note_tasks(report.episodes)
         self._episodes.add_training(report.episodes)
         self.limiter.count(env_steps=report.env_steps)
-        trained = self.weights.newest if report.policy_updates else None
+        # A return against oneself has no peak to miss.
+        trained = self.weights.newest if report.policy_updates and not self.plan.spec.game else None
         self.evaluations.note_training(report.episodes, trained)
         self._reach.add(report.episodes)
         self.statistics.note_rollout(report, actors, state.moment(), state.tasks)
@@ -259,6 +261,13 @@ class Run:
         """A score belongs to the env step at which its weights were published."""
         state, score = self.state, evaluation.mean_return
         state.note_tasks(evaluation.episodes)
+        self._episodes.add_evaluation(evaluation.episodes, version.env_steps)
+        # A score of an earlier task would mislead a curriculum, and whoever reads the curve.
+        if self.evaluations.is_outdated:
+            self.evaluations.discard()
+            return
+        league = self.weights.league
+        rating = league.record(version.weights, evaluation.episodes) if league else None
         report = EvaluationReport(
             version.env_steps,
             version.weights.updates,
@@ -266,19 +275,16 @@ class Run:
             score,
             evaluation.std_return,
             evaluation.success_rate,
-            evaluation.info,
+            evaluation.info | ({} if rating is None else {RATING: rating}),
             task_scores(evaluation.episodes.by_task(state.tasks)),
         )
         object.__setattr__(report, "run", self._handle)
-        self._episodes.add_evaluation(evaluation.episodes, version.env_steps)
-        # A score of an earlier task would mislead a curriculum, and whoever reads the curve.
-        if self.evaluations.is_outdated:
-            self.evaluations.record(version, evaluation)
-            return
         state.note_evaluation(report)
         self.statistics.note_evaluation(report, evaluation)
-        if self.evaluations.record(version, evaluation):
-            self.checkpointer.save_best(self._stored(version, score))
+        # Random play is soon beaten every time, and then only the rating tells policies apart.
+        rating = rating if set(self.plan.eval.opponents) <= {"random", "past"} else None
+        if self.evaluations.record(version, evaluation, rating):
+            self.checkpointer.save_best(replace(self._stored(version, score), rating=rating))
         if evaluation.video:
             self.checkpointer.save_video(version.env_steps or report.updates, evaluation.video)
         if self.evaluations.winner:
@@ -397,7 +403,11 @@ class Run:
     def _score_training(self, report: RolloutReport) -> None:
         """Without an evaluator, training episodes stand in for evaluations."""
         newest, evaluations = self.weights.newest, self.evaluations
-        if newest and report.policy_updates and not self.roster.evaluators():
+        if (
+            newest
+            and report.policy_updates
+            and not (self.roster.evaluators() or self.plan.spec.game)
+        ):
             if (best := evaluations.record_training(newest, report.episodes)) is not None:
                 self.checkpointer.save_best(replace(self._stored(newest), training_return=best))
             if evaluations.winner:
@@ -483,7 +493,8 @@ class Run:
         newest, snapshot = self.weights.newest, self.weights.snapshot
         assert newest and snapshot is not None
         self._episodes.flush()
-        checkpoint = Checkpoint(self.plan.spec, self.state.totals(), snapshot)
+        pool = self.weights.league.pool if self.weights.league else ()
+        checkpoint = Checkpoint(self.plan.spec, self.state.totals(), snapshot, pool)
         self.checkpointer.save(checkpoint, self._stored(self.evaluations.winner or newest))
 
     def _add_to_series(self) -> None:

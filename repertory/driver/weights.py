@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from repertory.backends.clock import Clock
 from repertory.config.plan import Plan
+from repertory.driver.league import League
 from repertory.driver.restore import StoredState
 from repertory.driver.state import RunState
 from repertory.protos.data import Arrays, Weights
@@ -30,6 +31,7 @@ class WeightStore:
         self._has_asked_in_pause = False
         self._snapshot_asked_at = clock.now()
         self.newest: Version | None = None
+        self.league = League(plan, restored.pool) if plan.spec.game else None
         self.snapshot = restored.snapshot
         self.initial_networks: Arrays | None = restored.initial_networks
 
@@ -43,7 +45,12 @@ class WeightStore:
 
     @property
     def for_acting(self) -> Weights | None:
-        return None if self.acts_at_random or self.newest is None else self.newest.weights
+        if self.acts_at_random or self.newest is None:
+            return None
+        return self.league.for_training(self.newest.weights) if self.league else self.newest.weights
+
+    def for_evaluation(self, version: Version) -> Weights:
+        return self.league.for_evaluation(version.weights) if self.league else version.weights
 
     def asks_for_snapshot(self, checkpoint_every_s: float) -> bool:
         """Whether the learner's next order should. It is true once in each interval, and once in a

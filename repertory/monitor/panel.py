@@ -99,6 +99,14 @@ def _reported(s: Summary) -> list[tuple[str, str]]:
     fields = [("success", _share(rates[0])), ("eval success", _share(rates[1]))]
     fields *= rates != (None, None)
     training, evaluation = s.get("episode_info", {}), s.get("eval_info", {})
+    evaluation, games = dict(evaluation), []
+    for name in [key.removeprefix("wins/") for key in evaluation if key.startswith("wins/")]:
+        shares = [evaluation.pop(f"{kind}/{name}", None) for kind in ("wins", "draws", "losses")]
+        games.append((f"W/D/L {printable(name)}", "/".join(map(_share, shares))))
+    if games:
+        fields = games + [
+            ("rating", f"{evaluation.pop(key):,.0f}") for key in {"rating"} & {*evaluation}
+        ]
     for key in training | evaluation:
         fields += [(key, score(training.get(key))), (f"eval {key}", score(evaluation.get(key)))]
     learning = s.get("learning", {})

@@ -19,7 +19,8 @@ from repertory.learner.acting import RolloutPolicy
 from repertory.learner.networks.users import import_networks
 from repertory.machine import core_wait_s
 from repertory.memory import require_room_for_actor
-from repertory.protos.data import Weights
+from repertory.opponents import Opponents
+from repertory.protos.data import Weights, split_opponents
 from repertory.protos.support.errors import InputError
 from repertory.replay_server.client.links import Link
 from repertory.replay_server.client.writer import ReplayWriter
@@ -81,6 +82,7 @@ class ActorRole:
             )
             seed = int(rng.integers(2**62))
             self._policy = RolloutPolicy(plan.spec, plan.algo, seed, plan.learner.graphs)
+            self._opponents = Opponents.compiled(plan, rng)
             explorer = Explorer(plan.exploration, plan.spec.actions, envs.size, rng)
             self._actor = Actor(envs, explorer, actors_adder(plan, envs, rng), self._writer)
             # Compiled now, so that a robot's first weights cause no pause in an episode.
@@ -101,7 +103,10 @@ class ActorRole:
         if order.conditions:
             self._follow(order.conditions)
         if weights is not None:
-            self._policy.load(weights.arrays)
+            own, past = split_opponents(weights.arrays)
+            self._policy.load(own)
+            if self._actor.envs.spec.game:
+                self._actor.envs.play_against(self._opponents.for_training(own, past))
             self._actor.policy, self._policy_updates = self._policy, weights.updates
         report = RolloutReport(policy_updates=self._policy_updates)
         started, busy_s = time.monotonic(), _busy_s()

@@ -12,7 +12,8 @@ from repertory.actors.settings import Training
 from repertory.actors.video import Camera, Filming
 from repertory.learner.acting import ActingPolicy, RolloutPolicy
 from repertory.learner.networks.users import import_networks
-from repertory.protos.data import Weights
+from repertory.opponents import Opponents, named_player
+from repertory.protos.data import Weights, split_opponents
 from repertory.roles.parts import RolloutPlan
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ class EvaluatorRole:
     def __init__(self, plan: RolloutPlan, life: int = 0) -> None:
         self._plan, self._settings = plan, plan.eval
         import_networks(plan.algo)
+        for name in set(plan.eval.opponents) - {"past"}:  # So that a wrong name is told at once.
+            named_player(name)
         self._camera, expected = None, Expected(plan.spec, "training")
         env = plan.env.for_evaluation(plan.eval)
         if plan.eval.video_every_s:
@@ -35,6 +38,7 @@ class EvaluatorRole:
             self._evaluator = Evaluator(env, plan.eval, training, rng, expected)
         with closed_on_error(self):
             self._policy = RolloutPolicy(plan.spec, plan.algo, graphs=plan.learner.graphs)
+        self._opponents = Opponents.compiled(plan, rng)
         self._filming: Filming | None = None
         self._video: bytes | None = None
         self._film_at = -math.inf
@@ -66,13 +70,15 @@ class EvaluatorRole:
             self._camera.envs.set_attributes(env.attributes)
 
     def _begin(self, weights: Weights, training: Training) -> None:
-        self._policy.load(weights.arrays)
-        self._steps = self._evaluator.evaluation(self._policy, training)
+        own, past = split_opponents(weights.arrays)
+        self._policy.load(own)
+        matches = self._opponents.matches(self._plan.eval, past) if self._plan.spec.game else None
+        self._steps = self._evaluator.evaluation(self._policy, training, matches)
         self._filming = self._video = None
         if self._camera and time.monotonic() >= self._film_at:
             # A policy of its own, since the camera's batch has another size.
             policy = ActingPolicy(self._plan.spec, self._plan.algo)
-            policy.load(weights.arrays)
+            policy.load(own)
             self._filming = Filming(self._camera, policy)
 
     def _step(self) -> Evaluation | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
 
-from repertory.protos.data import Arrays
+from repertory.protos.data import Arrays, split_opponents, with_opponents
 from repertory.protos.spec import EnvSpec
 from repertory.protos.support.errors import InputError
 from repertory.store import migrate
@@ -42,11 +42,22 @@ class Totals(BaseModel):
     restarts: dict[str, NonNegativeInt] = dict.fromkeys(ROLES, 0)
 
 
+class PastPolicy(BaseModel):
+    """One of a game's pool of opponents. It goes by the updates behind it."""
+
+    updates: NonNegativeInt
+    rating: float
+    # The share of the points that the learner last took from it, and the updates that it then had.
+    points: float = 0.5
+    met_at: NonNegativeInt = 0
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     spec: EnvSpec
     totals: Totals
     learner: Arrays
+    pool: tuple[tuple[PastPolicy, Arrays], ...] = ()
 
 
 def _files(folder: Path) -> list[Path]:
@@ -67,8 +78,10 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int, after: int 
         "number": number,
         "spec": checkpoint.spec.model_dump(mode="json"),
         "totals": checkpoint.totals.model_dump(),
+        "pool": [member.model_dump() for member, _ in checkpoint.pool],
     }
-    write_archive(folder / f"{number:08}.safetensors", "checkpoint", header, checkpoint.learner)
+    arrays = with_opponents(checkpoint.learner, {m.updates: own for m, own in checkpoint.pool})
+    write_archive(folder / f"{number:08}.safetensors", "checkpoint", header, arrays)
     for name in Contents.of(folder.parent).checkpoints()[:-keep]:
         (folder.parent / name).unlink(missing_ok=True)
     return number
@@ -78,7 +91,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     header, arrays = read_archive(path, "checkpoint")
     try:
         totals = Totals(**migrate.totals(header["totals"]))
-        return Checkpoint(EnvSpec(**header["spec"]), totals, arrays)
+        (learner, past), members = split_opponents(arrays), header.get("pool", ())
+        pool = tuple((PastPolicy(**each), past[each["updates"]]) for each in members)
+        return Checkpoint(EnvSpec(**header["spec"]), totals, learner, pool)
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(path, error) from None
 

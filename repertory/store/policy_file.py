@@ -27,6 +27,8 @@ class StoredPolicy:
     invocation: int = 0
     # Those of `kwargs` and `wrappers` in `env` that are without arguments that training had.
     lacking: frozenset[str] = frozenset()
+    # What made it the best, in a game that has no opponent of the user's.
+    rating: float | None = None
 
 
 def write_policy(path: Path, policy: StoredPolicy) -> None:
@@ -47,6 +49,7 @@ def write_policy(path: Path, policy: StoredPolicy) -> None:
         "updates": policy.weights.updates,
         "eval_return": policy.eval_return,
         "training_return": policy.training_return,
+        "rating": policy.rating,
     }
     write_archive(path, "policy", header, policy.weights.arrays)
 
@@ -66,6 +69,7 @@ def read_policy(path: Path) -> StoredPolicy:
             Training(actors, envs_each, tuple(map(str, header.get("tasks", ())))),
             int(header.get("invocation", 0)),
             frozenset(header.get("lacking", ())),
+            header.get("rating"),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(path, error) from None

@@ -9,7 +9,7 @@ import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 from xxhash import xxh3_64_intdigest
 
-from repertory.actors.envs.episodes import MAX_TEXT, Episodes
+from repertory.actors.envs.episodes import MAX_TEXT, OUTCOMES, PAST_UPDATES, Episodes
 from repertory.actors.evaluator import Evaluation
 from repertory.actors.settings import EnvSettings
 from repertory.config.live import live_keys, live_values
@@ -23,7 +23,7 @@ from repertory.protos.support.errors import printable
 from repertory.roles.messages import RolloutReport
 from repertory.roles.parts import RolloutPlan
 
-PROTOCOL = 3
+PROTOCOL = 4
 MAX_BATCH_ENV_STEPS = 2**16
 CALL_TIMEOUT_S = 30.0
 _MAX_FIGURE = 1e100
@@ -58,12 +58,12 @@ def read_task(text: str) -> Task:
 def write_terms(plan: RolloutPlan) -> pb.Terms:
     """Without paths, addresses or keys, which are of no use elsewhere."""
     keys = {
-        **dict.fromkeys(("env", "algo", "exploration")),
+        **dict.fromkeys(("env", "algo", "exploration", "selfplay")),
         "run": {"seed"},
         "actors": {"envs"},
         "replay": {"hindsight"},
         "learner": {"graphs"},
-        "eval": {"episodes", "envs", "max_episode_steps"},
+        "eval": {"episodes", "envs", "max_episode_steps", "opponents", "opening_moves"},
     }
     sections = {name: getattr(plan, name) for name in keys}
     shared = {
@@ -141,8 +141,10 @@ def read_batch(batch: pb.Batch, plan: RolloutPlan) -> Delivery:
     return Delivery(rows if report.rows else {}, report)
 
 
-def _read_episodes(sent: Sequence[pb.EpisodeReport], env: EnvSettings) -> Episodes:
-    keys = env.reported_keys
+def _read_episodes(
+    sent: Sequence[pb.EpisodeReport], env: EnvSettings, more_keys: Sequence[str] = ()
+) -> Episodes:
+    keys = *env.reported_keys, *more_keys
     names = [f"info/{key}" for key in keys if any(f"info/{key}" in each.texts for each in sent)]
     texts = {
         name: np.array([each.texts.get(name, "")[:MAX_TEXT] or None for each in sent], object)
@@ -172,9 +174,10 @@ def read_score(score: pb.Score, plan: RolloutPlan, fewest_episodes: int) -> Eval
     if (count := len(score.episodes)) < fewest_episodes:
         raise MalformedError(f"an evaluation has {fewest_episodes} episodes, not {count}")
     saturation = _figure(score.saturation, "saturation", 0, 1)
-    return Evaluation.of(
-        _read_episodes(score.episodes, plan.env), score.capped_episodes, saturation
-    )
+    opponents = dict.fromkeys(("random", *plan.eval.opponents))
+    outcomes = [PAST_UPDATES, *(f"{kind}/{name}" for name in opponents for kind in OUTCOMES)]
+    episodes = _read_episodes(score.episodes, plan.env, outcomes if plan.spec.game else ())
+    return Evaluation.of(episodes, score.capped_episodes, saturation)
 
 
 def read_age_s(request: pb.ExchangeRequest) -> float:

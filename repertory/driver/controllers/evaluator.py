@@ -66,11 +66,12 @@ class EvaluatorController:
         is_ready = outside or (slot and slot.state is State.WORKING)
         if is_ready and not self._current and (version := self._next()):
             self._current, self._began_at = version, self._supervisor.now
+            weights = self._run.weights.for_evaluation(version)
             if outside:
                 self._jobs += 1
-                self._run.roster.job = Job(outside[0], self._jobs, version.weights)
+                self._run.roster.job = Job(outside[0], self._jobs, weights)
             else:
-                self._order(version, version.weights)
+                self._order(version, weights)
 
     def close_with(self, last: Version | None) -> None:
         """Makes `last` the only evaluation that remains."""
