@@ -59,8 +59,8 @@ generate: $(VENV)/.dev
 	$(BIN)/python scripts/generate_reference.py
 
 # One at a time, and hours in all. For some of them: make bench AGAINST_PEERS=replay ALONE= WITH_ROBOTS=
-AGAINST_PEERS ?= learner_updates replay whole_run time_to_return race_ppo race_atari
-ALONE ?= start_and_exit cpu_time actor threads machines simulators gpu_defaults resident fan_in driver_scale scaling outside tls chaos driver_kills replay_saves soak learning small_tasks steering curriculum many_tasks diagnosis
+AGAINST_PEERS ?= learner_updates replay whole_run time_to_return race_ppo race_atari race_offline
+ALONE ?= start_and_exit cpu_time actor threads machines simulators gpu_defaults resident fan_in driver_scale scaling outside tls chaos driver_kills replay_saves soak learning small_tasks steering curriculum many_tasks diagnosis offline self_play
 WITH_ROBOTS ?= sparse
 bench: $(VENV)/.dev .venv-peers/.ready build/robots
 	for name in $(AGAINST_PEERS); do scripts/sealed .venv-peers/bin/python -m benchmarks.$$name || exit; done

@@ -131,7 +131,8 @@ class Evaluator:
         """Yields None after each step of the environments, and at last the result. A game needs
         `matches`."""
         tally = _Tally()
-        for lineup, share in matches or [(None, 1)]:
+        alone: list[tuple[Lineup | None, float]] = [(None, 1)]
+        for lineup, share in matches or alone:
             episodes = math.ceil(share * self._settings.episodes)
             yield from self._play_groups(policy, training, lineup, episodes, tally)
         yield tally.result()

@@ -5,6 +5,7 @@ and `half` is played, with its exploration, by its first policy to pass half of 
 """
 
 import argparse
+import json
 import os
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 
 import repertory
 from benchmarks import runs
@@ -28,7 +30,7 @@ HALF_TRAINED = {
     "Walker2d-v5": 2268,
     "LunarLander-v3": 100,
 }
-EPISODES, COPIES = 20, 32
+STEPS, EPISODES, COPIES = 1_000_000, 20, 32
 
 
 def played(policies: list[repertory.Policy], steps: int, seed: int) -> dict[str, np.ndarray]:
@@ -56,9 +58,11 @@ def played(policies: list[repertory.Policy], steps: int, seed: int) -> dict[str,
     }
 
 
-def write_sets(env: str, steps: int) -> dict[str, float]:
+def write_sets(env: str, steps: int = STEPS) -> dict[str, float]:
     """Returns each set's id, with the return of the best policy that wrote it."""
     name, source = env.partition("-")[0].lower(), STORE / f"{env}-writer"
+    if (scores := STORE / f"{name}.json").exists():
+        return json.loads(scores.read_text())
     if not source.exists():
         repertory.train(
             env=env,
@@ -69,17 +73,23 @@ def write_sets(env: str, steps: int) -> dict[str, float]:
             quiet=True,
         )
     series = sorted((source / "checkpoints" / "policies").iterdir())
-    every = [repertory.load_policy(path) for path in series]
+    every, returns = [], []
+    # A policy can leap between two evaluations, so the series is scored afresh.
+    for path in series:
+        every.append(repertory.load_policy(path))
+        returns.append(repertory.evaluate(every[-1], EPISODES).mean_return)
+        if returns[-1] >= HALF_TRAINED[env]:
+            break
     # As many from each stretch of training as it had env steps.
-    ends = [int(path.stem) for path in series]
+    ends = [int(path.stem) for path in series[: len(every)]]
     history = [every[np.searchsorted(ends, at)] for at in np.linspace(0, ends[-1], 24)]
-    sets = {}
-    for kind, policies in {"half": [repertory.load_policy(source)], "replay": history}.items():
+    for kind, policies in {"half": every[-1:], "replay": history}.items():
         if not (STORE / (dataset := f"{name}-{kind}-v0")).exists():
             repertory.create_dataset(dataset, played(policies, steps, 0), env=env, truncate=True)
-        writers = dict.fromkeys(policies[-4:])
-        sets[dataset] = max(repertory.evaluate(each, EPISODES).mean_return for each in writers)
-    return sets
+    scores.write_text(
+        json.dumps({f"{name}-{kind}-v0": max(returns) for kind in ("half", "replay")})
+    )
+    return json.loads(scores.read_text())
 
 
 def trained(name: str, arguments: list[Any]) -> tuple[Path, float]:
@@ -115,9 +125,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["sets", "offline", "live"], nargs="?", default="offline")
     parser.add_argument("--tasks", nargs="+", default=list(HALF_TRAINED), choices=HALF_TRAINED)
-    parser.add_argument("--steps", type=int, default=1_000_000, help="in each set")
+    parser.add_argument("--steps", type=int, default=STEPS, help="in each set")
     parser.add_argument("--updates", type=int, default=100_000)
     options = parser.parse_args()
+    torch.set_num_threads(1)
     os.environ["MINARI_DATASETS_PATH"] = str(STORE)
     rows: list[dict[str, Any]] = []
     for env in options.tasks:

@@ -162,7 +162,7 @@ class Learner:
         self._parts.caution.fill_(1 / (1 + env_steps / CAUTIOUS_ENV_STEPS))
         if horizon_limit is not None:
             self._parts.horizon.limit_to(horizon_limit)
-        self._parts.rates.follow_run(share_left)
+        self._parts.rates.follow_run(share_left, self.updates / self.algorithm.policy_period)
 
     def follow_settings(self, settings: AlgorithmSettings) -> None:
         """Takes new values of those that can change in a live run. No update is recorded again."""

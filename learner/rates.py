@@ -31,13 +31,13 @@ class Rates:
         self._settings = settings
         self._tau.fill_(settings.tau)
 
-    def follow_run(self, share_left: float) -> None:
+    def follow_run(self, share_left: float, policy_updates: float) -> None:
         now = self._settings
         last = now.lr if now.final_lr is None else now.final_lr
         self.lr = last + (now.lr - last) * share_left
         for key, factor in self._factors.items():
             factor.fill_(self.lr / now.lr * _rate(now, key) / _rate(self._first, key))
-        self.average.fill_(now.average_rate)
+        self.average.fill_(1 / max(now.average_share * policy_updates, 1 / now.average_rate))
 
 
 def _rate(settings: AlgorithmSettings, key: str) -> float:

@@ -120,6 +120,9 @@ class AlgorithmSettings(ReturnSettings):
     average_rate: Annotated[Rate, Trait.LIVE] = 0.05
     """The published policy is a Polyak average of the learner's, and moves this far at each policy
     update. 1 publishes the online weights."""
+    average_share: Annotated[Share, Trait.LIVE] = 0
+    """Lengthen that average as the run goes on, so that it spans this share of all updates so
+    far."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
     sparse_obs: Annotated[bool, ShapesNetworks, NeedsStatistics] = False
@@ -307,6 +310,13 @@ class DQNSettings(CategoricalSettings, AlgorithmSettings):
     """Use a dueling network, which learns a state value and advantages."""
     noisy: Annotated[bool, ShapesNetworks] = False
     """Explore with noisy layers, in place of ε-greedy."""
+    munchausen: Share = 0
+    """Munchausen DQN: add this share of the action's scaled log-probability to its reward, and
+    value the next state softly. It widens the gaps between actions."""
+    munchausen_temperature: Annotated[
+        Positive, IdleWhen("algo.munchausen is 0", lambda plan: not plan.algo.munchausen)
+    ] = 0.03
+    """The temperature of Munchausen DQN's softmax over Q-values, in scaled rewards."""
     softmax_temperature: NonNegative = 0
     """Draw each action from the softmax of its Q-value over this, in scaled rewards, even in
     evaluation and export: a mixed strategy. 0 takes the best action."""

@@ -83,8 +83,8 @@ def _kept(path: Path, plan: Workload) -> Logged | None:
 
 def _read(plan: Plan) -> Logged:
     setting = "offline.datasets" if plan.offline.datasets else "replay.demos"
-    step_bytes = _COPIES * row_schema(plan.spec, plan.algo).row_bytes
-    step_bytes, new_adder = step_bytes * min(1, plan.rows_per_env_step), partial(plain_adder, plan)
+    row_bytes, new_adder = row_schema(plan.spec, plan.algo).row_bytes, partial(plain_adder, plan)
+    step_bytes = _COPIES * row_bytes * min(1, plan.rows_per_env_step)
     datasets: dict[str, Dataset] = {}
     for name in plan.datasets:
         with _naming(setting, name):

@@ -1,14 +1,15 @@
 """Runs a trained policy on its environment, in this process: to score, film or record it."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from repertory.actors.datasets.recording import play_episode, require_free_id, write_dataset
 from repertory.actors.envs.copies import Copies, Purpose, draw_seed
@@ -67,7 +68,7 @@ def evaluate(
         )
     policy.acting.seed(seed)
     with (
-        global_generators_restored(),
+        _apart(),
         closing(Evaluator(policy.env, settings, stored.training, rng, expected)) as evaluator,
     ):
         return next(filter(None, evaluator.evaluation(policy.acting, stored.training, matches)))
@@ -82,7 +83,7 @@ def record_video(
         raise InputError(f"{path} must end in one of: .{', .'.join(FORMATS)}")
     steps, stored = max_steps or EvalSettings().video_steps, policy.stored
     expected, rng = Expected(stored.spec, "the policy"), np.random.default_rng(seed)
-    with global_generators_restored(), closing(Camera(policy.env, rng, steps, expected)) as camera:
+    with _apart(), closing(Camera(policy.env, rng, steps, expected)) as camera:
         filming = Filming(camera, policy.acting, container)
         while (video := filming.step()) is None:
             pass
@@ -102,7 +103,7 @@ def record_dataset(
     require("minari", "h5py")
     folder, stored, rng = require_free_id(dataset_id), policy.stored, np.random.default_rng(seed)
     purpose = Purpose(evaluation=True)
-    with global_generators_restored(), closing(Copies(policy.env, 1, rng, purpose)) as copies:
+    with _apart(), closing(Copies(policy.env, 1, rng, purpose)) as copies:
         require_same_spaces(copies.spec, stored.spec, "the policy")
         if not isinstance(env := copies.envs[0], gym.Env):
             raise InputError("Minari records one gymnasium.Env, not a VectorEnv or many agents")
@@ -115,3 +116,16 @@ def record_dataset(
         )
         write_dataset(dataset_id, spaces, policy.env, played, about)
     return folder
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """On one thread, since torch's others spin beside so small a batch, and on a busy machine make
+    it several times slower. The caller's threads and generators come back afterwards."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with global_generators_restored():
+            yield
+    finally:
+        torch.set_num_threads(threads)

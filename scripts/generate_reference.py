@@ -59,7 +59,8 @@ def algorithms() -> str:
             parts.append(f"`{plan.exploration.kind}` exploration")
         return [f"`{name}`", *(shown(values.get(key, "-")) for key in COLUMNS), ", ".join(parts)]
 
-    return table(["Algorithm", *(f"`{key}`" for key in COLUMNS), "Also"], map(row, ALGORITHMS))
+    rows = (row(name) for name in ALGORITHMS if name != "bc")
+    return table(["Algorithm", *(f"`{key}`" for key in COLUMNS), "Also"], rows)
 
 
 def setting(key: str, field: FieldInfo) -> str:

@@ -1,6 +1,7 @@
 """Turns a table of logged steps into episodes, and names what is wrong with a bad one."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -189,8 +190,9 @@ def _intervals(times: np.ndarray, name: str) -> np.ndarray:
         if times.dtype.kind in "iuf":
             return np.diff(times.astype(np.float64))
         # The difference of two timestamps is free of their time zone.
-        apart = np.diff(times.astype("datetime64[us]") if isinstance(times[0], str) else times)
-        return apart.astype("timedelta64[us]").astype(np.float64)
+        if isinstance(times[0], str):
+            times = np.array([datetime.fromisoformat(time) for time in times])
+        return np.diff(times).astype("timedelta64[us]").astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"column {name!r} must hold numbers or timestamps: {error}") from None
 

@@ -92,9 +92,9 @@ def import_env_modules(settings: EnvSettings) -> None:
 
 
 def make_env(settings: EnvSettings, count: int = 1, **context: Any) -> Any:
-    """A Gymnasium `Env` or `VectorEnv`, or one of PettingZoo's. A factory gets those items of `context`
-    that it names as parameters. Each call gives kwargs of its own, for the callee to change.
-    `count` is for a batched simulator that is named by its id."""
+    """A Gymnasium `Env` or `VectorEnv`, or one of PettingZoo's. A factory gets those items of
+    `context` that it names as parameters. Each call gives kwargs of its own, for the callee to
+    change. `count` is for a batched simulator that is named by its id."""
     if settings.pixels:
         context["render_mode"] = "rgb_array"
     source = _source(settings)

@@ -84,7 +84,7 @@ class GameSimulator:
         self, envs: list[Any], observer: Observer, max_steps: int | None, rng: np.random.Generator
     ) -> None:
         self.copies, self.lineup = len(envs), Lineup()
-        self._envs = [env if is_turn_based(env) else _in_turns(env) for env in envs]
+        self._envs = [_unchecked(env) if is_turn_based(env) else _in_turns(env) for env in envs]
         self._observer, self._max_steps = observer, max_steps
         self._room = Room(observer, self.copies, rng)
         self._games: dict[int, _Game] = {}
@@ -104,7 +104,7 @@ class GameSimulator:
             [self._games[copy] for copy in range(self.copies)],
             self._room.codec.decode_each(actions),
         )
-        # A game may have ended before the policy's first move. That is an episode with no transition.
+        # A game that ended before the policy's first move is an episode with no transition.
         acted = self._running & [not game.is_over for game in games]
         before = np.array([game.totals[game.agent] for game in games])
         for copy in (movers := acted.nonzero()[0].tolist()):
@@ -208,6 +208,13 @@ class GameSimulator:
             return None
         is_random = self._room.rng.random() < game.noise
         return Turn(env, agent, obs, info, observed, game.seats[agent], is_random)
+
+
+def _unchecked(env: Any) -> Any:
+    """Without the outer wrappers that only check their caller, at a third of a move's cost."""
+    while type(env).__name__ in ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"):
+        env = env.env
+    return env
 
 
 def _in_turns(env: Any) -> Any:

@@ -113,6 +113,11 @@ class DQN(Algorithm):
             next_outputs = target(batch.next_obs)
             choosing = online(batch.next_obs) if self.settings.double else next_outputs
             chosen = online.choose(choosing, batch.next_obs, self.context.generator)
+            if self.settings.munchausen:
+                # A state's soft value is any action's Q, less its scaled log-probability.
+                soft = -self._scaled_log_policy(batch.next_obs, next_outputs, chosen)
+                bonus = self._munchausen_bonus(batch.obs, target(batch.obs), batch.action)
+                batch = batch._replace(reward=batch.reward + bonus).with_bonus(soft)
             next_outputs = self.choices.joint(next_outputs, chosen)
 
         of_options = self.policy(batch.obs)
@@ -130,7 +135,20 @@ class DQN(Algorithm):
         return Outcome(errors, metrics)
 
     def q(self, obs: Observation, action: Tensor) -> Tensor:
-        return self.values.mean(self._taken(self.policy(obs), action))
+        outputs = self.policy(obs)
+        q = self.values.mean(self._taken(outputs, action))
+        return q - self._munchausen_bonus(obs, outputs, action) if self.settings.munchausen else q
+
+    def _munchausen_bonus(self, obs: Observation, outputs: Tensor, action: Tensor) -> Tensor:
+        """Of Vieillard et al. (2020). → [B]."""
+        logs = self._scaled_log_policy(obs, outputs, self.choices.of_action(action))
+        return self.settings.munchausen * logs.clamp(min=-1)
+
+    def _scaled_log_policy(self, obs: Observation, outputs: Tensor, taken: Tensor) -> Tensor:
+        """t·log π, where π is the softmax of Q / t. → [B]."""
+        temperature = self.settings.munchausen_temperature
+        logs = self.choices.log_softmax(self.values.mean(outputs) / temperature, obs.get(MASK))
+        return temperature * self.choices.joint(logs.unsqueeze(2), taken).squeeze(1)
 
     def _taken(self, outputs: Tensor, action: Tensor) -> Tensor:
         """[B, options, K] → [B, K]."""

@@ -70,11 +70,8 @@ def evaluate(
 ) -> None:
     """Score a run's policy on fresh episodes, without noise."""
     with collector_paused():
-        import torch
-
         from repertory import scoring
 
-    torch.set_num_threads(1)
     loaded = _load(source, best, at, env, assignments)
     if video:
         scoring.record_video(loaded, video, seed, max_episode_steps)

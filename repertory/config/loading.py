@@ -69,7 +69,7 @@ class Config(Section):
 
     def __init__(self, /, **given: Any) -> None:
         layer = as_layer(given)
-        super().__init__(**preview(Request(layer))[0])
+        super().__init__(**preview(Request(_with_logged_env(layer)))[0])
         self._asked = Asked(ConfigFile({}), layer)
 
     @staticmethod
@@ -193,16 +193,21 @@ def _as_steered(given: Layer, stored: ConfigFile) -> tuple[Layer, dict[str, Any]
     return given, steered
 
 
+def _with_logged_env(given: Layer) -> Layer:
+    """Where no environment is named, that of the first data set."""
+    if given.get("env", {}).get("id") or not given.get("offline", {}).get("datasets"):
+        return given
+    from repertory.actors.datasets.origin import env_of  # It is slow to import.
+
+    first = preview(Request(merge(given, {"env": {"id": REMOTE}})))[0]["offline"].datasets[0]
+    return merge({"env": env_of(first)}, given)
+
+
 def _new_run(asked: Asked) -> Request:
     given = asked.layer
     init_from = given.get("run", {}).get("init_from")
     source = _networks_of(str(init_from)) if init_from else {}
-    names = given.get("offline", {}).get("datasets")
-    if names and not given.get("env", {}).get("id"):
-        from repertory.actors.datasets.origin import env_of  # It is slow to import.
-
-        first = preview(Request(merge(given, {"env": {"id": REMOTE}})))[0]["offline"].datasets[0]
-        given = merge({"env": env_of(first)}, given)
+    given = _with_logged_env(given)
     return Request(merge(given, _located(given)), asked.file.preset, None, source)
 
 

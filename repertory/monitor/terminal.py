@@ -62,8 +62,8 @@ class TerminalSink(logging.Handler):
 
     def stop(self) -> None:
         status = self._status
-        has_trained = status and status.status != "starting"
-        has_trained = has_trained and status and (status.totals.env_steps or status.totals.updates)
+        totals = status.totals if status and status.status != "starting" else None
+        has_trained = totals and (totals.env_steps or totals.updates)
         if status and has_trained:
             self._print(status)
         self._logger.removeHandler(self)

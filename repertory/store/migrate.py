@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repertory.protos.support.errors import warn_once
-
 if TYPE_CHECKING:
     import numpy as np
 
@@ -35,8 +33,7 @@ def config(version: int, sections: Sections, preset: Any, fitted: Any) -> tuple[
         sections["run"] = {"defaults": "plain"} | sections.get("run", {})
         sections["replay"] = {"hindsight": 0} | sections.get("replay", {})
     sections["env"] = _env(sections.get("env", {}), is_format_1=version == 1)
-    sections["algo"] = algo_settings(sections.get("algo", {}))
-    algo, noise, fitted = sections["algo"], sections.get("exploration", {}), {}
+    algo, noise, fitted = sections.get("algo", {}), sections.get("exploration", {}), {}
     was_fitted = sections.get("run", {}).get("defaults") != "plain"
     if was_fitted and isinstance(lr := algo.get("lr"), float) and algo.get("final_lr") == lr * 0.1:
         fitted["algo.final_lr"] = {"value": algo["final_lr"], "from": {"algo.lr": lr}}
@@ -46,14 +43,6 @@ def config(version: int, sections: Sections, preset: Any, fitted: Any) -> tuple[
         noise.pop("scale", None)  # It had no effect.
         fitted["exploration.scale"] = {"value": 0.0, "from": {"exploration.kind": "none"}}
     return sections, ANY_PRESET, fitted
-
-
-def algo_settings(stored: Json) -> Json:
-    """Format 2 had Munchausen DQN, and an average that lengthened. Neither shaped a network."""
-    for key in filter(stored.get, ("munchausen", "average_share")):
-        warn_once(f"algo.{key} no longer exists, and training goes on without it")
-    removed = "munchausen", "munchausen_temperature", "average_share"
-    return {key: value for key, value in stored.items() if key not in removed}
 
 
 def sweep_record(stored: Json, asked: Json) -> Json:

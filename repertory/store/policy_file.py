@@ -62,7 +62,7 @@ def read_policy(path: Path) -> StoredPolicy:
         return StoredPolicy(
             env,
             EnvSpec(**header["spec"]),
-            find_entry(header["algo"]["name"]).Settings(**migrate.algo_settings(header["algo"])),
+            find_entry(header["algo"]["name"]).Settings(**header["algo"]),
             Weights(int(header["version"]), int(header["updates"]), arrays),
             None if header["eval_return"] is None else float(header["eval_return"]),
             header.get("training_return"),

@@ -72,7 +72,7 @@ def test_a_real_one_steps_and_repeats_for_a_seed():
 @pytest.mark.parametrize(
     ("env_id", "message"),
     [
-        ("mpe2.simple_spread_v4:env", "turn-based AECEnv.*parallel_env"),
+        ("mpe2.simple_adversary_v3:env", "'agent_0' differ from those of 'adversary_0'"),
         ("mpe2.simple_adversary_v3:parallel_env", "'agent_0' differ from those of 'adversary_0'"),
     ],
 )

@@ -25,7 +25,7 @@ def spec_for(name, leaves=(VECTOR,)):
     box = BoxActions(shape=(3,), dtype="float32", low=(-1,) * 3, high=(1,) * 3)
     choice = DiscreteActions(size=4)
     mixed = NestedActions(container="tuple", children=((0, choice), (1, box)))
-    actions = {"continuous": box, "discrete": choice, "mixed": mixed}
+    actions = {"continuous": box, "discrete": choice, "mixed": mixed, "any": mixed}
     return EnvSpec(leaves=leaves, actions=actions[find_entry(name).actions])
 
 

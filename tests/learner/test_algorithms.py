@@ -125,6 +125,9 @@ OTHER_VALUES = {
     "stretch_images": False,
     "munchausen": 0.9,
     "munchausen_temperature": 1,
+    "softmax_temperature": 1,
+    "conservatism": 1,
+    "trust_radius": 0.1,
 }
 MEMORY_SETTINGS = ("memory", "memory_size", "sequence_length", "burn_in")
 NEEDS = {

@@ -24,6 +24,7 @@ BASES = {
     "d4pg": {"name": "d4pg", "atoms": 5},
     # Small batches make more updates, and `beta` only moves after a few dozen.
     "rainbow": {"name": "rainbow", "batch_size": 6, "atoms": 5, "v_min": -5, "v_max": 5},
+    "dqn": {"name": "dqn"},
     "munchausen": {"name": "rainbow", "atoms": 5, "munchausen": 0.9},
     "memory": {"name": "td3", "memory": "gru", "sequence_length": 4, "batch_size": 4},
     "pixels": {"name": "ddpg"},
@@ -53,6 +54,9 @@ CHANGES = [
     ("sac", "critics", 1, NEITHER),
     ("rainbow", "munchausen", 0.9, BOTH),
     ("munchausen", "munchausen_temperature", 1, BOTH),
+    ("dqn", "softmax_temperature", 1, BOTH),
+    ("rainbow", "conservatism", 1, BOTH),
+    ("td3", "trust_radius", 0.1, BOTH),
     ("td3", "policy", "tests.networks:Policy", NEITHER),
     ("td3", "optimizer", "adamw", WARM_START),
     ("td3", "optimizer_kwargs", {"eps": 0.1}, BOTH),
@@ -106,7 +110,7 @@ CHANGES = [
 
 def train(run, algo, **sections):
     """Returns the learner's last state."""
-    env = {"id": FOLLOW, "kwargs": {"discrete": algo["name"] in ("rainbow", "hybrid-sac")}}
+    env = {"id": FOLLOW, "kwargs": {"discrete": algo["name"] in ("dqn", "rainbow", "hybrid-sac")}}
     if "sequence_length" in algo:  # Its episodes outlast a sequence.
         env = {"id": "examples.recall:Cue", "kwargs": {"continuous": True}}
     repertory.train(

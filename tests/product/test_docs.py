@@ -259,6 +259,15 @@ def test_the_api_example_stops_plots_and_exports(tmp_path, monkeypatch, capsys):
     assert {"returns.png", "policy.onnx"} < {path.name for path in tmp_path.glob("runs/*/*")}
 
 
+@pytest.mark.slow
+def test_the_tank_is_run_better_than_in_its_logs(scratch, capsys):
+    example = runpy.run_path(str(ROOT / "examples/tank_logs.py"), run_name="__main__")
+    offline, live = map(
+        float, re.findall(r"offline (\S+), live (\S+)", capsys.readouterr().out)[-1]
+    )
+    assert min(offline, live) > 50 * example["read_logs"]()["reward"].mean() / 2
+
+
 @pytest.mark.ray
 @pytest.mark.slow
 def test_the_sweep_finds_the_better_learning_rate(tmp_path):

@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 import torch
 from minari.data_collector import EpisodeBuffer
-from repertory.demos import load_demos
-from repertory.learner.sources.demos import Demonstrations, MixedSource
 
 import repertory
 from repertory import Config, InputError
@@ -18,7 +16,9 @@ from repertory.actors.datasets.reading import Dataset
 from repertory.actors.envs.environments import read_task
 from repertory.actors.settings import EnvSettings
 from repertory.cli import main
+from repertory.learner.sources.logged import LoggedData, MixedSource
 from repertory.learner.sources.source import Draw
+from repertory.logged import load_logged
 from repertory.protos.data import blank_rows
 from tests.plans import plan_for
 from tests.sparse_envs import Lock
@@ -61,7 +61,7 @@ def save_openings():
 
 
 def rows_of(names, env, kept, **algo):
-    return load_demos(plan_for(env=env, algo=algo, replay={"demos": names}), kept / "none")
+    return load_logged(plan_for(env=env, algo=algo, replay={"demos": names}), kept / "none").rows
 
 
 def swings(**changes):
@@ -138,7 +138,7 @@ def test_they_take_their_share_of_a_batch_and_no_priorities():
         def draw(self, generator):
             return Draw(live_rows, torch.arange(1.0, 7))
 
-    demos = Demonstrations(blank_rows(spec, 3) | {"reward": np.float32([1, 2, 3])}, cpu)
+    demos = LoggedData(blank_rows(spec, 3) | {"reward": np.float32([1, 2, 3])}, cpu)
     source, generator = MixedSource(Live(), 6, demos, 200), torch.Generator().manual_seed(0)
     rows, chances = source.draw(generator)
     assert not rows["reward"][:6].any() and set(rows["reward"][6:].tolist()) == {1, 2, 3}
