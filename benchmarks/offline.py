@@ -1,7 +1,8 @@
 """Learning from logged data: against the policies that wrote it, against cloning, and going live.
 
 Each task is first trained from nothing, which gives two sets. `replay` is all of that training,
-and `half` is played, with its exploration, by its first policy to pass half of SAC's usual return.
+and `half` is played, with its exploration, by the policy nearest to half of SAC's usual return.
+LunarLander has one set, `mixed`, of all its training until it lands.
 """
 
 import argparse
@@ -23,12 +24,12 @@ from repertory.actors.envs.environments import Environments
 from repertory.protos.spec import VECTOR
 
 STORE = (RESULTS / "datasets").resolve()
-# Half of SAC's published return at a million steps, and for LunarLander half of its mark.
+# Half of SAC's published return at a million steps, and for LunarLander the mark of a landing.
 HALF_TRAINED = {
     "HalfCheetah-v5": 5660,
     "Hopper-v5": 1393,
     "Walker2d-v5": 2268,
-    "LunarLander-v3": 100,
+    "LunarLander-v3": 200,
 }
 STEPS, EPISODES, COPIES = 1_000_000, 20, 32
 
@@ -80,15 +81,16 @@ def write_sets(env: str, steps: int = STEPS) -> dict[str, float]:
         returns.append(repertory.evaluate(every[-1], EPISODES).mean_return)
         if returns[-1] >= HALF_TRAINED[env]:
             break
+    if "-v5" in env and returns[-1] + returns[-2] > 2 * HALF_TRAINED[env]:
+        del every[-1], returns[-1]
     # As many from each stretch of training as it had env steps.
     ends = [int(path.stem) for path in series[: len(every)]]
     history = [every[np.searchsorted(ends, at)] for at in np.linspace(0, ends[-1], 24)]
-    for kind, policies in {"half": every[-1:], "replay": history}.items():
+    kinds = {"half": every[-1:], "replay": history} if "-v5" in env else {"mixed": history}
+    for kind, policies in kinds.items():
         if not (STORE / (dataset := f"{name}-{kind}-v0")).exists():
             repertory.create_dataset(dataset, played(policies, steps, 0), env=env, truncate=True)
-    scores.write_text(
-        json.dumps({f"{name}-{kind}-v0": max(returns) for kind in ("half", "replay")})
-    )
+    scores.write_text(json.dumps({f"{name}-{kind}-v0": max(returns) for kind in kinds}))
     return json.loads(scores.read_text())
 
 
@@ -137,7 +139,7 @@ def main() -> None:
                 rows.append(offline_row(dataset, writer, options.updates))
             elif options.part == "sets":
                 rows.append({"data set": dataset, "best writer": writer})
-            elif "replay" in dataset:
+            elif "half" not in dataset.partition("-")[2]:
                 rows.append(live_row(dataset, env, options.updates, 100_000))
     if options.part == "offline":
         rows.append(

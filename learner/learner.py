@@ -25,7 +25,7 @@ from repertory.protos.support.errors import DivergedError
 
 # One graph holds this many updates, so that the GPU does not wait for Python between them.
 GPU_LAUNCH_UPDATES = 8
-# After this many live ones, the caution of an offline start has halved.
+# After this many live ones, the caution of an offline start is down to a quarter.
 CAUTIOUS_ENV_STEPS = 20_000
 
 # The updates that one call makes.
@@ -159,7 +159,7 @@ class Learner:
         self, share_left: float, horizon_limit: float | None = None, env_steps: int = 0
     ) -> None:
         """Moves the learning rates on, by the share of the run that is still to come."""
-        self._parts.caution.fill_(1 / (1 + env_steps / CAUTIOUS_ENV_STEPS))
+        self._parts.caution.fill_((1 + env_steps / CAUTIOUS_ENV_STEPS) ** -2)
         if horizon_limit is not None:
             self._parts.horizon.limit_to(horizon_limit)
         self._parts.rates.follow_run(share_left, self.updates / self.algorithm.policy_period)

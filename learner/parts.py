@@ -269,4 +269,4 @@ def _part_at(held: Any, path: tuple[Any, ...]) -> Any:
 
 _COUNTERS = ("rng.", "updates")
 # Parts that the stored run may have had or not, whatever this one has.
-_OPTIONAL = ("horizon.", "trust_region.")
+_OPTIONAL = ("horizon.", "behavior.")

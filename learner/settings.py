@@ -200,12 +200,16 @@ class CriticSettings(AlgorithmSettings):
         return self.policy is not None
 
 
-class ActorCriticSettings(CriticSettings):
-    """Hyperparameters of algorithms for continuous actions alone."""
+class OfflineSettings(Section):
+    """Hyperparameters of algorithms that can learn from logged data alone."""
 
-    trust_radius: Positive | None = None
-    """Keep the policy this near to the logged actions, in units of their own spread in one state.
-    It widens as live transitions come. Unset: no limit."""
+    conservatism: NonNegative = 0
+    """How firmly the policy is kept near the actions in its data. It is 1 with `offline.datasets`,
+    and fades as live transitions come."""
+
+
+class ActorCriticSettings(OfflineSettings, CriticSettings):
+    """Hyperparameters of algorithms for continuous actions alone."""
 
 
 class DeterministicSettings(ActorCriticSettings):
@@ -302,7 +306,7 @@ class CloningSettings(AlgorithmSettings):
         return self.policy is not None
 
 
-class DQNSettings(CategoricalSettings, AlgorithmSettings):
+class DQNSettings(CategoricalSettings, OfflineSettings, AlgorithmSettings):
     double: bool = False
     """Double DQN: choose the next action with the online network, and value it with the target
     network."""
@@ -320,9 +324,6 @@ class DQNSettings(CategoricalSettings, AlgorithmSettings):
     softmax_temperature: NonNegative = 0
     """Draw each action from the softmax of its Q-value over this, in scaled rewards, even in
     evaluation and export: a mixed strategy. 0 takes the best action."""
-    conservatism: NonNegative = 0
-    """The weight of CQL's penalty, which lowers the values of actions that the data lack. It fades
-    as live transitions come."""
     noisy_sigma: Annotated[
         Positive, StartsWeights, IdleWhen("algo.noisy is false", lambda plan: not plan.algo.noisy)
     ] = 0.5

@@ -5,7 +5,7 @@ from torch import Tensor
 from repertory.learner.algorithm import Algorithm, Batch, Context, Metrics
 from repertory.learner.networks import critics
 from repertory.learner.networks.layers import Observation
-from repertory.learner.offline import TrustRegion
+from repertory.learner.offline import BehaviorPenalty
 from repertory.learner.settings import DDPGSettings, SACSettings, TD3Settings
 from repertory.learner.trainable import Follower, Trainable
 from repertory.learner.values import make_values
@@ -27,7 +27,7 @@ class ActorCritic(Algorithm):
         critic_lr = settings.critic_lr or settings.lr
         self.critic = Trainable(critic, settings, critic_lr, device, upstream=context.encoder)
         self.target_critic = Follower(self.critic, settings.tau)
-        self.trust_region = TrustRegion(settings, context) if settings.trust_radius else None
+        self.behavior = BehaviorPenalty(settings, context) if settings.conservatism else None
 
     def calibrate(self, reward: Tensor, discount: Tensor) -> None:
         self.values.calibrate(reward, discount)
@@ -43,10 +43,10 @@ class ActorCritic(Algorithm):
         return errors, metrics | {"critic_loss": loss, "q": q}
 
     def improve_policy(self, loss: Tensor, batch: Batch, chosen: Tensor) -> Metrics:
-        """One step on `loss`, within any trust region. `chosen` [B, A] are its actions."""
+        """One step on `loss`, with any behaviour penalty. `chosen` [B, A] are its actions."""
         metrics: Metrics = {}
-        if self.trust_region:
-            penalty, metrics = self.trust_region.penalty(batch, chosen)
+        if self.behavior:
+            penalty, metrics = self.behavior(batch, chosen)
             loss = loss + penalty
         self.policy.minimize(loss)
         return metrics | {"policy_loss": loss}

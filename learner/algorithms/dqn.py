@@ -126,7 +126,7 @@ class DQN(Algorithm):
         loss = (batch.weight * errors).mean()
         if weight := self.settings.conservatism:
             penalty = conservative_penalty(self.choices, self.values.mean(of_options), batch)
-            loss = loss + weight * self.context.caution.square() * penalty.mean()
+            loss = loss + weight * self.context.caution * penalty
         self.policy.minimize(loss)
 
         if due.targets:

@@ -249,8 +249,10 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     """Longer returns carry values further, and gather the noise of every action on the way. With
     one step, DDPG stalls where falling ends the episode."""
-    if s.replay.hindsight:
+    if s.replay.hindsight or s.task.game:  # In a game, exploring moves would spoil longer ones.
         return 1
+    if s.offline.updates and is_built_in(s):  # Logged steps take the place of guessed values.
+        return 5
     if plays_from_images(s) and not plays_from_a_screen(s):
         return 3
     if s.family in ("sac", "td3", "ddpg"):
@@ -366,7 +368,10 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.target_period")
 def _(s: Inputs) -> Any:
-    return 128 if plays_from_a_screen(s) and s.algo.tau == 1 else None
+    """Offline, each copy adds an error that no new transition corrects."""
+    if s.algo.tau < 1:
+        return None
+    return 250 if s.offline.updates else 128 if plays_from_a_screen(s) else None
 
 
 @tuned("algo.final_lr")
@@ -400,6 +405,8 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     if is_sample_efficient(s):
         return 256, 512
+    if s.offline.updates and not s.task.images:  # Whoever starts from logs has dear env steps.
+        return 128, 256
     if s.replay.hindsight:  # Each env step makes five transitions.
         return 4, 64
     # Convolutions make a transition expensive to learn from, so fresh ones are the better buy.
@@ -413,11 +420,6 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     """An evaluation tells more, and then all the data can be learned from."""
     return 0.05 if s.offline.updates and s.env.id == REMOTE else None
-
-
-@always("algo.trust_radius")
-def _(s: Inputs) -> Any:
-    return 1.0 if s.offline.updates else None
 
 
 @always("algo.conservatism")

@@ -48,7 +48,9 @@ def few_updates(case: Case) -> Finding | None:
 
 def costly_evaluation(case: Case) -> Finding | None:
     own, training = case.history.evaluation_steps, case.now["env_steps"]
-    training += OFFLINE_UPDATE_STEPS * case.now.get(OFFLINE_UPDATES, 0)
+    training += OFFLINE_UPDATE_STEPS * case.now.get(
+        OFFLINE_UPDATES, 0 if training else case.updates
+    )
     has_a_cost = case["run.inline"] or case.lately("wait_share_learner_cpu") > 0.1
     if not has_a_cost or own < 2 * training or case.now["wall_s"] < SETTLED_S / 3:
         return None

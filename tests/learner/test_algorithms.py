@@ -127,7 +127,6 @@ OTHER_VALUES = {
     "munchausen_temperature": 1,
     "softmax_temperature": 1,
     "conservatism": 1,
-    "trust_radius": 0.1,
 }
 MEMORY_SETTINGS = ("memory", "memory_size", "sequence_length", "burn_in")
 NEEDS = {

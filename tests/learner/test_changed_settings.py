@@ -56,7 +56,7 @@ CHANGES = [
     ("munchausen", "munchausen_temperature", 1, BOTH),
     ("dqn", "softmax_temperature", 1, BOTH),
     ("rainbow", "conservatism", 1, BOTH),
-    ("td3", "trust_radius", 0.1, BOTH),
+    ("td3", "conservatism", 1, BOTH),
     ("td3", "policy", "tests.networks:Policy", NEITHER),
     ("td3", "optimizer", "adamw", WARM_START),
     ("td3", "optimizer_kwargs", {"eps": 0.1}, BOTH),

@@ -83,7 +83,7 @@ def test_it_beats_cloning_and_stays_where_the_logs_have_been(tmp_path, name):
     assert (result.env_steps, result.updates) == (0, 1500) and 0.1 < result.eval_return < 0.5
     if name == "sac":
         assert abs(train(tmp_path / "bc", dataset, env=dial(), algo="bc").eval_return) < 0.05
-        free = train(tmp_path / "free", dataset, env=dial(), algo=algo | {"trust_radius": None})
+        free = train(tmp_path / "free", dataset, env=dial(), algo=algo | {"conservatism": 0})
         assert free.eval_return == -5
 
 
@@ -128,7 +128,7 @@ def test_a_resume_takes_it_live_from_the_offline_policy(tmp_path):
 
 def test_a_sweep_compares_offline_runs(tmp_path, capsys):
     arguments = ["--dataset", logs(with_env=False), "--updates", "300", *SMALL.split()]
-    varied = ["--env", dial()["id"], "--vary", "algo.trust_radius=0.1,1", "--seeds", "0"]
+    varied = ["--env", dial()["id"], "--vary", "algo.conservatism=1,10", "--seeds", "0"]
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["sweep", *arguments, *varied, "--inline", "--run-dir", str(tmp_path / "sweep")])
     assert len(repertory.compare(tmp_path / "sweep")) == 2
