@@ -224,7 +224,7 @@ class SelfPlaySettings(Section):
     past_share: Annotated[Share, NeedsGame] = 0.3
     """The share of training games that are against a past policy, the more likely the better it
     does against the present one. The rest are against the present one itself."""
-    opponent_noise: Annotated[Share, NeedsGame] = 0.5
+    opponent_noise: Annotated[Share, NeedsGame] = 0.1
     """In each training game, the opponent makes random moves with a probability that is drawn
     log-uniformly, from a hundredth of this up to this."""
     opening_moves: Annotated[Natural, Field(le=1000), NeedsGame] = 4

@@ -2,7 +2,7 @@
 
 Each task is first trained from nothing, which gives two sets. `replay` is all of that training,
 and `half` is played, with its exploration, by the policy nearest to half of SAC's usual return.
-LunarLander has one set, `mixed`, of all its training until it lands.
+LunarLander has one set, `mixed`, of all its training until it lands. Runs on them use one core.
 """
 
 import argparse
@@ -103,16 +103,18 @@ def trained(name: str, arguments: list[Any]) -> tuple[Path, float]:
 def offline_row(dataset: str, writer: float, updates: int) -> dict[str, Any]:
     row: dict[str, Any] = {"data set": dataset, "best writer": writer}
     for name, own in {"cloning": [updates // 4, "--algo", "bc"], "offline": [updates]}.items():
-        run_dir, row["seconds"] = trained(name, ["--dataset", dataset, "--updates", *own])
+        run_dir, row["seconds"] = trained(
+            f"{name}-{dataset}", ["--inline", "--dataset", dataset, "--updates", *own]
+        )
         row[name] = runs.fresh_return(run_dir, EPISODES)
     return row | {"over the writer": row["offline"] / writer}
 
 
 def live_row(dataset: str, env: str, updates: int, env_steps: int) -> dict[str, Any]:
     """Training from nothing gets three times the env steps."""
-    scratch, _ = trained("scratch", ["--env", env, "--env-steps", 3 * env_steps])
-    arguments = ["--dataset", dataset, "--updates", updates, "--env-steps", env_steps]
-    scores = repertory.load_curves(live := trained("live", arguments)[0]).evaluations
+    scratch, _ = trained(f"scratch-{env}", ["--env", env, "--env-steps", 3 * env_steps])
+    arguments = ["--inline", "--dataset", dataset, "--updates", updates, "--env-steps", env_steps]
+    scores = repertory.load_curves(live := trained(f"live-{env}", arguments)[0]).evaluations
     start = scores.returns[scores.env_steps == 0][-1]
     return {
         "data set": dataset,

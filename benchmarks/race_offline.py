@@ -51,7 +51,9 @@ def peers_row(name: str, dataset: str, seconds: float) -> dict[str, Any]:
 
 
 def our_row(dataset: str, updates: int) -> dict[str, Any]:
-    run_dir, seconds = trained("race", ["--dataset", dataset, "--updates", updates, "--inline"])
+    run_dir, seconds = trained(
+        f"race-{dataset}", ["--dataset", dataset, "--updates", updates, "--inline"]
+    )
     return {"seconds": seconds, "updates": updates, "return": runs.fresh_return(run_dir, EPISODES)}
 
 

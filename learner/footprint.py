@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from repertory.learner.settings import (
+    ActorCriticSettings,
     AlgorithmSettings,
+    CloningSettings,
     CriticSettings,
     DDPGSettings,
     DQNSettings,
@@ -92,9 +94,10 @@ def footprint(
         policy = policy.plus(_dense([inputs, size, 6 * size]))
     critics = _critics(inner, settings, user_weights.critic)
     both, largest = policy.weights + critics.weights, max(policy.weights, critics.weights)
-    has_target_policy = getattr(
-        settings, "target_policy", not isinstance(settings, HybridSACSettings)
-    )
+    if isinstance(settings, ActorCriticSettings) and settings.conservatism:  # It learns a clone.
+        both += _body(inner, settings, user_weights.policy, inner.actions.size).weights
+    never_has_one = isinstance(settings, HybridSACSettings | CloningSettings)
+    has_target_policy = getattr(settings, "target_policy", not never_has_one)
     followers = critics.weights + policy.weights + head.weights * has_target_policy
     # A noisy layer forms its weights anew in each pass.
     formed = policy.weights * (isinstance(settings, DQNSettings) and settings.noisy)
@@ -117,19 +120,25 @@ def _moments(settings: AlgorithmSettings) -> int:
 
 
 def _policy(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:
-    body, features = _encoder(spec.shapes, spec, settings)
-    widths = [features, *settings.hidden]
-    if settings.policy:
-        body, widths = Network(user_weights), list(settings.hidden)
     if isinstance(settings, DQNSettings):
+        torso, features = _encoder(spec.shapes, spec, settings)
+        widths = [features, *settings.hidden]
+        if settings.policy:
+            torso, widths = Network(user_weights), list(settings.hidden)
         outputs = (spec.actions.size + settings.dueling) * (settings.atoms or 1)
         head = _dense([*widths, outputs], settings.residual)
-        return body.plus(head._replace(weights=head.weights * (1 + settings.noisy)))
-    outputs = body_outputs(spec, settings)
-    body = body if settings.policy else body.plus(_dense([*widths, outputs], settings.residual))
+        return torso.plus(head._replace(weights=head.weights * (1 + settings.noisy)))
+    body = _body(spec, settings, user_weights, outputs := body_outputs(spec, settings))
     if isinstance(settings, HybridSACSettings) and spec.actions.amounts:
         return body.plus(_dense([outputs, settings.hidden[-1], 2 * spec.actions.amounts]))
     return body
+
+
+def _body(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int, outputs: int) -> Network:
+    if settings.policy:
+        return Network(user_weights)
+    encoder, features = _encoder(spec.shapes, spec, settings)
+    return encoder.plus(_dense([features, *settings.hidden, outputs], settings.residual))
 
 
 def _critics(spec: EnvSpec, settings: AlgorithmSettings, user_weights: int) -> Network:

@@ -31,6 +31,7 @@ Widths = Annotated[
     tuple[Annotated[Count, Field(le=16_384)], ...], Field(min_length=1, max_length=32), AsList
 ]
 Activation = Literal["relu", "elu", "gelu", "silu", "tanh", "leaky_relu"]
+Encoder = Literal["nature", "small", "board"]
 Initializer = Literal["fan_in", "xavier", "he", "orthogonal"]
 Optimizer = Literal["adam", "adamw", "adamax", "radam", "rmsprop", "adadelta", "sgd"]
 
@@ -76,12 +77,10 @@ class AlgorithmSettings(ReturnSettings):
     residual: Annotated[bool, ShapesNetworks, OfOurPolicy] = False
     """Make the policy's hidden layers residual blocks. The first width is then that of the residual
     path, and each further one the inner width of a normalised block."""
-    encoder: Annotated[Literal["nature", "small"], AsKeyword, ShapesNetworks, OfOurNetworks] = (
-        "nature"
-    )
-    """The convolutions for images of 36 pixels a side or more. `nature` is the DQN paper's network.
-    `small` has two layers and a thirteenth of its arithmetic, and in a Q-network amplifies what
-    moves between stacked frames."""
+    encoder: Annotated[Encoder, AsKeyword, ShapesNetworks, OfOurNetworks] = "nature"
+    """The convolutions for images. `nature` is the DQN paper's network. `small` has two layers and
+    a thirteenth of its arithmetic, and in a Q-network amplifies what moves between stacked frames.
+    Under 36 pixels a side, both are one smaller network. `board` has 48 filters of 4×4 cells."""
     random_shift: Annotated[Natural, Field(le=64)] = 0
     """Augment each image in a batch by shifting it up to this many pixels each way. It suits
     cameras, and would mislead on a board, a grid or a time window."""

@@ -39,12 +39,10 @@ def convolution_plan(shape: Shape, spec: EnvSpec, encoder: str) -> Iterator[Conv
     """The layers for images [C, H, W]. Unless the spec `pads_images`, a stride can step over the
     last rows and columns."""
     channels, *sides = shape
-    if min(sides) < MIN_NATURE_SIDE:
-        layers = (
-            [(16, 4, 2), (32, 3, 2)]
-            if min(sides) > 16
-            else eval(__import__("os").environ.get("XCONV", "[(16, 3, 1)]"))
-        )
+    if encoder == "board":
+        layers = [(48, min(4, *sides), 1)]
+    elif min(sides) < MIN_NATURE_SIDE:
+        layers = [(16, 4, 2), (32, 3, 2)] if min(sides) > 16 else [(16, 3, 1)]
     elif encoder == "nature":
         layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
     else:

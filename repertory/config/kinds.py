@@ -100,9 +100,18 @@ def tunes_its_temperature(s: Inputs) -> bool:
     return bool(s.algo.target_entropy == -s.task.actions / 2)
 
 
+def plays_on_a_board(s: Inputs) -> bool:
+    return bool(s.task.game and 0 < s.task.image_side < MIN_NATURE_SIDE)
+
+
+def sees_pictures(s: Inputs) -> bool:
+    """Images whose convolutions are most of an update's cost."""
+    return bool(s.task.images and not plays_on_a_board(s))
+
+
 def plays_from_images(s: Inputs) -> bool:
-    """Convolutions are most of an update, so fresh transitions are a better buy than old ones."""
-    return bool(s.family == "dqn" and s.task.images and not is_sample_efficient(s))
+    """Fresh transitions are then a better buy than old ones."""
+    return bool(s.family == "dqn" and sees_pictures(s) and not is_sample_efficient(s))
 
 
 def plays_from_a_screen(s: Inputs) -> bool:

@@ -24,12 +24,15 @@ from repertory.config.kinds import (
     on_gpu,
     plays_from_a_screen,
     plays_from_images,
+    plays_on_a_board,
     reads_images_itself,
+    sees_pictures,
     tunes_its_temperature,
 )
 from repertory.config.plan import transition_bytes
 from repertory.config.sections import DEFAULT_ENV_STEPS
 from repertory.learner.settings import (
+    CloningSettings,
     DQNSettings,
     EntropySettings,
     SACSettings,
@@ -46,7 +49,7 @@ MAX_FITTED_ROWS = 10_000_000
 FREE_ACTORS_EACH, PACED_ACTORS_EACH = 8, 128
 # Together they pass more than one learner can read.
 MAX_FITTED_SHARDS = 4
-FINAL_EPSILON, FINAL_EPSILON_IN_GAMES = 0.05, 0.01
+FINAL_EPSILON, FINAL_EPSILON_IN_GAMES, FINAL_EPSILON_AGAINST_RIVALS = 0.05, 0.01, 0.2
 
 
 class Formula(NamedTuple):
@@ -167,7 +170,7 @@ def _for_its_copies(s: Inputs, usual: int) -> int | None:
 def _(s: Inputs) -> Any:
     if issubclass(s.Settings, DQNSettings):
         return "epsilon"
-    return "none" if issubclass(s.Settings, EntropySettings) else None
+    return "none" if issubclass(s.Settings, EntropySettings | CloningSettings) else None
 
 
 @always("exploration.scale")
@@ -188,6 +191,8 @@ def _(s: Inputs) -> Any:
     is_decaying = issubclass(s.Settings, DQNSettings) and not s.algo.noisy
     if not is_decaying or s.exploration.kind == "none":
         return None
+    if s.is_tuned and s.task.game:  # A rival may lead anywhere, so every move needs its value.
+        return FINAL_EPSILON_AGAINST_RIVALS
     return FINAL_EPSILON_IN_GAMES if s.is_tuned and plays_from_images(s) else FINAL_EPSILON
 
 
@@ -278,7 +283,9 @@ def _(s: Inputs) -> Any:
 @tuned("algo.encoder")
 def _(s: Inputs) -> Any:
     """On a CPU, many cheap updates learn more than few dear ones."""
-    return "small" if s.task.images and not (on_gpu(s) or reads_images_itself(s)) else None
+    if not s.task.images or reads_images_itself(s):
+        return None
+    return "board" if plays_on_a_board(s) else None if on_gpu(s) else "small"
 
 
 @tuned("algo.critic_hidden")
@@ -393,7 +400,7 @@ def _(s: Inputs) -> Any:
         return 16
     if not s.is_tuned:
         return None
-    if s.task.images:
+    if sees_pictures(s):
         return 64
     usual = BATCH if is_actor_critic(s) else s.default
     # Many copies are a cheap simulator, whose steps are worth fewer updates each.
@@ -410,7 +417,7 @@ def _(s: Inputs) -> Any:
     if s.replay.hindsight:  # Each env step makes five transitions.
         return 4, 64
     # Convolutions make a transition expensive to learn from, so fresh ones are the better buy.
-    return (4 if plays_from_images(s) else 8, 256) if s.task.images else None
+    return (4 if plays_from_images(s) else 8, 256) if sees_pictures(s) else None
 
 
 # Offline.
@@ -425,6 +432,22 @@ def _(s: Inputs) -> Any:
 @always("algo.conservatism")
 def _(s: Inputs) -> Any:
     return 1.0 if s.offline.updates else None
+
+
+def _learns_q_offline(s: Inputs) -> bool:
+    return bool(s.offline.updates and issubclass(s.Settings, DQNSettings))
+
+
+@tuned("algo.munchausen")
+def _(s: Inputs) -> Any:
+    """No new transition corrects a small error in Q, so the gaps between actions must be wide."""
+    return 0.9 if _learns_q_offline(s) else None
+
+
+@tuned("algo.average_share")
+def _(s: Inputs) -> Any:
+    """Nor does one correct an argmax that wanders."""
+    return 0.25 if _learns_q_offline(s) else None
 
 
 # Self-play.
@@ -454,7 +477,8 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     """Cheap env steps soon fill the buffer with behaviour that the policy has left behind. The old
     transitions keep the critic from forgetting what went wrong. No weight undoes the bias."""
-    if plays_from_images(s) and not (s.replay.prioritized or s.algo.has_memory):
+    is_a_game = plays_from_images(s) or s.task.game == "turns"
+    if is_a_game and not (s.replay.prioritized or s.algo.has_memory):
         return round(RECENT_ROWS_IN_GAMES * crowding(s))
     is_expensive = is_sample_efficient(s) or s.task.images or s.algo.has_memory
     is_sorted = s.replay.prioritized or s.replay.hindsight or has_logged_data(s)

@@ -30,6 +30,8 @@ def check_together(s: Any) -> None:
         raise InputError("an inline run cannot use cluster.address or replay.addresses")
     _check_offline(s)
     steps_inline = s.run.inline and (s.run.has_live_limit or not s.offline.datasets)
+    if is_remote and steps_inline and s.offline.datasets:
+        raise InputError("--env-steps and --time-limit go live, which inline needs an --env")
     if is_remote and (steps_inline or s.eval.video_every_s):
         cause = "--inline" if steps_inline else "eval.video_every_s"
         raise InputError(f"--env remote cannot go with {cause}, which needs an environment here")

@@ -113,6 +113,20 @@ def test_a_cuda_graph_gives_the_same_results_as_eager_updates(name, leaves, resi
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("name", ["sac", "dqn"])
+def test_an_offline_penalty_fades_inside_a_cuda_graph(name):
+    def state(env_steps, **options):
+        learner = made(name, [4], resident=0.0, conservatism=100, **ON_GPU, **options)
+        learner.follow_run(1, env_steps=env_steps)
+        assert learner.step(4) == 4 and learner.update.enabled == options.get("graphs", True)
+        return np.concatenate([a.ravel() for k, a in learner.state().items() if "policy" in k])
+
+    faded = state(10**7)
+    np.testing.assert_allclose(faded, state(10**7, graphs=False), atol=1e-4, rtol=1e-3)
+    assert not np.allclose(faded, state(0), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", ALGORITHMS if HAS_GPU else ["td3", "rainbow"])
 def test_cuda_steps_do_not_synchronise(name):
     learner, replay = make_learner(name, **OPTIONS | ON_GPU)

@@ -91,6 +91,7 @@ def train(run_dir, spaces, **sections):
         ("sac", (VECTOR,), {"critics": 1, "atoms": 11}),
         ("sac", (VECTOR,), {"target_policy": True, "critic_hidden": (7, 5, 3)}),
         ("td3", (VECTOR,), {"optimizer": "sgd", "optimizer_kwargs": {"momentum": 0.9}}),
+        ("sac", (VECTOR, IMAGE), {"conservatism": 1}),
         ("sac", (VECTOR,), USERS),
         ("d4pg", (VECTOR,), USERS),
         ("rainbow", (VECTOR,), {"policy": USERS["policy"]}),

@@ -76,7 +76,7 @@ def test_it_recommends_what_pays(card, monkeypatch, tmp_path, capsys, gain, fail
 
 def test_it_fails_when_a_graph_does(card, monkeypatch):
     monkeypatch.setattr(trials, "run", lambda t: Finding(1, 1, "wrong" * (t.algorithm == "td3")))
-    with pytest.raises(RunFailedError, match=r"1 of 11 checks .* td3, HalfCheetah.*: wrong"):
+    with pytest.raises(RunFailedError, match=r"1 of 12 checks .* td3, HalfCheetah.*: wrong"):
         command.tune(None, 60)
 
 

@@ -91,6 +91,8 @@ def run_command(program, name, *arguments, is_shrunk):
         subprocess.run([program, name, *arguments], check=True, timeout=60)
         return
     added = ["--inline"] if name in ("train", "sweep") else []
+    # A limit on env steps would take an offline run live.
+    is_shrunk &= "--updates" not in arguments or "--env-steps" in arguments
     for section, own in shrunk({}).items() if added and is_shrunk else ():
         added += [f"--set={section}.{key}={value}" for key, value in own.items()]
     added += ["--seeds=0"] * (name == "sweep")

@@ -91,7 +91,7 @@ def assert_same_actions(found, expected):
 
 
 # An export takes seconds, so each kind of network and each kind of observation comes once or twice.
-EXPORTED = {"td3": "vector", "sac": "dict", "dqn": "image", "rainbow": "vector"}
+EXPORTED = {"td3": "vector", "sac": "dict", "dqn": "image", "rainbow": "vector", "bc": "vector"}
 
 
 def test_each_algorithms_policy_network_is_one_of_those_exported_here():

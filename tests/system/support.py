@@ -10,10 +10,12 @@ import pytest
 
 import repertory
 from benchmarks.runs import COMMAND, LiveRun
+from repertory.learner.algorithms import ALGORITHMS
 from repertory.protos.data import concatenate
 from repertory.store.replay_files import read_batches, read_manifest
 
 ROOT = Path(__file__).parents[2]
+LIVE_ALGORITHMS = [name for name in ALGORITHMS if name != "bc"]
 # So that `tests.envs` can be imported from any directory.
 IMPORTS = {"PYTHONPATH": str(ROOT)}
 SMALL = "--set algo.hidden=16 --set algo.batch_size=32 --set replay.warmup_rows=200"

@@ -13,6 +13,7 @@ from repertory.store.checkpoints import latest_checkpoint
 from repertory.store.journal import read_journal
 from tests.system.support import (
     COUNTER,
+    LIVE_ALGORITHMS,
     assert_counters_are_whole,
     cli,
     saved_rows,
@@ -21,7 +22,7 @@ from tests.system.support import (
 )
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", LIVE_ALGORITHMS)
 def test_one_seed_gives_the_same_bits(tmp_path, name):
     discrete = ALGORITHMS[name].algorithm.actions != "continuous"
     env = {"id": "CartPole-v1" if discrete else "Pendulum-v1"}

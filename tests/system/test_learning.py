@@ -7,6 +7,7 @@ import repertory
 from repertory.learner.algorithms import ALGORITHMS
 from repertory.store.journal import read_journal
 from tests.envs import OBSERVATIONS, Match
+from tests.system.support import LIVE_ALGORITHMS
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +34,7 @@ def is_discrete(name):
     return ALGORITHMS[name].algorithm.actions != "continuous"
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", LIVE_ALGORITHMS)
 def test_each_algorithm_learns_a_task_that_needs_bootstrapping(tmp_path, name):
     algo = {"name": name, "n_step": 1, "gamma": 0.9}
     if "saturation_penalty" in ALGORITHMS[name].Settings.model_fields:

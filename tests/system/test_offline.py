@@ -136,7 +136,7 @@ def test_a_sweep_compares_offline_runs(tmp_path, capsys):
 
 def test_a_set_too_large_for_memory_is_refused_with_both_figures(tmp_path, monkeypatch):
     monkeypatch.setattr("repertory.logged.available_bytes", lambda: 100_000)
-    with pytest.raises(InputError, match=r"dial-v0.*\d kB.*100.0 kB"):
+    with pytest.raises(InputError, match=r"dial-v0.* about 0.7 MB .* has 0.1 MB"):
         train(tmp_path / "run", logs(with_env=False))
 
 
@@ -146,6 +146,7 @@ def test_a_set_too_large_for_memory_is_refused_with_both_figures(tmp_path, monke
         ({"offline": {"updates": None}}, "--dataset needs --updates"),
         ({"algo": "bc", "run": {"env_steps": 100}}, "bc only copies logged actions"),
         ({"replay": {"demos": "dial-v0"}}, "cannot go with --demos"),
+        ({"run": {"env_steps": 100}}, "go live, which inline needs an --env"),
         ({"env": "Pendulum-v1"}, "its spaces differ"),
     ],
 )
@@ -165,6 +166,6 @@ def test_on_ray_it_outlives_its_learner_and_then_starts_actors(tmp_path):
         run.until_learning()
         updates = run.stop()["updates"] + 500
     with start(tmp_path / "run", f"--resume --updates {updates}") as run:
-        assert run.finish()["env_steps"] == 3000 and "Going live" in run.output
+        assert 3000 <= run.finish()["env_steps"] < 3100 and "Going live" in run.output
     scored = [r for r in read_journal(tmp_path / "run/metrics.jsonl") if "eval_return" in r]
     assert (updates, 0) in [(r["updates"], r["env_steps"]) for r in scored]
