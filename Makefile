@@ -58,16 +58,18 @@ generate: $(VENV)/.dev
 	$(BIN)/python deploy/grafana/build_dashboard.py > deploy/grafana/dashboards/repertory.json
 	$(BIN)/python scripts/generate_reference.py
 
-# One at a time, and hours in all. For some of them: make bench AGAINST_PEERS=replay ALONE= WITH_ROBOTS=
-AGAINST_PEERS ?= learner_updates replay whole_run time_to_return race_ppo race_atari race_offline
+# One at a time, and hours in all. For some of them: make bench AGAINST_PEERS=replay ALONE= WITH_ROBOTS= WITH_D3RLPY=
+AGAINST_PEERS ?= learner_updates replay whole_run time_to_return race_ppo race_atari
 ALONE ?= start_and_exit cpu_time actor threads machines simulators gpu_defaults resident fan_in driver_scale scaling outside tls chaos driver_kills replay_saves soak learning small_tasks steering curriculum many_tasks diagnosis offline self_play
 WITH_ROBOTS ?= sparse
-bench: $(VENV)/.dev .venv-peers/.ready build/robots
+WITH_D3RLPY ?= race_offline
+bench: $(VENV)/.dev .venv-peers/.ready build/robots build/d3rlpy
 	for name in $(AGAINST_PEERS); do scripts/sealed .venv-peers/bin/python -m benchmarks.$$name || exit; done
 	for name in $(ALONE); do scripts/sealed $(BIN)/python -m benchmarks.$$name || exit; done
 	for name in $(WITH_ROBOTS); do PYTHONPATH=$(CURDIR)/build/robots scripts/sealed $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(WITH_D3RLPY); do PYTHONPATH=$(CURDIR)/build/d3rlpy scripts/sealed $(BIN)/python -m benchmarks.$$name || exit; done
 
-build/robots: benchmarks/robots.txt | $(VENV)/.dev
+build/robots build/d3rlpy: build/%: benchmarks/%.txt | $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ -r $<
 
 .venv-peers/.ready: pyproject.toml benchmarks/peers.txt

@@ -44,7 +44,7 @@ class Evaluation:
     capped_episodes: int
     # One more episode, as an MP4 file.
     video: bytes | None = field(default=None, repr=False)
-    # None if no episode's last `info` has `is_success` or `success`.
+    # None if no episode's last `info` speaks of success.
     success_rate: float | None = None
     # The mean of each of `env.info_keys` and `env.info_sums`. In a game, also the share of `wins/`,
     # `draws/` and `losses/` against each opponent.

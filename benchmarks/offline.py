@@ -3,11 +3,13 @@
 Each task is first trained from nothing, which gives two sets. `replay` is all of that training,
 and `half` is played, with its exploration, by the policy nearest to half of SAC's usual return.
 LunarLander has one set, `mixed`, of all its training until it lands. Runs on them use one core.
+The `live` part goes on from the runs that the `offline` part has left.
 """
 
 import argparse
 import json
 import os
+import shutil
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -70,7 +72,7 @@ def write_sets(env: str, steps: int = STEPS) -> dict[str, float]:
             run={"dir": source, "stop_return": HALF_TRAINED[env], "inline": True},
             actors={"count": 1, "envs": 16},
             pacing={"samples_per_insert": 32},
-            checkpoint={"policies": 40},
+            checkpoint={"policies": 100},
             quiet=True,
         )
     series = sorted((source / "checkpoints" / "policies").iterdir())
@@ -110,11 +112,14 @@ def offline_row(dataset: str, writer: float, updates: int) -> dict[str, Any]:
     return row | {"over the writer": row["offline"] / writer}
 
 
-def live_row(dataset: str, env: str, updates: int, env_steps: int) -> dict[str, Any]:
-    """Training from nothing gets three times the env steps."""
+def live_row(dataset: str, env: str, env_steps: int) -> dict[str, Any]:
+    """It resumes a copy of the offline run. Training from nothing gets three times the steps."""
+    live = scratch_run(f"live-{dataset}")
+    shutil.copytree(live.with_name(f"offline-{dataset}"), live)
+    more = f"--env-steps {env_steps} --set eval.every_env_steps={env_steps // 10}"
+    runs.train(["--resume", "--inline", *more.split()], live)
     scratch, _ = trained(f"scratch-{env}", ["--env", env, "--env-steps", 3 * env_steps])
-    arguments = ["--inline", "--dataset", dataset, "--updates", updates, "--env-steps", env_steps]
-    scores = repertory.load_curves(live := trained(f"live-{env}", arguments)[0]).evaluations
+    scores = repertory.load_curves(live).evaluations
     start = scores.returns[scores.env_steps == 0][-1]
     return {
         "data set": dataset,
@@ -142,7 +147,7 @@ def main() -> None:
             elif options.part == "sets":
                 rows.append({"data set": dataset, "best writer": writer})
             elif "half" not in dataset.partition("-")[2]:
-                rows.append(live_row(dataset, env, options.updates, 100_000))
+                rows.append(live_row(dataset, env, 100_000))
     if options.part == "offline":
         rows.append(
             {"data set": "mean", "over the writer": fmean(r["over the writer"] for r in rows)}

@@ -1,7 +1,7 @@
 """Offline learning beside d3rlpy, on the sets of `benchmarks.offline`, with one core each.
 
 Each of its algorithms has its defaults, and standardised observations as its own reproductions
-have. Its clock starts once the data are loaded. Ours starts with the command, for a third as long.
+have. Its clock counts CPU time once the data are loaded. Ours is wall time from the command.
 """
 
 import argparse
@@ -40,9 +40,9 @@ def peers_row(name: str, dataset: str, seconds: float) -> dict[str, Any]:
     scaler = d3rlpy.preprocessing.StandardObservationScaler()
     peer = getattr(d3rlpy.algos, f"{name}Config")(observation_scaler=scaler).create("cpu:0")
     quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
-    deadline = time.monotonic() + seconds
+    deadline = time.process_time() + seconds
     for _ in peer.fitter(buffer, n_steps=10**8, n_steps_per_epoch=500, **quiet):
-        if time.monotonic() > deadline:
+        if time.process_time() > deadline:
             break
     env = gym.make(SETS[dataset])
     env.reset(seed=runs.FRESH_SEED)

@@ -7,14 +7,16 @@ After a change to the code, `--again` forgets the plan's runs.
 
 import argparse
 import json
+import math
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean, geometric_mean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 from matplotlib.figure import Figure
@@ -31,9 +33,10 @@ JOURNAL = RESULTS / "suite.jsonl"
 
 
 class Task(BaseModel):
-    """A score is 0 at `floor` and 1 at `reference`."""
+    """A score is 0 where the `measure` is at `floor`, and 1 at `reference`."""
 
     model_config = ConfigDict(extra="forbid")
+    measure: Literal["return", "success_rate"] = "return"
     reference: float
     floor: float = 0
     arguments: str = ""
@@ -98,8 +101,10 @@ def measure(trial: Trial, timeout_s: float) -> dict[str, Any]:
     with runs.LiveRun([*trial.arguments, "--set", "replay.save=false"], run_dir, **source) as run:
         summary = run.finish(timeout_s)
     evaluations = load_curves(run_dir).evaluations
+    scores = runs.fresh_scores(run_dir, trial.episodes)
     return {
-        "return": runs.fresh_return(run_dir, trial.episodes),
+        "return": scores["mean_return"],
+        "success_rate": scores.get("success_rate"),
         **{name: summary[name] for name in ("env_steps", "updates", "wall_s")},
         "curve": [evaluations.wall_s.tolist(), evaluations.returns.round(2).tolist()],
     }
@@ -134,33 +139,51 @@ def run_missing(plan: Plan) -> None:
         pool.shutdown(cancel_futures=True)
 
 
+def interquartile_mean(scores: list[float]) -> float:
+    """Each score counts four times, so that a quarter of them is a whole number."""
+    return fmean(sorted(4 * scores)[len(scores) : 3 * len(scores)])
+
+
+def late_share(seconds: list[float], returns: list[float], floor: float) -> float:
+    """The lowest evaluation of a run's second half, as a share of the best gain until then."""
+    gains = [each - floor for each in returns]
+    marks = zip(seconds, gains, accumulate(gains, max), strict=True)
+    return min((g / best for at, g, best in marks if 2 * at > seconds[-1] and best > 0), default=1)
+
+
 def table(plan: Plan, results: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    """For each variant: each task's score with its seeds' returns, and the scores' means."""
-    returns: dict[tuple[str, str], list[float]] = {}
+    """For each variant: each task's score with its seeds' own figures, the scores' means, and the
+    deepest late fall of any run."""
+    figures: dict[tuple[str, str], list[float]] = {}
+    falls: dict[str, list[float]] = {}
     for trial in trials(plan):
         if result := results.get(trial.key):
-            returns.setdefault((trial.variant, trial.task), []).append(result["return"])
+            task = plan.tasks[trial.task]
+            figures.setdefault((trial.variant, trial.task), []).append(result[task.measure])
+            if task.measure == "return":
+                falls.setdefault(trial.variant, []).append(late_share(*result["curve"], task.floor))
     rows = []
     for variant in variants(plan):
         row: dict[str, Any] = {"variant": variant}
         scores = []
         for env, task in plan.tasks.items():
-            if own := returns.get((variant, env)):
+            if own := figures.get((variant, env)):
                 scores.append((fmean(own) - task.floor) / (task.reference - task.floor))
                 row[env] = f"{scores[-1]:.2f} ({', '.join(f'{each:.5g}' for each in own)})"
         if len(scores) == len(plan.tasks):
             row |= {"mean": fmean(scores), "lowest": min(scores)}
             row["geometric mean"] = geometric_mean(scores) if min(scores) > 0 else 0.0
+            row["interquartile mean"] = interquartile_mean(scores)
+            row["lowest late share"] = min(falls.get(variant, [1.0]))
         rows.append(row)
     return rows
 
 
 def draw(plan: Plan, results: dict[str, dict[str, Any]]) -> Figure:
     """A panel for each task, with each run's evaluations and the reference."""
-    figure = Figure((2.6 * len(plan.tasks) + 0.5, 2.8), layout="constrained")
-    panels = dict(
-        zip(plan.tasks, figure.subplots(1, len(plan.tasks), squeeze=False)[0], strict=True)
-    )
+    rows = math.ceil(len(plan.tasks) / (columns := min(len(plan.tasks), 6)))
+    figure = Figure((2.6 * columns + 0.5, 2.3 * rows + 0.5), layout="constrained")
+    panels = {env: figure.add_subplot(rows, columns, i) for i, env in enumerate(plan.tasks, 1)}
     lines = {}
     for trial in trials(plan):
         if result := results.get(trial.key):
@@ -168,7 +191,8 @@ def draw(plan: Plan, results: dict[str, dict[str, Any]]) -> Figure:
             (lines[trial.variant],) = panels[trial.task].plot(*result["curve"], color=color)
     for env, panel in panels.items():
         panel.set(title=env, xlabel="seconds")
-        lines["reference"] = panel.axhline(plan.tasks[env].reference, color="gray", linestyle="--")
+        if (task := plan.tasks[env]).measure == "return":
+            lines["reference"] = panel.axhline(task.reference, color="gray", linestyle="--")
     figure.supylabel("evaluation return", fontsize="medium")
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=8, frameon=False)
     return figure

@@ -10,7 +10,7 @@ from repertory.learner.trainable import Trainable
 from repertory.protos.spec import MASK
 
 # The penalties' weights against values in scaled rewards, at an `algo.conservatism` of 1.
-DISTANCE_WEIGHT, SOFTMAX_WEIGHT = 0.15, 0.002
+DISTANCE_WEIGHT, SOFTMAX_WEIGHT = 0.3, 0.002
 # Of logged actions in one state, in half-ranges; and of the softmax over Q-values.
 LEAST_SPREAD, SOFTMAX_TEMPERATURE = 0.01, 0.3
 

@@ -62,8 +62,10 @@ def perfect(obs, rng, mask):
 
 
 class Throws(ParallelEnv):
-    """Five rounds of rock, paper, scissors. Each player sees the round."""
+    """Five rounds of rock, paper, scissors, in which a win by rock counts thrice. So equal shares
+    lose 2/3 a round to rock. Each player sees the round."""
 
+    PAYOFFS = np.array([[0, -1, 3], [1, 0, -1], [-3, 1, 0]])
     possible_agents: ClassVar = ["left", "right"]
 
     def observation_space(self, agent):
@@ -78,7 +80,7 @@ class Throws(ParallelEnv):
 
     def step(self, actions):
         self.round += 1
-        lead = (0, 1, -1)[(actions["left"] - actions["right"]) % 3]
+        lead = self.PAYOFFS[actions["left"], actions["right"]]
         agents, self.agents = self.agents, self.agents * (self.round < 5)
         obs, ended, cut, infos = (
             dict.fromkeys(agents, value) for value in (self.round, not self.agents, False, {})

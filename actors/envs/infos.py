@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from repertory.actors.envs.encoding import from_tensor
 from repertory.actors.envs.episodes import MAX_TEXT
 from repertory.protos.support.errors import InputError
 
-SUCCESS_KEYS = ("is_success", "success")
+# The first that is there counts. The last is MyoSuite's.
+SUCCESS_KEYS = ("is_success", "success", "solved")
 
 Info = Mapping[str, Any]
 
@@ -48,9 +50,8 @@ def read_columns(
     columns = {key: values for key, values in found.items() if values is not None}
     if len(columns) < len(found):
         return None
-    first, second = (columns[key] for key in SUCCESS_KEYS)
-    reported = {key: columns[key] for key in keys}
-    return Reported(abs(np.sign(np.where(first == first, first, second))), reported, {})
+    flags = reduce(lambda a, b: np.where(a == a, a, b), (columns[key] for key in SUCCESS_KEYS))
+    return Reported(abs(np.sign(flags)), {key: columns[key] for key in keys}, {})
 
 
 def read_success(infos: Sequence[Info]) -> float | None:

@@ -199,7 +199,8 @@ def _with_logged_env(given: Layer) -> Layer:
         return given
     from repertory.actors.datasets.origin import env_of  # It is slow to import.
 
-    first = preview(Request(merge(given, {"env": {"id": REMOTE}})))[0]["offline"].datasets[0]
+    # Any id will do for reading the sets' names, but for `remote`, which rules out other settings.
+    first = preview(Request(merge(given, {"env": {"id": "unknown"}})))[0]["offline"].datasets[0]
     return merge({"env": env_of(first)}, given)
 
 

@@ -256,8 +256,9 @@ def _(s: Inputs) -> Any:
     one step, DDPG stalls where falling ends the episode."""
     if s.replay.hindsight or s.task.game:  # In a game, exploring moves would spoil longer ones.
         return 1
-    if s.offline.updates and is_built_in(s):  # Logged steps take the place of guessed values.
-        return 5
+    if s.offline.updates and is_built_in(s):
+        # Logged steps take the place of guessed values, but bring in the logging policy's mistakes.
+        return 5 if issubclass(s.Settings, DQNSettings) else 2
     if plays_from_images(s) and not plays_from_a_screen(s):
         return 3
     if s.family in ("sac", "td3", "ddpg"):
@@ -446,8 +447,10 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.average_share")
 def _(s: Inputs) -> Any:
-    """Nor does one correct an argmax that wanders."""
-    return 0.25 if _learns_q_offline(s) else None
+    """Nor does one correct a policy that wanders, as an argmax does the most."""
+    if _learns_q_offline(s):
+        return 0.25
+    return 0.1 if s.offline.updates and is_actor_critic(s) else None
 
 
 # Self-play.

@@ -123,6 +123,11 @@ def test_every_row_of_a_real_batch_follows_the_physics_and_a_time_out_is_no_end(
         np.testing.assert_allclose([*after, reward], [*expected[0], expected[1]], atol=1e-3)
 
 
+def test_myosuite_says_solved_for_a_success():
+    result = score(evaluator("envpool/myoFingerReachFixed-v0", 2, envs=2), Idle())
+    assert result.success_rate == 0
+
+
 @pytest.mark.parametrize("env_id", ["envpool/CartPole", "gymnax/CartPole-v1"])
 def test_a_named_batch_terminates_and_follows_its_seed(env_id):
     first, again, other = (collect(build(env_id, 8, seed), 60)[0] for seed in (1, 1, 2))

@@ -52,10 +52,26 @@ def test_a_revision_is_scored_beside_each_variant():
     tasks = {"A": {"reference": 20, "floor": 10}, "B": {"reference": 30, "floor": -10}}
     plan = suite.Plan(seconds=1, tasks=tasks, revision="abc")
     returns = {("A", "abc"): 20, ("A", None): 90, ("B", "abc"): 30, ("B", None): 10}
-    results = {t.key: {"return": returns[t.task, t.revision]} for t in suite.trials(plan)}
+    results = {
+        t.key: {"return": returns[t.task, t.revision], "curve": [[], []]}
+        for t in suite.trials(plan)
+    }
     new, old = suite.table(plan, results)
     assert (old["variant"], old["mean"]) == ("defaults@abc", 1)
     assert (new["mean"], new["lowest"], new["geometric mean"]) == pytest.approx((4.25, 0.5, 2))
+
+
+def test_the_interquartile_mean_and_late_falls_leave_out_what_they_should():
+    tasks = {name: {"reference": 20, "floor": 10} for name in "ABCD"}
+    plan = suite.Plan(seconds=1, tasks=tasks | {"E": {"measure": "success_rate", "reference": 1}})
+    curve = [[1, 2, 3, 4, 5], [18, 10, 20, 16, 30]]
+    results = {
+        trial.key: {"return": score, "success_rate": 0.5, "curve": curve}
+        for trial, score in zip(suite.trials(plan), (-90, 11, 19, 910, 77), strict=True)
+    }
+    (row,) = suite.table(plan, results)
+    assert row["interquartile mean"] == pytest.approx((0.75 * 0.1 + 0.5 + 0.75 * 0.9) / 2.5)
+    assert row["lowest late share"] == 0.6
 
 
 @pytest.mark.parametrize("path", sorted(suite.PLANS.iterdir()), ids=lambda path: path.stem)

@@ -116,6 +116,12 @@ def test_with_no_environment_it_reports_errors_and_resumes_and_exports(tmp_path,
     assert repertory.evaluate(repertory.load_policy(run_dir, env=dial())).mean_return > 0
 
 
+def test_it_goes_live_inline_on_the_environment_that_its_data_name(tmp_path):
+    steps = {"observation": np.zeros((200, 3)), "action": np.zeros(200), "reward": np.ones(200)}
+    repertory.create_dataset("still-v0", steps, env="Pendulum-v1", truncate=True)
+    assert train(tmp_path / "run", "still-v0", 10, run={"env_steps": 64}).env_steps == 64
+
+
 def test_a_resume_takes_it_live_from_the_offline_policy(tmp_path):
     offline = train(tmp_path / "run", logs(), env=dial())
     live = repertory.train(

@@ -77,18 +77,14 @@ def test_the_users_opponent_sets_the_stop_mark(tmp_path):
 
 
 def test_a_simultaneous_game_learns_a_mixed_strategy_and_exports_it(tmp_path):
-    train_inline(
-        tmp_path,
-        env={"id": "tests.games:Throws"},
-        run={"env_steps": 20_000},
-        selfplay={"enabled": True},
-        pacing={"samples_per_insert": 8},
-    )
+    run = {"dir": tmp_path, "inline": True, "env_steps": 30_000}
+    repertory.train(env="tests.games:Throws", run=run, selfplay={"enabled": True}, quiet=True)
     policy, obs = repertory.load_policy(tmp_path), np.full(3000, 4)
     repertory.export_onnx(policy, path := tmp_path / "policy.onnx")
     exported = onnxruntime.InferenceSession(path).run(None, {"obs": obs.astype("f")})[0]
     shares = [np.bincount(moves, minlength=3) / 3000 for moves in (policy.act_batch(obs), exported)]
-    assert shares[0].min() > 0.2
+    # The best reply gains 2/3 against equal shares, and at least 1 against any one move.
+    assert (games.Throws.PAYOFFS @ shares[0]).max() < 0.4
     np.testing.assert_allclose(*shares, atol=0.06)
 
 
