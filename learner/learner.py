@@ -159,10 +159,12 @@ class Learner:
         self, share_left: float, horizon_limit: float | None = None, env_steps: int = 0
     ) -> None:
         """Moves the learning rates on, by the share of the run that is still to come."""
-        self._parts.caution.fill_((1 + env_steps / CAUTIOUS_ENV_STEPS) ** -2)
+        self._parts.caution.fill_(caution := (1 + env_steps / CAUTIOUS_ENV_STEPS) ** -2)
         if horizon_limit is not None:
             self._parts.horizon.limit_to(horizon_limit)
-        self._parts.rates.follow_run(share_left, self.updates / self.algorithm.policy_period)
+        self._parts.rates.follow_run(
+            share_left, self.updates / self.algorithm.policy_period, caution
+        )
 
     def follow_settings(self, settings: AlgorithmSettings) -> None:
         """Takes new values of those that can change in a live run. No update is recorded again."""

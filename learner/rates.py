@@ -31,13 +31,15 @@ class Rates:
         self._settings = settings
         self._tau.fill_(settings.tau)
 
-    def follow_run(self, share_left: float, policy_updates: float) -> None:
+    def follow_run(self, share_left: float, policy_updates: float, caution: float) -> None:
         now = self._settings
         last = now.lr if now.final_lr is None else now.final_lr
         self.lr = last + (now.lr - last) * share_left
         for key, factor in self._factors.items():
             factor.fill_(self.lr / now.lr * _rate(now, key) / _rate(self._first, key))
-        self.average.fill_(1 / max(now.average_share * policy_updates, 1 / now.average_rate))
+        # Actors would otherwise trail the learner by ever more of their own transitions.
+        share = now.average_share * (caution if getattr(now, "conservatism", 0) else 1)
+        self.average.fill_(1 / max(share * policy_updates, 1 / now.average_rate))
 
 
 def _rate(settings: AlgorithmSettings, key: str) -> float:

@@ -435,6 +435,12 @@ def _(s: Inputs) -> Any:
     return 1.0 if s.offline.updates else None
 
 
+@tuned("replay.demo_share")
+def _(s: Inputs) -> Any:
+    """Unlike demonstrations, logs are soon worse than the policy's own transitions."""
+    return 0.15 if s.offline.updates else None
+
+
 def _learns_q_offline(s: Inputs) -> bool:
     return bool(s.offline.updates and issubclass(s.Settings, DQNSettings))
 
