@@ -121,7 +121,7 @@ class AlgorithmSettings(ReturnSettings):
     update. 1 publishes the online weights."""
     average_share: Annotated[Share, Trait.LIVE] = 0
     """Lengthen that average as the run goes on, so that it spans this share of all updates so
-    far."""
+    far. In a run that has gone live from logs, the share fades as `conservatism` does."""
     normalize_obs: Annotated[bool, ShapesNetworks] = True
     """Standardise real-valued observations by running statistics."""
     sparse_obs: Annotated[bool, ShapesNetworks, NeedsStatistics] = False

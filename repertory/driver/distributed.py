@@ -90,11 +90,11 @@ class _Start:
             self._settle(self._task)
 
     def _settle(self, task: Task) -> None:
-        """Once both answers are in."""
-        self._task, has_gpu = task, self._has_gpu
-        if has_gpu is not None and not self._run.has_plan:
+        """Once both answers are in. A task that is refused is not kept."""
+        if (has_gpu := self._has_gpu) is not None and not self._run.has_plan:
             machine = this_machine(has_gpu) if self._is_local else Machine(has_gpu)
             self._run.settle_plan(task, machine, shares_machine=self._is_local)
+        self._task = task
 
     def _forget_learner(self, slot: object) -> None:
         self._has_asked_learner = False

@@ -95,8 +95,11 @@ def test_evaluation_is_not_staggered():
 
 
 class Idle:
+    def __init__(self, actions=1):
+        self.actions = actions
+
     def act(self, obs, noise_scale=0):
-        return np.zeros((len(obs["vector"]), 1), np.float32)
+        return np.zeros((len(obs["vector"]), self.actions), np.float32)
 
 
 def wrapper_of_gymnax():
@@ -124,8 +127,7 @@ def test_every_row_of_a_real_batch_follows_the_physics_and_a_time_out_is_no_end(
 
 
 def test_myosuite_says_solved_for_a_success():
-    result = score(evaluator("envpool/myoFingerReachFixed-v0", 2, envs=2), Idle())
-    assert result.success_rate == 0
+    assert score(evaluator("envpool/myoFingerReachFixed-v0", 2, envs=2), Idle(5)).success_rate == 0
 
 
 @pytest.mark.parametrize("env_id", ["envpool/CartPole", "gymnax/CartPole-v1"])

@@ -64,7 +64,7 @@ def test_an_opposing_policy_has_its_own_stack_of_frames():
         state_size = 0
 
         def act(self, obs, noise_scale):
-            seen.append(obs["vector"].reshape(2, -1)[:, 3:].argmax(1).tolist())
+            seen.append(obs["vector"].reshape(2, -1)[:, :12].argmax(1).tolist())
             return np.zeros(1, np.int64)
 
     lineup = Lineup({"self": PolicyPlayer(Watching())})

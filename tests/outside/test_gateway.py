@@ -94,7 +94,7 @@ def test_a_wrong_token_gets_nothing(run):
 def test_other_spaces_protocols_and_inline_runs_are_refused_by_name(run):
     other = wire.write_task(read_task(Config(env="Acrobot-v1").env))
     assert "obs is 6 numbers, not 4 numbers" in run.join(task=other)
-    assert "protocol version 1, and the run version 3" in run.join(protocol=1)
+    assert "protocol version 1, and the run version 4" in run.join(protocol=1)
     assert "its spaces cannot be read" in run.join(task='[{"leaves": 3}]')
     assert (run.roster.refusals, run.roster.present()) == (3, [])
     with closing(Run(run={"inline": True})) as inline:

@@ -72,6 +72,8 @@ def swings(**changes):
 def test_rows_are_encoded_and_summed_as_live_ones_are(tmp_path):
     name = save("swings-v0", gym.make("Pendulum-v1"), [swings(), swings(terminated=True)])
     rows = rows_of(name, {"id": "Pendulum-v1", "frame_stack": 2}, tmp_path, n_step=2, gamma=0.5)
+    # Episodes are read side by side, so their steps alternate.
+    rows = {name: column[[0, 2, 4, 1, 3, 5]] for name, column in rows.items()}
     assert rows["action"][:, 0].tolist() == [1, -0.5, 0] * 2
     assert rows["reward"].tolist() == [2, 4, 4] * 2
     assert rows["discount"].tolist() == [0.25, 0.25, 0.5, 0.25, 0, 0]
@@ -103,7 +105,7 @@ def test_a_data_set_is_found_by_id_or_folder(tmp_path, store):
         (
             "Pendulum-v1",
             {"actions": [[0], [3], [0]]},
-            r"in episode 1, action is \[3.0\], which is out",
+            r"in episode 1, action is \[3.0\] at step 1, which is out",
         ),
     ],
 )
