@@ -56,16 +56,12 @@ def episode_log() -> dict[str, Any]:
     directory.record(id="episodes")
     state = RunState(resolve_setup(load_request(env="Pendulum-v1")), Totals(), SystemClock())
     log, rng = EpisodeLog(directory.episodes), np.random.default_rng(0)
-    recorder, most = (
-        episode_recorder.EpisodeRecorder(state, log.add),
-        episode_recorder.MAX_EPISODES_PER_S,
-    )
+    recorder = episode_recorder.EpisodeRecorder(state, log.add)
+    most = episode_recorder.MAX_EPISODES_PER_S
     began_s = time.process_time()
     for count in range(EPISODES_IN_A_REPORT, EPISODES + 1, EPISODES_IN_A_REPORT):
-        returns, lengths = (
-            rng.normal(size=EPISODES_IN_A_REPORT),
-            rng.integers(200, size=EPISODES_IN_A_REPORT),
-        )
+        returns = rng.normal(size=EPISODES_IN_A_REPORT)
+        lengths = rng.integers(200, size=EPISODES_IN_A_REPORT)
         recorder.add_training(Episodes.of(returns, lengths))
         if count % (most * episode_recorder.BLOCK_S) == 0:
             recorder.flush()

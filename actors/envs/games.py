@@ -54,11 +54,9 @@ class _Game:
         """Retires others that have finished. Sets `is_over` once the policy's agent has."""
         env = self.env
         while True:
-            terminations, truncations, mover = (
-                env.terminations,
-                env.truncations,
-                env.agent_selection,
-            )
+            terminations = env.terminations
+            truncations = env.truncations
+            mover = env.agent_selection
             self.has_terminated = bool(terminations.get(self.agent, True))
             self.is_over = self.has_terminated or bool(truncations[self.agent])
             if self.is_over or not (terminations[mover] or truncations[mover]):
@@ -100,10 +98,8 @@ class GameSimulator:
         self._running = self._running & ~copies
 
     def step(self, actions: np.ndarray) -> SimulatorStep:
-        games, each = (
-            [self._games[copy] for copy in range(self.copies)],
-            self._room.codec.decode_each(actions),
-        )
+        games = [self._games[copy] for copy in range(self.copies)]
+        each = self._room.codec.decode_each(actions)
         # A game that ended before the policy's first move is an episode with no transition.
         acted = self._running & [not game.is_over for game in games]
         before = np.array([game.totals[game.agent] for game in games])
@@ -117,10 +113,8 @@ class GameSimulator:
             game.counted = total
         done = self._running & [game.is_over or game.steps == self._max_steps for game in games]
         terminated = np.array([game.has_terminated for game in games])
-        frames, episodes = (
-            self._observer.encode(self._observed),
-            EpisodeStep(gained, self._running, done, terminated),
-        )
+        frames = self._observer.encode(self._observed)
+        episodes = EpisodeStep(gained, self._running, done, terminated)
         return SimulatorStep(frames, totals - before, 1.0 - terminated, done, acted, episodes, {})
 
     def agents(self, copies: np.ndarray) -> int:
@@ -161,14 +155,10 @@ class GameSimulator:
                 if not (agents := env.agents):
                     raise InputError("the environment's `agents` is empty after a reset")
                 share, noise, opening = rng.random(3).tolist()
-                opponent, openings[copy] = (
-                    names[ends.searchsorted(share * ends[-1])],
-                    int(opening * (most + 1)),
-                )
-                agent, noise = (
-                    agents[self._dealt[copy] % len(agents)],
-                    lineup.noise * LEAST_NOISE_SHARE**noise,
-                )
+                opponent = names[ends.searchsorted(share * ends[-1])]
+                openings[copy] = int(opening * (most + 1))
+                agent = agents[self._dealt[copy] % len(agents)]
+                noise = lineup.noise * LEAST_NOISE_SHARE**noise
                 self._games[copy] = _Game(env, agent, opponent, noise, openings[copy])
             self._play_others(list(seeds))
             again = [copy for copy in seeds if openings[copy] and self._games[copy].is_over]
