@@ -7,7 +7,7 @@ from torch import Tensor
 
 from repertory.learner.settings import AlgorithmSettings
 
-SHORTEST, FIRST = 20.0, 50.0
+SHORTEST, FIRST = 10.0, 50.0
 # The limit until an episode has ended, and so for a task that has no episodes.
 USUAL = 100.0
 # A value's error grows with its horizon, and falls with the root of the updates. So the square of

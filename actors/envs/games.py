@@ -82,7 +82,10 @@ class GameSimulator:
         self, envs: list[Any], observer: Observer, max_steps: int | None, rng: np.random.Generator
     ) -> None:
         self.copies, self.lineup = len(envs), Lineup()
-        self._envs = [_unchecked(env) if is_turn_based(env) else _in_turns(env) for env in envs]
+        self._envs = [
+            _unchecked(env, bool(observer.spec.mask)) if is_turn_based(env) else _in_turns(env)
+            for env in envs
+        ]
         self._observer, self._max_steps = observer, max_steps
         self._room = Room(observer, self.copies, rng)
         self._games: dict[int, _Game] = {}
@@ -200,9 +203,12 @@ class GameSimulator:
         return Turn(env, agent, obs, info, observed, game.seats[agent], is_random)
 
 
-def _unchecked(env: Any) -> Any:
-    """Without the outer wrappers that only check their caller, at a third of a move's cost."""
-    while type(env).__name__ in ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"):
+def _unchecked(env: Any, is_masked: bool) -> Any:
+    """Without the outer wrappers that only check their caller, at half of a move's cost."""
+    checks = {"OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"}
+    if is_masked:  # No player can then make an illegal move.
+        checks.add("TerminateIllegalWrapper")
+    while type(env).__name__ in checks:
         env = env.env
     return env
 

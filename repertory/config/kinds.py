@@ -80,6 +80,10 @@ def crowding(s: Inputs) -> float:
     return max(1, (s.task.copies or s.actors.envs) / FEW_COPIES)
 
 
+def for_its_copies(s: Inputs, usual: int) -> int | None:
+    return round(usual * crowding(s)) if crowding(s) > 1 else None
+
+
 def is_sample_efficient(s: Inputs) -> bool:
     return bool(s.run.defaults == "sample-efficient")
 
@@ -98,6 +102,10 @@ def tunes_its_temperature(s: Inputs) -> bool:
     if not (s.algo.learn_temperature and s.algo.scale_rewards):
         return False
     return bool(s.algo.target_entropy == -s.task.actions / 2)
+
+
+def learns_q_in_turns(s: Inputs) -> bool:
+    return bool(s.task.game == "turns" and s.family == "dqn")
 
 
 def plays_on_a_board(s: Inputs) -> bool:

@@ -13,7 +13,9 @@ RECENT_EPISODES = 200
 class Reach:
     """A running mean over training episodes. `steps` is None until one has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_game: bool = False) -> None:
+        # Against a changing rival, distant values are mostly noise.
+        self._terminated_lengths = 1 if is_game else TERMINATED_LENGTHS
         self.steps: float | None = None
         self._count = 0
 
@@ -21,6 +23,7 @@ class Reach:
         if not episodes:
             return
         self._count = min(self._count + len(episodes), max(RECENT_EPISODES, len(episodes)))
-        mean = np.mean(episodes.lengths * np.where(episodes.terminated, TERMINATED_LENGTHS, 1.0))
+        factors = np.where(episodes.terminated, self._terminated_lengths, 1.0)
+        mean = np.mean(episodes.lengths * factors)
         before = self.steps or 0.0
         self.steps = before + (float(mean) - before) * len(episodes) / self._count

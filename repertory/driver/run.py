@@ -16,7 +16,7 @@ from repertory.config import rules
 from repertory.config.files import parse_config
 from repertory.config.live import live_values
 from repertory.config.plan import Plan, Setup
-from repertory.config.recipe import MAX_WARMUP_SHARE, MIN_WARMUP_ROWS
+from repertory.config.recipe.collection import MAX_WARMUP_SHARE, MIN_WARMUP_ROWS
 from repertory.config.resolver import resolve
 from repertory.config.sections import SECTIONS
 from repertory.config.values import Request
@@ -74,6 +74,7 @@ class Run:
     weights: WeightStore
     evaluations: EvaluationSchedule
     logged: Logged
+    _reach: Reach
 
     def __init__(
         self,
@@ -107,7 +108,6 @@ class Run:
         self._clock = clock
         self._on_evaluation = on_evaluation
         self._fleet = FleetStatus()
-        self._reach = Reach()
         self._episodes = EpisodeRecorder(state, checkpointer.add_episodes)
         self._handle = RunHandle(OwnChannel(steering, lambda: monitor.latest.summary()))
         self._adopted_changes = 0
@@ -126,6 +126,7 @@ class Run:
         if shares_machine:
             require_room_for_embedded_run(plan)
         self.logged = self.checkpointer.load_logged(plan)
+        self._reach = Reach(is_game=bool(plan.spec.game))
         if plan.offline.datasets:
             self._reach.add(self.logged.episodes)
         for line in plan.warnings:

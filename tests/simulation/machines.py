@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from repertory import Config
-from repertory.config.recipe import BATCH
+from repertory.config.recipe.learning import BATCH
 from repertory.driver import scaling
 from repertory.machine import Machine
 from tests.simulation.backend import Worker
