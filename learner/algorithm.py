@@ -57,6 +57,8 @@ class Context:
     encoder: Trainable | None = None
     # How much to distrust actions that the data lack: 1 offline, and towards 0 as live data come.
     caution: Tensor = field(default_factory=lambda: torch.ones(()))
+    # How far the lower of two critics counts, from 1 down to 0 for their mean.
+    pessimism: Tensor = field(default_factory=lambda: torch.ones(()))
 
     def noise_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor).normal_(generator=self.generator)

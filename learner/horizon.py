@@ -47,6 +47,11 @@ class Horizon:
         """Waits for the device."""
         return 1 - 1 / float(self._steps)
 
+    @property
+    def backups(self) -> Tensor:
+        """How many transitions of `n_step` steps it spans."""
+        return 1 / (self._stored_loss * self.shortening)
+
     def limit_to(self, steps: float) -> None:
         """Takes how far ahead the task's episodes make it worth looking."""
         self._limit = min(max(steps, SHORTEST), self._longest)

@@ -166,6 +166,13 @@ class Learner:
             share_left, self.updates / self.algorithm.policy_period, caution
         )
 
+    def compare_values(self, realized_q: float, updates: int) -> None:
+        """Moves the pessimism on by `updates`, given the mean discounted return of recent steps."""
+        pessimism, latest = self._parts.pessimism, self._metrics
+        if pessimism.adapts and "entropy" in latest and self.rewards.has_task_units:
+            bonus = latest["temperature"] * latest["entropy"] * self._parts.horizon.backups
+            pessimism.follow(self.rewards.in_task_units(latest["q"] - bonus) - realized_q, updates)
+
     def follow_settings(self, settings: AlgorithmSettings) -> None:
         """Takes new values of those that can change in a live run. No update is recorded again."""
         if settings is not self._followed:
@@ -217,6 +224,8 @@ class Learner:
         own = {"lr": self._parts.rates.lr, "largest_reward": self._largest_reward}
         own["gamma"] = self._parts.horizon.gamma if gamma == "auto" else gamma
         own |= {name: float(tensor) for name, tensor in self._vitals.metrics().items()}
+        if self._parts.pessimism.adapts:
+            own["pessimism"] = float(self._parts.pessimism.share)
         own |= self._value_limits(values, own["gamma"])
         return {name: value for name, value in own.items() if math.isfinite(value)} | values
 

@@ -24,6 +24,7 @@ from repertory.learner.horizon import Horizon
 from repertory.learner.networks.layers import Observation
 from repertory.learner.networks.memory import Memory
 from repertory.learner.networks.pixels import SharedEncoder, randomly_shifted
+from repertory.learner.pessimism import Pessimism
 from repertory.learner.rates import Rates
 from repertory.learner.rewards import RewardScaler
 from repertory.learner.scaling import ObservationScaler
@@ -60,6 +61,7 @@ class Parts:
         self.rewards = RewardScaler(settings, self.horizon, rows_per_reward, device, spec.has_tasks)
         self._spec, self._shift, self._generator = spec, settings.random_shift, generator
         self.caution = torch.ones((), device=device)
+        self.pessimism = Pessimism(settings, device)
         self.encoder: Trainable | None = None
         self.sequences: Sequences | None = None
         lr = getattr(settings, "critic_lr", None) or settings.lr
@@ -71,9 +73,8 @@ class Parts:
             elif isinstance(settings, CriticSettings) and settings.shared_encoder:
                 self.encoder = Trainable(SharedEncoder(spec, settings), settings, lr, device)
             inner = encoded(spec, settings)
-            context = Context(
-                inner, device, generator, self.rewards.scale, self.encoder, self.caution
-            )
+            shares = self.caution, self.pessimism.share
+            context = Context(inner, device, generator, self.rewards.scale, self.encoder, *shares)
             self.algorithm = find_entry(settings.name).algorithm(settings, context)
         if not isinstance(getattr(self.algorithm, "policy", None), Trainable):
             raise InputError(f"{settings.name} must keep its policy in self.policy, as a Trainable")
@@ -83,6 +84,7 @@ class Parts:
         self.averages = {"policy": self.average}
         self._shared: dict[str, Any] = {"average": self.average, **self.scalers}
         self._shared |= {"rewards": self.rewards, "horizon": self.horizon}
+        self._shared |= {"pessimism": self.pessimism} if self.pessimism.adapts else {}
         if self.encoder:
             average = Follower(self.encoder, self.rates.average)
             self.averages = {"policy.head": self.average, "policy.encoder": average}
@@ -269,4 +271,4 @@ def _part_at(held: Any, path: tuple[Any, ...]) -> Any:
 
 _COUNTERS = ("rng.", "updates")
 # Parts that the stored run may have had or not, whatever this one has.
-_OPTIONAL = ("horizon.", "behavior.")
+_OPTIONAL = ("horizon.", "behavior.", "pessimism.")

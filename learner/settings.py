@@ -276,6 +276,11 @@ class EntropySettings(CriticSettings):
 class SACSettings(CategoricalSettings, EntropySettings, ActorCriticSettings):
     critics: Annotated[Count, Field(le=2), ShapesNetworks] = 2
     """The number of critics. With 2, the lower value counts (clipped double Q-learning)."""
+    pessimism: Annotated[
+        Share | Literal["auto"], IdleWhen("algo.critics is 1", lambda plan: plan.algo.critics == 1)
+    ] = 1.0
+    """How far the lower of two critics counts: at 0, their mean does. `auto` lowers it from 1 while
+    Q is below the returns that follow, which is not known offline or with `env.task_key`."""
     min_temperature: Annotated[Share, NeedsLearnedTemperature, Trait.LIVE] = 0
     """A learned temperature stays above this, so that the policy still explores where rewards are
     flat."""

@@ -28,6 +28,10 @@ class ScalarValues:
         """[E, B, 1] → [B, 1]."""
         return outputs.amin(0)
 
+    def blend(self, outputs: Tensor, pessimism: Tensor) -> Tensor:
+        """[E, B, 1] → [B, 1], that share of the way from the critics' mean to the lowest."""
+        return torch.lerp(outputs.mean(0), outputs.amin(0), pessimism)
+
     def loss(self, outputs: Tensor, next_outputs: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
         """[..., B, 1] and [B, 1] → [..., B]."""
         target = torch.addcmul(batch.reward, batch.discount, self.mean(next_outputs))
@@ -74,6 +78,13 @@ class CategoricalValues:
             return outputs[0]
         first, second = self.mean(outputs).unsqueeze(2)
         return torch.where(first <= second, outputs[0], outputs[1])
+
+    def blend(self, outputs: Tensor, pessimism: Tensor) -> Tensor:
+        """[2, B, K] → [B, K]: a mixture, that share of the way from an even one to the lowest."""
+        masses = outputs.softmax(-1)
+        first, second = (masses * self._atoms()).sum(-1, keepdim=True)
+        weight = (1 + torch.where(first <= second, pessimism, -pessimism)) / 2
+        return torch.lerp(masses[1], masses[0], weight).clamp(min=1e-30).log()
 
     def loss(self, outputs: Tensor, next_outputs: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
         """[..., B, K] and [B, K] → the cross-entropy [..., B]. Widens the range if need be."""

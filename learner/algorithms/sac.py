@@ -74,6 +74,7 @@ class SAC(ActorCritic):
     def __init__(self, settings: SACSettings, context: Context) -> None:
         super().__init__(settings, context, members=settings.critics)
         self.settings = settings
+        self._blends = settings.critics == 2 and settings.pessimism != 1
         self.target_policy = Follower(self.policy, settings.tau) if settings.target_policy else None
         first, lr = LogTemperature(settings.temperature), settings.temperature_lr or settings.lr
         self.log_temperature = Trainable(first, settings, lr, context.device)
@@ -91,7 +92,7 @@ class SAC(ActorCritic):
             temperature = self.log_temperature().exp()
             next_policy = self.target_policy or self.policy
             next_action, next_log_prob = self._draw(*next_policy(batch.next_obs))
-            next_outputs = self.values.lowest(self.target_critic(batch.next_obs, next_action))
+            next_outputs = self._combine(self.target_critic(batch.next_obs, next_action))
         soft_batch = batch.with_bonus(-temperature * next_log_prob)
         errors, metrics = self.fit_critics(soft_batch, next_outputs)
 
@@ -99,7 +100,10 @@ class SAC(ActorCritic):
             mean, log_std = self.policy(batch.obs)
             action, log_prob = self._draw(mean, log_std)
             judge = self.target_critic if self.settings.policy_through_target else self.critic
-            q = self.values.mean(judge(batch.obs, action)).min(0).values
+            each = self.values.mean(judge(batch.obs, action))
+            q = each.min(0).values
+            if self._blends:
+                q = torch.lerp(each.mean(0), q, self.context.pessimism)
             policy_loss = (temperature * log_prob - q).mean()
             metrics |= self.improve_policy(policy_loss, batch, mean.tanh())
 
@@ -115,6 +119,11 @@ class SAC(ActorCritic):
             if self.target_policy:
                 self.target_policy.follow()
         return Outcome(errors, metrics)
+
+    def _combine(self, outputs: Tensor) -> Tensor:
+        if self._blends:
+            return self.values.blend(outputs, self.context.pessimism)
+        return self.values.lowest(outputs)
 
     def _draw(self, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
         return squashed_gaussian(mean, log_std, self.context.noise_like(mean))

@@ -256,6 +256,7 @@ class Run:
             horizon_limit=self._reach.steps,
             warmup_rows=self._cut_warmup_rows,
             env_steps=None if self.state.is_offline else self.state.env_steps,
+            realized_q=self.statistics.realized_q,
         )
 
     def hear_evaluation(self, version: Version, evaluation: Evaluation) -> None:

@@ -56,6 +56,10 @@ class Statistics:
         self._algorithm, self._batch_size = name, batch_size
         self._rows_per_env_step = rows_per_env_step
 
+    @property
+    def realized_q(self) -> float | None:
+        return self._realized / self._realized_steps if self._realized_steps else None
+
     def note_rollout(
         self, report: RolloutReport, actors: int, now: Moment, tasks: Collection[str] = ()
     ) -> None:
@@ -157,8 +161,8 @@ class Statistics:
         span_s = max(now.wall_s - then.at.wall_s, 1e-9)
         mean_return, mean_length, task = self._recent_means = self._recent_means or self._means()
         figures = dict(learning.metrics) if learning else {}
-        if "q_bound" in figures and self._realized_steps:
-            figures["realized_q"] = self._realized / self._realized_steps
+        if "q_bound" in figures and self.realized_q is not None:
+            figures["realized_q"] = self.realized_q
         return Measures(
             algorithm=self._algorithm,
             batch_size=self._batch_size,

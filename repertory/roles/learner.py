@@ -110,6 +110,8 @@ class LearnerRole:
         self._poll()
         with self._team.at_work():
             updates, waited_s = self._learn(order.max_updates, started, order.duration_s)
+        if updates and order.realized_q is not None:
+            learner.compare_values(order.realized_q, updates)
         while learner.is_busy():
             self._poll()
             time.sleep(POLL_S)

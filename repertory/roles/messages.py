@@ -119,6 +119,8 @@ class LearningOrder:
     algo: AlgorithmSettings | None = None
     # Those of the whole run, once it is past any offline updates.
     env_steps: int | None = None
+    # The mean discounted return from the actors' recent steps, once episodes have ended.
+    realized_q: float | None = None
 
 
 @dataclass(frozen=True)

@@ -178,13 +178,20 @@ def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
     assert not resumed.changes
 
 
-def test_the_temperature_has_bounds_unless_the_user_has_chosen_an_entropy():
+def test_the_temperature_has_a_ceiling_unless_the_user_has_chosen_an_entropy():
     algo = fitted().algo
-    assert 0 < algo.min_temperature < algo.temperature <= algo.max_temperature
-    assert fitted(algo={"temperature": 0.001}).algo.min_temperature < 0.001
+    # A floor keeps the policy uniform where early rewards are small beside the largest.
+    assert 0 == algo.min_temperature < algo.temperature <= algo.max_temperature
     assert fitted(algo={"temperature": 1}).algo.max_temperature == 1
     chosen = fitted(algo={"target_entropy": -4}).algo
     assert (chosen.min_temperature, chosen.max_temperature) == (0, None)
+
+
+def test_pessimism_adapts_where_batches_are_a_fair_sample_of_the_actors_steps():
+    assert fitted().algo.pessimism == "auto"
+    assert fitted(replay={"prioritized": True}).algo.pessimism == 1
+    assert fitted(algo={"standardize_rewards": True}).algo.pessimism == 1
+    assert fitted(run={"defaults": "plain"}, algo={"name": "sac"}).algo.pessimism == 1
 
 
 def test_actor_critics_favour_recent_transitions():

@@ -120,6 +120,7 @@ OTHER_VALUES = {
     "shared_encoder": True,
     "final_lr": 0,
     "critics": 1,
+    "pessimism": 0,
     "sparse_obs": True,
     "center_images": True,
     "stretch_images": False,

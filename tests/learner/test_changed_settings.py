@@ -52,6 +52,7 @@ CHANGES = [
     ("pixels", "center_images", False, NEITHER),
     ("pixels", "stretch_images", False, NEITHER),
     ("sac", "critics", 1, NEITHER),
+    ("sac", "pessimism", 0, BOTH),
     ("rainbow", "munchausen", 0.9, BOTH),
     ("munchausen", "munchausen_temperature", 1, BOTH),
     ("dqn", "softmax_temperature", 1, BOTH),

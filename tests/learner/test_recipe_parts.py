@@ -14,7 +14,7 @@ EVERY_PART = {"residual": True, "random_shift": 1, "final_lr": 0, "leaves": (VEC
 EVERY_PART |= {"sparse_obs": True, "center_images": True}
 WITH_CRITIC = EVERY_PART | {"critic_residual": True, "shared_encoder": True, "policy_period": 2}
 CASES = {
-    "sac": WITH_CRITIC | {"atoms": 11},
+    "sac": WITH_CRITIC | {"atoms": 11, "pessimism": 0.3},
     "td3": WITH_CRITIC | {"atoms": 11},
     "ddpg": WITH_CRITIC,
     "hybrid-sac": WITH_CRITIC,

@@ -80,15 +80,6 @@ def _(s: Inputs) -> Any:
     return max(0.1, s.algo.temperature) if tunes_its_temperature(s) else None
 
 
-@tuned("algo.min_temperature")
-def _(s: Inputs) -> Any:
-    """Under a sparse reward the temperature would fall, and exploration with it. Exploring costs
-    about half the temperature for each action."""
-    return (
-        min(0.02 / s.task.actions, 0.4 * s.algo.temperature) if tunes_its_temperature(s) else None
-    )
-
-
 @always("selfplay.opening_moves")
 def _(s: Inputs) -> Any:
     """Where moves are simultaneous, the policy's own randomness varies the games."""

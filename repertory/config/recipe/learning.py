@@ -7,6 +7,7 @@ from repertory.actors.settings import REMOTE
 from repertory.config.kinds import (
     Inputs,
     crowding,
+    has_logged_data,
     is_actor_critic,
     is_built_in,
     is_sample_efficient,
@@ -37,6 +38,14 @@ def _(s: Inputs) -> Any:
 def _(s: Inputs) -> Any:
     """A constant would drown the differences between rewards."""
     return True if is_built_in(s) and s.algo.scale_rewards and not s.algo.has_own_support else None
+
+
+@tuned("algo.pessimism")
+def _(s: Inputs) -> Any:
+    """Q can be held against the actors' returns if batches are a fair sample of their steps."""
+    if s.family != "sac" or s.algo.critics == 1 or s.algo.standardize_rewards or s.env.task_key:
+        return None
+    return None if s.replay.hindsight or s.replay.prioritized or has_logged_data(s) else "auto"
 
 
 @tuned("algo.n_step")
