@@ -234,7 +234,7 @@ def test_a_run_says_how_its_updates_run(tmp_path, caplog, monkeypatch, kernels, 
 
 @pytest.mark.parametrize(("v_min", "falls"), [(-9000, True), (1000, False)])
 def test_pessimism_falls_only_where_values_are_below_the_returns(tmp_path, v_min, falls):
-    algo = {"name": "sac", "v_min": v_min, "v_max": v_min + 1000}
+    algo = {"name": "sac", "atoms": 11, "v_min": v_min, "v_max": v_min + 1000}
     train_inline(tmp_path, env={"id": "Pendulum-v1", "max_episode_steps": 10}, algo=algo)
     shares = [r["pessimism"] for r in read_journal(tmp_path / "metrics.jsonl") if "pessimism" in r]
     assert (shares[-1] < 1) == falls
