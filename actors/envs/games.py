@@ -204,7 +204,7 @@ class GameSimulator:
 
 
 def _unchecked(env: Any, is_masked: bool) -> Any:
-    """Without the outer wrappers that only check their caller, at half of a move's cost."""
+    """Without the outer wrappers that only check their caller, and slow every move."""
     checks = {"OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"}
     if is_masked:  # No player can then make an illegal move.
         checks.add("TerminateIllegalWrapper")
