@@ -37,6 +37,7 @@ class Actor:
         self.envs = envs
         self.explorer = explorer
         self.policy: Policy | None = None
+        self.restarts_episodes = False
         # How many it has written, until the caller takes the count.
         self.rows = 0
         self._state = PolicyState(envs.size)
@@ -65,7 +66,9 @@ class Actor:
             return None
         before = self.envs.env_steps
         for actions in self._actions(env_steps, noise_scale, most):
-            step = self._state.follow(self.envs.step(actions))
+            may_restart = self.restarts_episodes and self.envs.takes_restarts
+            restart = self.explorer.restarts() if may_restart else None
+            step = self._state.follow(self.envs.step(actions, restart))
             self._adder.add(step)
             self.realized.add(step)
             if np.count_nonzero(step.last):

@@ -13,6 +13,8 @@ USUAL = 100.0
 # A value's error grows with its horizon, and falls with the root of the updates. So the square of
 # the horizon grows by this for each env step that values have been backed up.
 GROWTH = 16.0
+# Behind a faster Polyak target, values travel sooner, but their errors fall no sooner.
+FASTEST_TAU = 0.02
 
 
 class Horizon:
@@ -26,9 +28,8 @@ class Horizon:
         self._is_fixed, self._n_step = settings.gamma != "auto", settings.n_step
         self._stored_loss = 1 - settings.stored_gamma**settings.n_step
         self._longest = 1 / (1 - settings.stored_gamma) if settings.stored_gamma < 1 else math.inf
-        updates_per_backup = (
-            getattr(settings, "policy_period", 1) * settings.target_period / settings.tau
-        )
+        tau = 1 if settings.tau == 1 else min(settings.tau, FASTEST_TAU)
+        updates_per_backup = getattr(settings, "policy_period", 1) * settings.target_period / tau
         self._growth = GROWTH * settings.n_step / updates_per_backup
         self._limit: float | None = None
         self._steps = torch.full((), self._longest if self._is_fixed else FIRST, device=device)

@@ -170,8 +170,8 @@ class Learner:
         """Moves the pessimism on by `updates`, given the mean discounted return of recent steps."""
         pessimism, latest = self._parts.pessimism, self._metrics
         if pessimism.adapts and "entropy" in latest and self.rewards.has_task_units:
-            bonus = latest["temperature"] * latest["entropy"] * self._parts.horizon.backups
-            pessimism.follow(self.rewards.in_task_units(latest["q"] - bonus) - realized_q, updates)
+            q = self.rewards.in_task_units(latest["q"] - self._entropy_bonus())
+            pessimism.follow(q - realized_q, updates)
 
     def follow_settings(self, settings: AlgorithmSettings) -> None:
         """Takes new values of those that can change in a live run. No update is recorded again."""
@@ -226,7 +226,7 @@ class Learner:
         own |= {name: float(tensor) for name, tensor in self._vitals.metrics().items()}
         if self._parts.pessimism.adapts:
             own["pessimism"] = float(self._parts.pessimism.share)
-        own |= self._value_limits(values, own["gamma"])
+        own |= self._value_limits()
         return {name: value for name, value in own.items() if math.isfinite(value)} | values
 
     def validate(self, rows: Columns) -> dict[str, float]:
@@ -234,15 +234,19 @@ class Learner:
         found = validate(self._parts, self._actions, rows, self.generator)
         return {name: float(tensor) for name, tensor in found.items()}
 
-    def _value_limits(self, metrics: dict[str, float], gamma: float) -> dict[str, float]:
+    def _entropy_bonus(self) -> Tensor:
+        """The part of Q that is paid for entropy, in scaled rewards."""
+        latest = self._metrics
+        return self._parts.horizon.backups * latest.get("temperature", 0) * latest.get("entropy", 0)
+
+    def _value_limits(self) -> dict[str, float]:
         """How much of Q may be a bonus for entropy, and the size that no true Q could pass: that,
         with the largest reward at every step."""
-        if gamma == 1 or not (self._largest_reward and self.rewards.has_task_units):
+        if not (self._largest_reward and self.rewards.has_task_units):
             return {}
-        steps = 1 / (1 - gamma**self.settings.n_step)
-        bonus = abs(metrics.get("temperature", 0) * metrics.get("entropy", 0))
-        bonus *= steps / float(self.rewards.scale)
-        return {"q_bonus": bonus, "q_bound": self._largest_reward * steps + bonus}
+        bonus = abs(float(self._entropy_bonus() / self.rewards.scale))
+        most = self._largest_reward * float(self._parts.horizon.backups)
+        return {"q_bonus": bonus, "q_bound": most + bonus}
 
     def weights(self) -> Arrays:
         """What an `ActingPolicy` loads."""

@@ -23,8 +23,9 @@ class Pessimism:
         self.share = torch.full((), 1.0 if self.adapts else float(given), device=device)
 
     def follow(self, bias: Tensor, updates: int) -> None:
-        """Only the sign of Q − returns counts, so their units play no part."""
-        self.share.add_(bias.sign().nan_to_num(), alpha=updates / SWING_UPDATES).clamp_(0, 1)
+        """Only the sign of Q − returns counts, so their units play no part. An endless horizon
+        gives no finite bias, and the share then stays."""
+        self.share.add_(bias.nan_to_num(0, 0, 0).sign(), alpha=updates / SWING_UPDATES).clamp_(0, 1)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"share": self.share}

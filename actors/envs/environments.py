@@ -89,6 +89,9 @@ class Environments:
         self.batch = self._simulator if isinstance(self._simulator, VectorSimulator) else None
         # Whether `count` went unheeded, since a factory chose the number.
         self.has_own_count = bool(self.batch) and not settings.named_copies
+        is_list = isinstance(self._simulator, EnvList)
+        # Until an episode terminates: a task that ends its own failures needs no restarts.
+        self.takes_restarts = self.batch.restarts_singly if self.batch else is_list
         self.size = self.copies * self._simulator.streams_each
         self.fps: float | None = getattr(self._built.envs[0], "metadata", {}).get("render_fps")
         self.obs: Arrays = {}
@@ -142,7 +145,8 @@ class Environments:
         """Leaves these environments [E] out of every step until `reset`, if the simulator can."""
         self._simulator.suspend(copies)
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray, restart: np.ndarray | None = None) -> Step:
+        """The episodes of the copies to `restart` [E] then end unscored, as if truncated."""
         obs, result = self.obs, self._simulator.step(actions)
         next_obs, progress = self._stack.peek(result.frames), result.episodes
         self._lengths += progress.acted
@@ -161,6 +165,8 @@ class Environments:
         if is_faulty is not None or self._cap:
             ended = counts & (ended | (self._lengths >= (self._cap or np.inf)))
             abandon = (ended & ~progress.done) | (is_faulty is not None and is_faulty)
+        if restart is not None:
+            abandon = abandon | (restart & counts & ~ended)
         if result.lost is not None:
             valid = valid & ~result.lost
         scored = ended
@@ -268,6 +274,7 @@ class Environments:
         returns, lengths = self._returns[copies] / simulator.agents(copies), self._lengths[copies]
         is_done = result.episodes.done[copies]
         is_terminated = is_done & result.episodes.terminated[copies]
+        self.takes_restarts = self.takes_restarts and not is_terminated.any()
         reported = self.notes.report(copies)
         self._finished.append(
             Episodes(copies, returns, lengths, ~is_done, is_terminated, *reported)

@@ -156,22 +156,26 @@ class VectorSimulator:
         return self.device is not None and self.device.type != "cpu"
 
     @property
+    def restarts_singly(self) -> bool:
+        """Whether it can reset some copies alone, which a simulator with many agents need not."""
+        return self._mode == AutoresetMode.DISABLED or getattr(self.env, "takes_reset_mask", False)
+
+    @property
     def resets_within_the_step(self) -> bool:
         return self._mode == AutoresetMode.SAME_STEP
 
     def _next_frames(self, done: np.ndarray, abandon: np.ndarray) -> tuple[Arrays, np.ndarray]:
-        """One abandoned episode restarts them all, unless the environment leaves resets to us: a
-        simulator with many agents need not be able to reset one."""
-        if self._mode == AutoresetMode.DISABLED and (due := done | abandon).any():
+        """Unless it `restarts_singly`, one abandoned episode restarts them all."""
+        frames, first = self._frames, done
+        if (due := done | abandon if self._mode == AutoresetMode.DISABLED else abandon).any():
+            if not self.restarts_singly:
+                return self._reset_all(None), np.ones(self.copies, bool)
             obs, info = calls.reset(self.env, options={"reset_mask": due.copy()})
             self._info, fresh = info, self._observer.read_batch(obs, info, self.env, ~due)
-            return overlay(self._frames, due, {k: part[due] for k, part in fresh.items()}), due
-        if abandon.any():
-            return self._reset_all(None), np.ones(self.copies, bool)
+            frames = overlay(frames, due, {k: part[due] for k, part in fresh.items()})
         if self._mode == AutoresetMode.NEXT_STEP:
-            first, self._resetting = self._resetting, done
-            return self._frames, first
-        return self._frames, done
+            first, self._resetting = self._resetting, done & ~due
+        return frames, first | due
 
     def _step(self, actions: Any) -> Returned:
         """A simulator that gives tensors may take arrays, or only tensors. Its first step tells."""

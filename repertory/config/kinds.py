@@ -97,13 +97,6 @@ def is_actor_critic(s: Inputs) -> bool:
     return s.family in ("sac", "td3", "ddpg", "d3pg", "d4pg")
 
 
-def tunes_its_temperature(s: Inputs) -> bool:
-    """Against scaled rewards, and not towards an entropy that the user has chosen."""
-    if not (s.algo.learn_temperature and s.algo.scale_rewards):
-        return False
-    return bool(s.algo.target_entropy == -s.task.actions / 2)
-
-
 def learns_q_in_turns(s: Inputs) -> bool:
     return bool(s.task.game == "turns" and s.family == "dqn")
 

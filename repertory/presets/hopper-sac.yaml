@@ -1,6 +1,4 @@
-# Hopper-v5 with SAC.
-run: {env_steps: 2_000_000, defaults: plain}
+# Hopper-v5 with SAC, at its default settings.
+run: {env_steps: 2_000_000}
 env: {id: Hopper-v5}
 algo: {name: sac}
-actors: {count: 1, envs: 16}
-eval: {episodes: 5}

@@ -1,5 +1,4 @@
-# LunarLanderContinuous-v3 with SAC.
-run: {env_steps: 600_000, defaults: plain}
+# LunarLanderContinuous-v3 with SAC, at its default settings.
+run: {env_steps: 600_000}
 env: {id: LunarLanderContinuous-v3}
 algo: {name: sac}
-actors: {count: 1, envs: 16}

@@ -1,6 +1,4 @@
-# dm_control's cartpole swing-up with SAC.
-run: {env_steps: 500_000, defaults: plain}
+# dm_control's cartpole swing-up with SAC, at its default settings.
+run: {env_steps: 500_000}
 env: {id: dm_control/cartpole-swingup}
 algo: {name: sac}
-actors: {count: 1}
-eval: {episodes: 5}

@@ -29,6 +29,7 @@ from repertory.roles.messages import LEAVE_WAIT_S, Conditions, LastRows, Rollout
 from repertory.roles.parts import RolloutPlan
 
 SEND_WAIT_S = 0.1
+MAX_RESTARTS_SHARE = 0.2
 BUILD_S = 3.0
 
 
@@ -61,6 +62,7 @@ class ActorRole:
     ) -> None:
         self._rng = rng = plan.rng("actor", index, life)
         self._exploration = plan.exploration
+        self._restarts_end = MAX_RESTARTS_SHARE * (plan.budget_env_steps or math.inf)
         require_room_for_actor(plan)
         import_networks(plan.algo)
         purpose = Purpose(index, first_copy_index=plan.first_copy_index(index))
@@ -108,6 +110,8 @@ class ActorRole:
             if self._actor.envs.spec.game:
                 self._actor.envs.play_against(self._opponents.for_training(own, past))
             self._actor.policy, self._policy_updates = self._policy, weights.updates
+        is_young = (self._policy_updates or 0) < self._exploration.restart_updates
+        self._actor.restarts_episodes = is_young and order.run_env_steps < self._restarts_end
         report = RolloutReport(policy_updates=self._policy_updates)
         started, busy_s = time.monotonic(), _busy_s()
         try:

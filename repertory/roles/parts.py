@@ -52,6 +52,7 @@ class RolloutPlan(Workload, RolePlan):
     run_id: str = ""
     # What the run's transitions mean. Only standalone shards, which outlive a run, are told.
     row_origin: str = ""
+    budget_env_steps: int | None = None
 
     @property
     def conditions(self) -> Conditions:
@@ -74,5 +75,11 @@ class Parts(NamedTuple):
         return cls(
             ShardPlan.of(plan, **common, ports=plan.cluster.port_range),
             LearnerPlan.of(plan, **common),
-            RolloutPlan.of(plan, **common, run_id=run_id, row_origin=origin),
+            RolloutPlan.of(
+                plan,
+                **common,
+                run_id=run_id,
+                row_origin=origin,
+                budget_env_steps=plan.run.env_steps,
+            ),
         )

@@ -29,6 +29,13 @@ def values(plan):
     return parse_config(plan.text, "").values
 
 
+@pytest.mark.parametrize("name", ["sac", "td3", "ddpg", "d3pg", "d4pg"])
+@pytest.mark.parametrize(("actions", "expected"), [(1, 0.05), (25, 0.01)])
+def test_targets_move_faster_with_fewer_actions(name, actions, expected):
+    algo = fitted(actions=spaces.Box(-1, 1, (actions,)), algo=name).algo
+    assert algo.tau / algo.policy_period == pytest.approx(expected)
+
+
 def test_the_name_of_the_environment_plays_no_part():
     assert values(fitted(env="Humanoid-v5")) | {"env.id": "Any"} == values(fitted())
 

@@ -169,7 +169,7 @@ def test_a_warm_start_of_dqn_acts_by_its_policy():
 def test_a_record_of_changes_takes_more_after_an_editor_has_saved_it(run):
     train(env_steps=264)
     (run / "changes.jsonl").write_text("\n" + (run / "changes.jsonl").read_text().strip())
-    train(env_steps=272, algo={"tau": 0.1})
+    train(env_steps=272, algo={"tau": 0.2})
     assert read_run(run).settings[CHANGED]
 
 

@@ -53,3 +53,8 @@ def test_a_resume_keeps_it_unless_it_is_now_given():
         learner, _ = make_learner("sac", pessimism=given, graphs=False)
         learner.restore(first.state())
         assert learner.algorithm.context.pessimism == expected
+
+
+def test_it_stays_where_an_endless_horizon_hides_the_bias():
+    learner = trained("sac", pessimism="auto", gamma=1, graphs=False)
+    assert share_after(learner, -1e3, 0.5) == 1

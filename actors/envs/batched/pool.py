@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+from copy import deepcopy
 from ctypes.util import find_library
 from typing import Any
 
@@ -19,6 +20,8 @@ _NO_LIMIT = 2**31 - 1
 
 class Pool(Batch):
     """It steps on one thread, since each actor has one core."""
+
+    takes_reset_mask = True
 
     def __init__(self, name: str, num_envs: int, seed: int, **kwargs: Any) -> None:
         name = _find(name)
@@ -45,11 +48,20 @@ class Pool(Batch):
         # The copies whose clocks may be ahead of EnvPool's, and those that ours has just truncated.
         self._is_first = np.zeros(num_envs, bool)
         self._cut = np.empty(0, np.int32)
+        self._newest: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """The seed was fixed when the pool was made."""
-        self.episode_length_buf[:], self._is_first[:], self._cut = 0, True, self._cut[:0]
-        obs, info = self._pool.reset()
+        if (mask := (options or {}).get("reset_mask")) is None:
+            self.episode_length_buf[:], self._is_first[:], self._cut = 0, True, self._cut[:0]
+            obs, info = self._pool.reset()
+        else:
+            copies = mask.nonzero()[0].astype(np.int32)
+            self._is_first[copies], self._cut = False, self._cut[~mask[self._cut]]
+            obs, info = deepcopy(self._newest)
+            for batch, values in zip((obs, info), self._pool.reset(copies), strict=True):
+                _put(batch, copies, values)
+        self._newest = obs, info
         return obs, info
 
     def step(self, actions: Any) -> Any:
@@ -64,6 +76,7 @@ class Pool(Batch):
             is_due = self._is_first & (self.episode_length_buf >= self.max_episode_steps)
             self._is_first &= ~is_due
             self._cut, truncated = is_due.nonzero()[0].astype(np.int32), truncated | is_due
+        self._newest = obs, info
         return obs, reward, terminated, truncated, info
 
     def render(self) -> Any:

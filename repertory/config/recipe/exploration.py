@@ -7,7 +7,6 @@ from repertory.config.kinds import (
     for_its_copies,
     is_actor_critic,
     plays_from_images,
-    tunes_its_temperature,
 )
 from repertory.config.recipe.formula import always, tuned
 from repertory.learner.settings import (
@@ -18,6 +17,7 @@ from repertory.learner.settings import (
 )
 
 FINAL_EPSILON, FINAL_EPSILON_IN_GAMES, FINAL_EPSILON_AGAINST_RIVALS = 0.05, 0.01, 0.2
+RESTART_UPDATES = 12_000
 
 
 @always("exploration.kind")
@@ -61,6 +61,14 @@ def _(s: Inputs) -> Any:
     return max(1, round(16 / s.task.actions)) if is_actor_critic(s) else None
 
 
+@tuned("exploration.restart_updates")
+def _(s: Inputs) -> Any:
+    """A gait is settled early. Copies that differ must all finish episodes."""
+    if not is_actor_critic(s) or s.task.numbered or s.env.task_key:
+        return None
+    return None if s.run.init_from or s.offline.updates else RESTART_UPDATES
+
+
 @tuned("algo.temperature")
 def _(s: Inputs) -> Any:
     """A policy that narrows early keeps its first gait."""
@@ -77,7 +85,10 @@ def _(s: Inputs) -> Any:
 @tuned("algo.max_temperature")
 def _(s: Inputs) -> Any:
     """Where actions must be precise, that entropy would cost the task itself."""
-    return max(0.1, s.algo.temperature) if tunes_its_temperature(s) else None
+    if not (s.algo.learn_temperature and s.algo.scale_rewards):
+        return None
+    is_our_target = s.algo.target_entropy == -s.task.actions / 2
+    return max(0.1, s.algo.temperature) if is_our_target else None
 
 
 @always("selfplay.opening_moves")

@@ -23,6 +23,7 @@ from repertory.learner.settings import (
 
 FINAL_LR_SHARE = 0.1
 BATCH = 128
+TAU_EACH_UPDATE = 0.05
 
 
 # Returns.
@@ -72,6 +73,16 @@ def _(s: Inputs) -> Any:
     return 5e-4 if plays_from_a_screen(s) else None
 
 
+@tuned("algo.tau")
+def _(s: Inputs) -> Any:
+    """Values must travel far before a short-sighted gait has set in. But the more actions there
+    are, the more errors the policy finds, and a fast target feeds them back."""
+    has_dear_data = s.task.images or has_logged_data(s) or is_sample_efficient(s)
+    if not is_actor_critic(s) or has_dear_data or s.replay.hindsight:
+        return None
+    return round(TAU_EACH_UPDATE * (_policy_delay(s) or 1) / math.sqrt(s.task.actions), 4)
+
+
 @tuned("algo.target_period")
 def _(s: Inputs) -> Any:
     """Offline, each copy adds an error that no new transition corrects."""
@@ -86,10 +97,12 @@ def _(s: Inputs) -> Any:
     return s.algo.lr * FINAL_LR_SHARE
 
 
-@tuned("algo.policy_period")
-def _(s: Inputs) -> Any:
+def _policy_delay(s: Inputs) -> int | None:
     """As the small batch does, this gives more critic updates in a second."""
     return 2 if s.family in ("sac", "td3", "ddpg") else None
+
+
+tuned("algo.policy_period")(_policy_delay)
 
 
 @always("algo.batch_size")
