@@ -67,7 +67,7 @@ class Actor:
         before = self.envs.env_steps
         for actions in self._actions(env_steps, noise_scale, most):
             may_restart = self.restarts_episodes and self.envs.takes_restarts
-            restart = self.explorer.restarts() if may_restart else None
+            restart = self.explorer.restarts(self.envs.lengths) if may_restart else None
             step = self._state.follow(self.envs.step(actions, restart))
             self._adder.add(step)
             self.realized.add(step)

@@ -109,7 +109,8 @@ class Environments:
         self._cap = max_episode_steps or usual_cap
         self._no_copy, self._no_stream = np.zeros(self.copies, bool), np.zeros(self.size, bool)
         self._returns = np.zeros(self.copies)
-        self._lengths = np.zeros(self.copies, np.int64)
+        # Of the episodes under way.
+        self.lengths = np.zeros(self.copies, np.int64)
         limit = self.batch and not purpose.evaluation and declared_step_limit(self.batch.env)
         self._stagger_steps = limit if self.copies > 1 else None
         # The copies whose episodes began with their clocks set ahead, while there are any.
@@ -117,7 +118,7 @@ class Environments:
 
     def reset(self) -> None:
         frames = self._simulator.reset([draw_seed(self._rng) for _ in range(self.copies)])
-        self._returns[:] = self._lengths[:] = 0
+        self._returns[:] = self.lengths[:] = 0
         self._finished.clear()
         self.notes.begin(np.arange(self.copies))
         self._observe(frames, np.ones(self.size, bool))
@@ -149,8 +150,8 @@ class Environments:
         """The episodes of the copies to `restart` [E] then end unscored, as if truncated."""
         obs, result = self.obs, self._simulator.step(actions)
         next_obs, progress = self._stack.peek(result.frames), result.episodes
-        self._lengths += progress.acted
-        if (is_faulty := self._watch.find(result, self._lengths, self.faults)) is None:
+        self.lengths += progress.acted
+        if (is_faulty := self._watch.find(result, self.lengths, self.faults)) is None:
             counts, valid, dropped = progress.acted, result.acted, self._no_stream
             self._returns += progress.reward
         else:
@@ -163,7 +164,7 @@ class Environments:
         self.env_steps += int(np.count_nonzero(valid))
         ended, abandon = progress.done, self._no_copy
         if is_faulty is not None or self._cap:
-            ended = counts & (ended | (self._lengths >= (self._cap or np.inf)))
+            ended = counts & (ended | (self.lengths >= (self._cap or np.inf)))
             abandon = (ended & ~progress.done) | (is_faulty is not None and is_faulty)
         if restart is not None:
             abandon = abandon | (restart & counts & ~ended)
@@ -172,12 +173,12 @@ class Environments:
         scored = ended
         if (is_staggered := self._is_staggered) is not None:
             # The first observation may show the clock as it was before it was set.
-            valid = valid & ~(is_staggered & (self._lengths == 1))
+            valid = valid & ~(is_staggered & (self.lengths == 1))
             scored = ended & ~(is_staggered & (result.continuation != 0))
             is_staggered &= ~(ended | abandon)
             self._is_staggered = is_staggered if is_staggered.any() else None
         if (notes := self.notes).is_needed:
-            notes.add(progress, self._lengths)
+            notes.add(progress, self.lengths)
         if self.spec.has_tasks:
             obs, next_obs = obs | {TASK: notes.codes}, next_obs | {TASK: notes.codes}
         if np.count_nonzero(scored):
@@ -190,7 +191,7 @@ class Environments:
         last = result.done | first
         self.has_ended = progress.done | abandon if self.spec.is_multi_agent else last
         if np.count_nonzero(self.has_ended):
-            self._returns[self.has_ended] = self._lengths[self.has_ended] = 0
+            self._returns[self.has_ended] = self.lengths[self.has_ended] = 0
         if notes.is_needed:
             notes.begin((self.has_ended if self.spec.is_multi_agent else first).nonzero()[0])
         self._observe(frames, first)
@@ -271,7 +272,7 @@ class Environments:
 
     def _finish(self, copies: np.ndarray, result: SimulatorStep) -> None:
         settings, simulator = self._settings, self._simulator
-        returns, lengths = self._returns[copies] / simulator.agents(copies), self._lengths[copies]
+        returns, lengths = self._returns[copies] / simulator.agents(copies), self.lengths[copies]
         is_done = result.episodes.done[copies]
         is_terminated = is_done & result.episodes.terminated[copies]
         self.takes_restarts = self.takes_restarts and not is_terminated.any()

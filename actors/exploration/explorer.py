@@ -13,8 +13,8 @@ from repertory.protos.actions import Actions, DiscreteActions
 from repertory.protos.data import Arrays
 from repertory.protos.spec import NOISE
 
-# The mean length of a restarted episode, a young run's horizon, and the share that is left alone.
-RESTART_STEPS, WHOLE_SHARE = 50, 1 / 8
+# A restarted episode's mean length, about a young run's horizon, and the share that is left alone.
+RESTART_STEPS, WHOLE_SHARE = 60, 1 / 8
 
 
 class Explorer:
@@ -64,15 +64,15 @@ class Explorer:
             scale += (settings.final_scale - scale) * min(1, env_steps / settings.decay_env_steps)
         return np.full(self._shape[0], scale)
 
-    def restarts(self) -> np.ndarray:
-        """Which environments [N] of a young run are to begin a new episode after this step.
+    def restarts(self, lengths: np.ndarray) -> np.ndarray:
+        """Which episodes [N] of a young run are to be cut after this step.
 
         A poor policy spends most of a long episode where it has got stuck, and would learn to make
         the best of that. A few play on, since a reward may come late.
         """
-        envs = self._shape[0]
-        may_restart = np.arange(envs) >= WHOLE_SHARE * envs
-        return may_restart & (self._rng.random(envs) < 1 / RESTART_STEPS)
+        envs, shortest = len(lengths), RESTART_STEPS / 2
+        may_restart = (np.arange(envs) >= WHOLE_SHARE * envs) & (lengths >= shortest)
+        return may_restart & (self._rng.random(envs) < 1 / shortest)
 
     def for_policy(self, obs: Arrays) -> Arrays:
         """With held noise, adds the draws that a stochastic policy is to use in this step."""

@@ -130,6 +130,10 @@ class Plan(Workload, Setup):
     changes: dict[str, Change]
 
     @property
+    def budget_env_steps(self) -> int | None:
+        return self.run.env_steps
+
+    @property
     def changes_returns(self) -> bool:
         return any(change.shapes_returns for change in self.changes.values())
 

@@ -12,6 +12,7 @@ algo:
   # halfcheetah-sac-long ends higher.
   gamma: 0.97
   temperature: 0.2
+exploration: {restart_updates: 8000}
 actors: {count: 1, envs: 32}
 replay: {warmup_rows: 5_000}
 eval: {episodes: 5}

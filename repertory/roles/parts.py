@@ -75,11 +75,5 @@ class Parts(NamedTuple):
         return cls(
             ShardPlan.of(plan, **common, ports=plan.cluster.port_range),
             LearnerPlan.of(plan, **common),
-            RolloutPlan.of(
-                plan,
-                **common,
-                run_id=run_id,
-                row_origin=origin,
-                budget_env_steps=plan.run.env_steps,
-            ),
+            RolloutPlan.of(plan, **common, run_id=run_id, row_origin=origin),
         )

@@ -40,8 +40,10 @@ def test_most_restart_and_no_transition_or_score_spans_a_restart(env_id):
     assert len(turned) > 0.99 * 16 * STEPS
 
 
-def test_a_lone_copy_plays_on():
-    assert set(play("Pendulum-v1", 1, True, max_episode_steps=300)[2]) == {2}
+@pytest.mark.parametrize(("copies", "limit"), [(1, 300), (16, 30)])
+def test_a_lone_copy_and_short_episodes_play_on(copies, limit):
+    episodes = play("Pendulum-v1", copies, True, max_episode_steps=limit)[1]
+    assert len(episodes) == copies * STEPS / limit
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_a_run_restarts_until_its_updates_or_a_fifth_of_its_budget(
     tmp_path, monkeypatch, sections, ends_at
 ):
     steps, restarts = [], Explorer.restarts
-    monkeypatch.setattr(Explorer, "restarts", lambda self: steps.append(8) or restarts(self))
+    monkeypatch.setattr(Explorer, "restarts", lambda *given: steps.append(8) or restarts(*given))
     repertory.train(
         env="Pendulum-v1",
         run={"dir": str(tmp_path), "env_steps": 8000, "inline": True},

@@ -134,6 +134,7 @@ repertory.train(
     env={{"id": "tests.envs:Counter", "kwargs": {{"length": -1}}}},
     algo={{"name": "td3", "hidden": 16, "batch_size": 32, "n_step": 3}},
     replay={{"warmup_rows": 200, "shards": 2}}, pacing={{"samples_per_insert": 16}},
+    exploration={{"restart_updates": 0}},
     eval={{"max_episode_steps": 2000, "episodes": 2}}, on_evaluation=look, quiet=True,
 )
 placement.learner_threads = lambda *_: 2

@@ -64,9 +64,8 @@ def _(s: Inputs) -> Any:
 @tuned("exploration.restart_updates")
 def _(s: Inputs) -> Any:
     """A gait is settled early. Copies that differ must all finish episodes."""
-    if not is_actor_critic(s) or s.task.numbered or s.env.task_key:
-        return None
-    return None if s.run.init_from or s.offline.updates else RESTART_UPDATES
+    do_copies_differ = s.task.numbered or s.env.task_key
+    return RESTART_UPDATES if is_actor_critic(s) and not do_copies_differ else None
 
 
 @tuned("algo.temperature")
