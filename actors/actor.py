@@ -44,6 +44,7 @@ class Actor:
         self._adder = adder
         self._writer = writer
         self._unsent = 0
+        self._rewards = np.zeros(envs.size)
         envs.reset()
         self.realized = RealizedValue(envs.size)
         row_bytes = 2 * count_bytes(envs.obs) // envs.size
@@ -66,9 +67,8 @@ class Actor:
             return None
         before = self.envs.env_steps
         for actions in self._actions(env_steps, noise_scale, most):
-            may_restart = self.restarts_episodes and self.envs.takes_restarts
-            restart = self.explorer.restarts(self.envs.lengths) if may_restart else None
-            step = self._state.follow(self.envs.step(actions, restart))
+            step = self._state.follow(self.envs.step(actions, self._restarts()))
+            self._rewards = step.reward
             self._adder.add(step)
             self.realized.add(step)
             if np.count_nonzero(step.last):
@@ -77,6 +77,11 @@ class Actor:
         if self._unsent >= self._rows_per_send:
             self.flush()
         return self.envs.env_steps - before
+
+    def _restarts(self) -> np.ndarray | None:
+        if not (self.restarts_episodes and self.envs.takes_restarts):
+            return None
+        return self.explorer.restarts(self.envs.lengths, self._rewards)
 
     def _actions(self, env_steps: int, noise_scale: float, most: float) -> Iterable[np.ndarray]:
         obs, explorer = self.envs.obs, self.explorer

@@ -191,9 +191,9 @@ class ExplorationSettings(Section):
     from 1 to this, with a probability in proportion to 1/k²."""
     restart_updates: Annotated[Natural, Trait.LIVE] = 0
     """Until the policy has had this many updates, seven in eight of an actor's environments cut
-    their episodes, unscored, after 30 steps or more, and 60 on average. It ends sooner at a fifth
-    of `run.env_steps`, or once an episode has terminated. It does nothing where copies cannot be
-    reset one by one, or have several agents."""
+    their episodes, unscored, after 30 steps or more, and 60 on average, unless the reward stands
+    still. It ends sooner at a fifth of `run.env_steps`, or once an episode has terminated. It does
+    nothing where copies cannot be reset one by one, or have several agents."""
     blend_env_steps: Annotated[Count | None, Trait.LIVE] = None
     """Act by `p·policy + (1−p)·noise`, with p rising from 0 to 1 over this many env steps."""
     multiplier: Annotated[NonNegative, Field(le=100), Trait.LIVE] = 1

@@ -43,7 +43,7 @@ class Explorer:
             self._noise = GaussianNoise(self._shape, rng)
         is_held = settings.hold_steps > 1 and actions.amounts
         self._policy_noise = HeldNoise(self._shape, rng, settings.hold_steps) if is_held else None
-        self._drawn_scales = np.zeros(envs)
+        self._drawn_scales, self._rewards = np.zeros((2, envs))
         self.begin_episodes(np.ones(envs, bool))
 
     def begin_episodes(self, envs: np.ndarray) -> None:
@@ -64,14 +64,16 @@ class Explorer:
             scale += (settings.final_scale - scale) * min(1, env_steps / settings.decay_env_steps)
         return np.full(self._shape[0], scale)
 
-    def restarts(self, lengths: np.ndarray) -> np.ndarray:
-        """Which episodes [N] of a young run are to be cut after this step.
+    def restarts(self, lengths: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        """Which episodes [N] of a young run are to be cut after this step, given the last one's.
 
         A poor policy spends most of a long episode where it has got stuck, and would learn to make
-        the best of that. A few play on, since a reward may come late.
+        the best of that. A few play on, since a reward may come late, and so does any whose reward
+        stands still: it has yet to find one.
         """
         envs, shortest = len(lengths), RESTART_STEPS / 2
-        may_restart = (np.arange(envs) >= WHOLE_SHARE * envs) & (lengths >= shortest)
+        is_shaped, self._rewards = rewards != self._rewards, rewards.copy()
+        may_restart = is_shaped & (np.arange(envs) >= WHOLE_SHARE * envs) & (lengths >= shortest)
         return may_restart & (self._rng.random(envs) < 1 / shortest)
 
     def for_policy(self, obs: Arrays) -> Arrays:

@@ -70,9 +70,15 @@ def test_a_run_restarts_until_its_updates_or_a_fifth_of_its_budget(
     assert sum(steps) == pytest.approx(ends_at, rel=0.5)
 
 
+def test_an_episode_plays_on_while_its_reward_stands_still():
+    constant = {"id": "gymnasium.wrappers:ClipReward", "kwargs": {"min_reward": 3}}
+    ends = play("Pendulum-v1", 16, True, max_episode_steps=300, wrappers=[constant])[2]
+    assert set(ends) == {2}
+
+
 def test_restarts_stop_once_an_episode_has_terminated():
-    _, episodes, ends = play("InvertedPendulum-v5", 16, True)
-    assert len(episodes) > 500 and 0 <= ends.sum() - len(episodes) < 5
+    _, episodes, ends = play("Hopper-v5", 16, True)
+    assert len(episodes) > 200 and episodes.lengths.max() > 60 and ends.sum() == len(episodes)
 
 
 def test_a_batch_that_resets_as_a_whole_plays_on():
