@@ -10,6 +10,7 @@ import numpy as np
 from repertory.actors.adders import Adder
 from repertory.actors.envs.environments import Environments
 from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.exploration.restarts import Restarts
 from repertory.actors.on_device import DeviceRollout
 from repertory.actors.policy_state import Policy, PolicyState
 from repertory.actors.realized import RealizedValue
@@ -37,14 +38,13 @@ class Actor:
         self.envs = envs
         self.explorer = explorer
         self.policy: Policy | None = None
-        self.restarts_episodes = False
+        self.restarts: Restarts | None = None
         # How many it has written, until the caller takes the count.
         self.rows = 0
         self._state = PolicyState(envs.size)
         self._adder = adder
         self._writer = writer
         self._unsent = 0
-        self._rewards = np.zeros(envs.size)
         envs.reset()
         self.realized = RealizedValue(envs.size)
         row_bytes = 2 * count_bytes(envs.obs) // envs.size
@@ -67,8 +67,7 @@ class Actor:
             return None
         before = self.envs.env_steps
         for actions in self._actions(env_steps, noise_scale, most):
-            step = self._state.follow(self.envs.step(actions, self._restarts()))
-            self._rewards = step.reward
+            step = self._state.follow((self.restarts or self.envs).step(actions))
             self._adder.add(step)
             self.realized.add(step)
             if np.count_nonzero(step.last):
@@ -77,11 +76,6 @@ class Actor:
         if self._unsent >= self._rows_per_send:
             self.flush()
         return self.envs.env_steps - before
-
-    def _restarts(self) -> np.ndarray | None:
-        if not (self.restarts_episodes and self.envs.takes_restarts):
-            return None
-        return self.explorer.restarts(self.envs.lengths, self._rewards)
 
     def _actions(self, env_steps: int, noise_scale: float, most: float) -> Iterable[np.ndarray]:
         obs, explorer = self.envs.obs, self.explorer

@@ -90,8 +90,8 @@ class Environments:
         # Whether `count` went unheeded, since a factory chose the number.
         self.has_own_count = bool(self.batch) and not settings.named_copies
         is_list = isinstance(self._simulator, EnvList)
-        # Until an episode terminates: a task that ends its own failures needs no restarts.
-        self.takes_restarts = self.batch.restarts_singly if self.batch else is_list
+        # Whether `step` can restart some copies and leave the others.
+        self.restarts_singly = self.batch.restarts_singly if self.batch else is_list
         self.size = self.copies * self._simulator.streams_each
         self.fps: float | None = getattr(self._built.envs[0], "metadata", {}).get("render_fps")
         self.obs: Arrays = {}
@@ -275,7 +275,6 @@ class Environments:
         returns, lengths = self._returns[copies] / simulator.agents(copies), self.lengths[copies]
         is_done = result.episodes.done[copies]
         is_terminated = is_done & result.episodes.terminated[copies]
-        self.takes_restarts = self.takes_restarts and not is_terminated.any()
         reported = self.notes.report(copies)
         self._finished.append(
             Episodes(copies, returns, lengths, ~is_done, is_terminated, *reported)

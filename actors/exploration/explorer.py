@@ -13,9 +13,6 @@ from repertory.protos.actions import Actions, DiscreteActions
 from repertory.protos.data import Arrays
 from repertory.protos.spec import NOISE
 
-# A restarted episode's mean length, about a young run's horizon, and the share that is left alone.
-RESTART_STEPS, WHOLE_SHARE = 60, 1 / 8
-
 
 class Explorer:
     """Adds exploration noise to a policy's actions. Additive noise moves only continuous actions.
@@ -43,7 +40,7 @@ class Explorer:
             self._noise = GaussianNoise(self._shape, rng)
         is_held = settings.hold_steps > 1 and actions.amounts
         self._policy_noise = HeldNoise(self._shape, rng, settings.hold_steps) if is_held else None
-        self._drawn_scales, self._rewards = np.zeros((2, envs))
+        self._drawn_scales = np.zeros(envs)
         self.begin_episodes(np.ones(envs, bool))
 
     def begin_episodes(self, envs: np.ndarray) -> None:
@@ -63,18 +60,6 @@ class Explorer:
         if settings.final_scale is not None:
             scale += (settings.final_scale - scale) * min(1, env_steps / settings.decay_env_steps)
         return np.full(self._shape[0], scale)
-
-    def restarts(self, lengths: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        """Which episodes [N] of a young run are to be cut after this step, given the last one's.
-
-        A poor policy spends most of a long episode where it has got stuck, and would learn to make
-        the best of that. A few play on, since a reward may come late, and so does any whose reward
-        stands still: it has yet to find one.
-        """
-        envs, shortest = len(lengths), RESTART_STEPS / 2
-        is_shaped, self._rewards = rewards != self._rewards, rewards.copy()
-        may_restart = is_shaped & (np.arange(envs) >= WHOLE_SHARE * envs) & (lengths >= shortest)
-        return may_restart & (self._rng.random(envs) < 1 / shortest)
 
     def for_policy(self, obs: Arrays) -> Arrays:
         """With held noise, adds the draws that a stochastic policy is to use in this step."""

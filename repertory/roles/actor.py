@@ -12,6 +12,7 @@ from repertory.actors.envs.closing import closed_on_error
 from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected, read_task
 from repertory.actors.exploration.explorer import Explorer
+from repertory.actors.exploration.restarts import Restarts
 from repertory.actors.heartbeat import StepAbandoned
 from repertory.actors.policy_state import PolicyState
 from repertory.adders import actors_adder
@@ -84,6 +85,7 @@ class ActorRole:
             )
             seed = int(rng.integers(2**62))
             self._policy = RolloutPolicy(plan.spec, plan.algo, seed, plan.learner.graphs)
+            self._restarts = Restarts(envs, rng)
             self._opponents = Opponents.compiled(plan, rng)
             explorer = Explorer(plan.exploration, plan.spec.actions, envs.size, rng)
             self._actor = Actor(envs, explorer, actors_adder(plan, envs, rng), self._writer)
@@ -111,7 +113,8 @@ class ActorRole:
                 self._actor.envs.play_against(self._opponents.for_training(own, past))
             self._actor.policy, self._policy_updates = self._policy, weights.updates
         is_young = (self._policy_updates or 0) < self._exploration.restart_updates
-        self._actor.restarts_episodes = is_young and order.run_env_steps < self._restarts_end
+        is_early = order.run_env_steps < self._restarts_end
+        self._actor.restarts = self._restarts if is_young and is_early else None
         report = RolloutReport(policy_updates=self._policy_updates)
         started, busy_s = time.monotonic(), _busy_s()
         try:

@@ -5,7 +5,7 @@ import pytest
 
 import repertory
 from repertory.actors.envs.environments import Environments
-from repertory.actors.exploration.explorer import RESTART_STEPS, Explorer
+from repertory.actors.exploration.restarts import RESTART_STEPS, Restarts
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import concatenate
 from tests.actors.support import make_actor
@@ -17,7 +17,7 @@ def play(env_id, copies, restarts, **env):
     """Its rows, its scored episodes, and how many episodes each copy has ended."""
     envs = Environments(EnvSettings(id=env_id, **env), copies, np.random.default_rng(0))
     actor, writer = make_actor(envs)
-    actor.restarts_episodes = restarts
+    actor.restarts = Restarts(envs, np.random.default_rng(0)) if restarts else None
     ends = np.zeros(envs.copies, int)
     for _ in range(STEPS):
         had_ended = envs.has_ended  # A batch may then spend a step on its reset.
@@ -57,8 +57,8 @@ def test_a_lone_copy_and_short_episodes_play_on(copies, limit):
 def test_a_run_restarts_until_its_updates_or_a_fifth_of_its_budget(
     tmp_path, monkeypatch, sections, ends_at
 ):
-    steps, restarts = [], Explorer.restarts
-    monkeypatch.setattr(Explorer, "restarts", lambda *given: steps.append(8) or restarts(*given))
+    steps, step = [], Restarts.step
+    monkeypatch.setattr(Restarts, "step", lambda *given: steps.append(8) or step(*given))
     repertory.train(
         env="Pendulum-v1",
         run={"dir": str(tmp_path), "env_steps": 8000, "inline": True},
