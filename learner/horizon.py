@@ -14,11 +14,17 @@ USUAL = 100.0
 # the horizon grows by this for each env step that values have been backed up.
 GROWTH = 16.0
 # Behind a faster Polyak target, values travel sooner, but their errors fall no sooner.
-FASTEST_TAU = 0.02
+FASTEST_TAU = 0.005
+# The horizon stretches while the critics' doubt is under this, and shrinks back while it is over:
+# by their ratio, in this many updates.
+AGREEMENT, STRETCH_UPDATES = 0.5, 25_000
 
 
 class Horizon:
     """Shortens the discounts of stored transitions to those of the present horizon.
+
+    It grows slowly with the updates, and beyond that it stretches while twin critics agree: a task
+    whose values are easy to fit can afford to look far ahead.
 
     Actors store them for the longest, so the replay buffer stays valid as it moves. `shortening` is
     how many times larger 1 − discount becomes.
@@ -33,7 +39,7 @@ class Horizon:
         self._growth = GROWTH * settings.n_step / updates_per_backup
         self._limit: float | None = None
         self._steps = torch.full((), self._longest if self._is_fixed else FIRST, device=device)
-        self.shortening = torch.ones((), device=device)
+        self._stretch, self.shortening = (torch.ones((), device=device) for _ in range(2))
         self.grow(0)
 
     def __call__(self, discount: Tensor) -> Tensor:
@@ -57,13 +63,19 @@ class Horizon:
         """Takes how far ahead the task's episodes make it worth looking."""
         self._limit = min(max(steps, SHORTEST), self._longest)
 
-    def grow(self, updates: float) -> None:
+    def grow(self, updates: float, doubt: Tensor | None = None) -> None:
+        """`doubt` is how far twin critics differ, against how far rewards do."""
         if self._is_fixed:
             return
-        steps = self._steps
+        steps, stretch = self._steps, self._stretch
         limit = steps.clamp(min=USUAL) if self._limit is None else self._limit
-        steps.copy_((steps.square() + self._growth * updates).sqrt().clamp(max=limit))
+        plain = ((steps / stretch).square() + self._growth * updates).sqrt().clamp(max=limit)
+        if doubt is not None:
+            stretch *= (AGREEMENT / doubt).clamp(0.1, 10) ** (updates / STRETCH_UPDATES)
+        stretch.clamp_(min=1).clamp_(max=limit / plain)
+        steps.copy_(plain * stretch)
         self.shortening.copy_((1 - (1 - 1 / steps) ** self._n_step) / self._stored_loss)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {} if self._is_fixed else {"steps": self._steps, "shortening": self.shortening}
+        own = {"steps": self._steps, "stretch": self._stretch, "shortening": self.shortening}
+        return {} if self._is_fixed else own

@@ -196,9 +196,10 @@ class Learner:
         for scaler in self._parts.scalers.values():
             scaler.observe(fields["obs"], survey.stands_for, survey.peaks)
         reward, discount, horizon = fields["reward"], fields["discount"], self._parts.horizon
-        horizon.grow(survey.stands_for / self.settings.batch_size)
         tasks = fields["obs"][TASK][:, 0] if TASK in fields["obs"] else None
         self.rewards.observe(reward, discount, survey.stands_for, survey.largest_rewards, tasks)
+        doubt = self._doubt(self.rewards(reward, horizon(discount), tasks))
+        horizon.grow(survey.stands_for / self.settings.batch_size, doubt)
         self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
         progress = min(1, self.updates / self.settings.beta_updates)
         self._beta.fill_(self.settings.beta + (1 - self.settings.beta) * progress)
@@ -207,6 +208,14 @@ class Learner:
             discount = horizon(discount)
             self.algorithm.calibrate(self.rewards.unscaled(reward, discount, tasks), discount)
             self._is_calibrated = True
+
+    def _doubt(self, rewards: Tensor) -> Tensor | None:
+        """The gap between twin critics, over the mean deviation of these scaled rewards. It counts
+        once for each action, since each is a way for the policy to exploit an error."""
+        if (gap := self._metrics.get("critic_gap")) is None:
+            return None
+        deviation = (rewards - rewards.mean()).abs().mean()
+        return (gap * self._actions.size / deviation).nan_to_num(math.inf)
 
     def metrics(self) -> dict[str, float]:
         """Of the latest updates, with Q in the environment's units. Waits for the device."""

@@ -39,8 +39,10 @@ class ActorCritic(Algorithm):
         errors = errors.sum(0)
         loss = (batch.weight * errors).mean()
         self.critic.minimize(loss)
-        q = self.values.mean(outputs.detach()).mean()
-        return errors, metrics | {"critic_loss": loss, "q": q}
+        each = self.values.mean(outputs.detach())
+        if len(each) > 1:
+            metrics |= {"critic_gap": (each[0] - each[1]).abs().mean()}
+        return errors, metrics | {"critic_loss": loss, "q": each.mean()}
 
     def improve_policy(self, loss: Tensor, batch: Batch, chosen: Tensor) -> Metrics:
         """One step on `loss`, with any behaviour penalty. `chosen` [B, A] are its actions."""

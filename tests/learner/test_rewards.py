@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from repertory.learner.horizon import FIRST, SHORTEST, USUAL, Horizon
+from repertory.learner.horizon import AGREEMENT, FIRST, SHORTEST, STRETCH_UPDATES, USUAL, Horizon
 from repertory.learner.rewards import RewardScaler
 from tests.learner.support import make_learner, same, settings_for, trained
 
@@ -88,6 +88,37 @@ def test_the_horizon_grows_as_far_as_the_episodes_reach():
     assert after(1e9) == pytest.approx(USUAL)
     assert USUAL < after(1000, limit=400) < 200
     assert [after(1e9, each) for each in (400, 1, 1e6)] == pytest.approx([400, SHORTEST, 1000])
+
+
+def test_the_horizon_stretches_while_critics_agree_and_gives_that_back_when_they_part():
+    plain, horizon = (Horizon(settings_for("sac", **AUTO), CPU) for _ in range(2))
+
+    def stretch_after(updates, gap):
+        for each, given in (plain, None), (horizon, torch.tensor(gap)):
+            each.limit_to(1000)
+            each.grow(updates, given)
+        return (1 - plain.gamma) / (1 - horizon.gamma)
+
+    assert stretch_after(STRETCH_UPDATES, 5 * AGREEMENT) == pytest.approx(1, rel=1e-3)
+    assert stretch_after(STRETCH_UPDATES, AGREEMENT / 3) == pytest.approx(3, rel=1e-3)
+    assert stretch_after(STRETCH_UPDATES, 2 * AGREEMENT) == pytest.approx(1.5, rel=1e-3)
+    stretch_after(3 * STRETCH_UPDATES, 0.0)
+    assert horizon.gamma == pytest.approx(0.999)
+    assert stretch_after(3 * STRETCH_UPDATES, 1e6) == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "stretches"),
+    [
+        ("sac", {}, True),
+        ("td3", {}, True),
+        ("sac", {"critics": 1}, False),
+        ("sac", {"scale_rewards": False, "center_rewards": False}, True),
+    ],
+)
+def test_only_twin_critics_stretch_it(monkeypatch, name, settings, stretches):
+    monkeypatch.setattr("repertory.learner.horizon.AGREEMENT", 1e6)
+    assert (trained(name, **AUTO | settings).state()["horizon.stretch"] > 1) == stretches
 
 
 def test_a_discount_that_is_given_is_learned_with_from_the_first_update():
