@@ -10,10 +10,10 @@ import numpy as np
 from repertory.actors.adders import Adder
 from repertory.actors.envs.environments import Environments
 from repertory.actors.exploration.explorer import Explorer
-from repertory.actors.exploration.restarts import Restarts
 from repertory.actors.on_device import DeviceRollout
 from repertory.actors.policy_state import Policy, PolicyState
 from repertory.actors.realized import RealizedValue
+from repertory.actors.restarts import Restarts
 from repertory.protos.data import Rows, count_bytes, count_rows
 from repertory.protos.spec import MASK
 

@@ -12,9 +12,9 @@ from repertory.actors.envs.closing import closed_on_error
 from repertory.actors.envs.copies import Purpose
 from repertory.actors.envs.environments import Environments, Expected, read_task
 from repertory.actors.exploration.explorer import Explorer
-from repertory.actors.exploration.restarts import Restarts
 from repertory.actors.heartbeat import StepAbandoned
 from repertory.actors.policy_state import PolicyState
+from repertory.actors.restarts import Restarts
 from repertory.adders import actors_adder
 from repertory.learner.acting import RolloutPolicy
 from repertory.learner.networks.users import import_networks

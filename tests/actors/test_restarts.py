@@ -5,7 +5,7 @@ import pytest
 
 import repertory
 from repertory.actors.envs.environments import Environments
-from repertory.actors.exploration.restarts import RESTART_STEPS, Restarts
+from repertory.actors.restarts import RESTART_STEPS, Restarts
 from repertory.actors.settings import EnvSettings
 from repertory.protos.data import concatenate
 from tests.actors.support import make_actor
