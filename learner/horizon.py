@@ -8,7 +8,7 @@ from torch import Tensor
 from repertory.learner.settings import AlgorithmSettings
 
 SHORTEST, FIRST = 10.0, 50.0
-# The limit until an episode has ended, and so for a task that has no episodes.
+# γ 0.99. It is the limit until an episode has ended, and so for a task that has no episodes.
 USUAL = 100.0
 # A value's error grows with its horizon, and falls with the root of the updates. So the square of
 # the horizon grows by this for each env step that values have been backed up.
@@ -62,6 +62,12 @@ class Horizon:
     def limit_to(self, steps: float) -> None:
         """Takes how far ahead the task's episodes make it worth looking."""
         self._limit = min(max(steps, SHORTEST), self._longest)
+
+    def heed_terminations(self, discounts: Tensor) -> None:
+        """Where an episode can terminate, a short horizon makes it pay to rush and fall. So one
+        termination among these stored discounts lifts it to the usual one."""
+        if not self._is_fixed:
+            self._steps.clamp_(min=USUAL * self._stretch * (discounts == 0).any())
 
     def grow(self, updates: float, doubt: Tensor | None = None) -> None:
         """`doubt` is how far twin critics differ, against how far rewards do."""

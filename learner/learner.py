@@ -199,6 +199,7 @@ class Learner:
         tasks = fields["obs"][TASK][:, 0] if TASK in fields["obs"] else None
         self.rewards.observe(reward, discount, survey.stands_for, survey.largest_rewards, tasks)
         doubt = self._doubt(self.rewards(reward, horizon(discount), tasks))
+        horizon.heed_terminations(discount)
         horizon.grow(survey.stands_for / self.settings.batch_size, doubt)
         self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
         progress = min(1, self.updates / self.settings.beta_updates)

@@ -90,6 +90,17 @@ def test_the_horizon_grows_as_far_as_the_episodes_reach():
     assert [after(1e9, each) for each in (400, 1, 1e6)] == pytest.approx([400, SHORTEST, 1000])
 
 
+@pytest.mark.parametrize(
+    ("last", "limit", "steps"), [(0.5, 1000, FIRST), (0, 1000, USUAL), (0, 70, 70)]
+)
+def test_a_termination_lifts_the_horizon_at_once(last, limit, steps):
+    horizon = Horizon(settings_for("sac", **AUTO), CPU)
+    horizon.limit_to(limit)
+    horizon.heed_terminations(torch.tensor([0.997, last]))
+    horizon.grow(0)
+    assert 1 / (1 - horizon.gamma) == pytest.approx(steps)
+
+
 def test_the_horizon_stretches_while_critics_agree_and_gives_that_back_when_they_part():
     plain, horizon = (Horizon(settings_for("sac", **AUTO), CPU) for _ in range(2))
 
@@ -118,7 +129,11 @@ def test_the_horizon_stretches_while_critics_agree_and_gives_that_back_when_they
 )
 def test_only_twin_critics_stretch_it(monkeypatch, name, settings, stretches):
     monkeypatch.setattr("repertory.learner.horizon.AGREEMENT", 1e6)
-    assert (trained(name, **AUTO | settings).state()["horizon.stretch"] > 1) == stretches
+    learner, _ = make_learner(name, **AUTO | settings)
+    learner.follow_run(1, horizon_limit=1000)
+    for _ in range(6):
+        assert learner.step()
+    assert (learner.state()["horizon.stretch"] > 1) == stretches
 
 
 def test_a_discount_that_is_given_is_learned_with_from_the_first_update():
