@@ -198,7 +198,7 @@ class Learner:
         reward, discount, horizon = fields["reward"], fields["discount"], self._parts.horizon
         tasks = fields["obs"][TASK][:, 0] if TASK in fields["obs"] else None
         self.rewards.observe(reward, discount, survey.stands_for, survey.largest_rewards, tasks)
-        doubt = self._doubt(self.rewards(reward, horizon(discount), tasks))
+        doubt = self._doubt(reward, discount, tasks)
         horizon.heed_terminations(discount)
         horizon.grow(survey.stands_for / self.settings.batch_size, doubt)
         self._largest_reward = max([self._largest_reward, *survey.largest_rewards[:1].tolist()])
@@ -210,12 +210,13 @@ class Learner:
             self.algorithm.calibrate(self.rewards.unscaled(reward, discount, tasks), discount)
             self._is_calibrated = True
 
-    def _doubt(self, rewards: Tensor) -> Tensor | None:
-        """The gap between twin critics, over the mean deviation of these scaled rewards. It counts
+    def _doubt(self, reward: Tensor, discount: Tensor, tasks: Tensor | None) -> Tensor | None:
+        """The gap between twin critics, over the mean deviation of these rewards, scaled. It counts
         once for each action, since each is a way for the policy to exploit an error."""
         if (gap := self._metrics.get("critic_gap")) is None:
             return None
-        deviation = (rewards - rewards.mean()).abs().mean()
+        scaled = self.rewards(reward, self._parts.horizon(discount), tasks)
+        deviation = (scaled - scaled.mean()).abs().mean()
         return (gap * self._actions.size / deviation).nan_to_num(math.inf)
 
     def metrics(self) -> dict[str, float]:
