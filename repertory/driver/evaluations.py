@@ -104,10 +104,13 @@ class EvaluationSchedule:
         self._started_at = env_steps
         return newest
 
-    def last_version(self, newest: Version | None) -> Version | None:
-        """The weights to evaluate at the end, unless they have been."""
+    def last_versions(self, newest: Version | None) -> list[Version]:
+        """The weights to evaluate at the end, oldest first: any that still wait their turn, since
+        they may be the run's best, and the newest, unless they have been."""
         self.is_outdated = False
-        return None if newest is self.last else newest
+        owed = self._wanted, self._peaks.missed, None if newest is self.last else newest
+        by_number = {version.weights.version: version for version in owed if version}
+        return [by_number[number] for number in sorted(by_number)]
 
     def note_training(self, episodes: Episodes, acting: Version | None = None) -> None:
         if episodes and not self._settings.every_env_steps and acting is not self.last:

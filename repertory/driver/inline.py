@@ -208,7 +208,7 @@ class _InlineSchedule:
         try:
             with run.noting_failure():
                 run.hear_learning(self._learner.run(LearningOrder(0, snapshot=True)))
-                if self._evaluator and (version := run.last_version_to_evaluate()):
+                for version in run.last_versions_to_evaluate() if self._evaluator else ():
                     self._evaluate_last(version)
         finally:
             run.commit()

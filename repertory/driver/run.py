@@ -309,10 +309,10 @@ class Run:
         trained = self.weights.newest if self.state.updates else None
         return self.evaluations.next_version(self._progress, trained)
 
-    def last_version_to_evaluate(self) -> Version | None:
+    def last_versions_to_evaluate(self) -> list[Version]:
         ending, newest = self.state.ending, self.weights.newest
         is_wanted = ending and ending.on_budget and not self.stop_rule.requests
-        return self.evaluations.last_version(newest) if is_wanted else None
+        return self.evaluations.last_versions(newest) if is_wanted else []
 
     def announce_last_evaluation(self) -> str:
         """For one that takes a while. Returns its name as a wait."""

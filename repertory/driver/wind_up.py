@@ -46,7 +46,7 @@ class WindUp:
     def play(self) -> None:
         run = self._run
         self._fleet.supervisor.heal_only()
-        self._evaluator.close_with(None)
+        self._evaluator.close_with([])
         self._outside.dismiss()
         if run.stop_rule.is_signalled:
             run.commit()  # The backend may have had the signal too, and take the driver with it.
@@ -81,7 +81,7 @@ class WindUp:
             return is_late or not self._learner.has_orders
 
         self._wait(has_snapshot, UNHURRIED_SNAPSHOT_WAIT_S, "the learner's last snapshot")
-        if self._evaluator.can_evaluate and (last := run.last_version_to_evaluate()):
+        if self._evaluator.can_evaluate and (last := run.last_versions_to_evaluate()):
             self._evaluator.close_with(last)
             supervisor.heal_only("evaluator")
             self._fleet.placement.resume_wait_for_evaluator()
@@ -156,7 +156,7 @@ class WindUp:
         if not evaluator.owes_last:
             return
         if run.abandons_last_evaluation(evaluator.elapsed_s):
-            evaluator.close_with(None)
+            evaluator.close_with([])
             self._fleet.supervisor.heal_only()
         else:
             self._fleet.placement.place_evaluator()

@@ -72,6 +72,20 @@ def test_the_last_evaluation_outlasts_its_evaluator(play):
     assert world.last.totals.eval_return == world.last.totals.updates
 
 
+@pytest.mark.parametrize("evaluation_s", [0.5, 3, 30])
+def test_weights_that_wait_for_an_evaluation_get_it_though_the_run_ends(play, evaluation_s):
+    wanted = []
+
+    def insist():
+        run = play.worlds[-1].run
+        wanted.append(run.weights.newest)
+        run.evaluations.insist_on(run.weights.newest)
+
+    world = play((19.8, "do", insist), evaluation_s=evaluation_s)
+    scored = [record.at.updates for record in scores(world)]
+    assert scored[-2:] == [wanted[0].weights.updates, world.last.totals.updates]
+
+
 def test_a_score_is_logged_at_the_step_of_its_weights(play):
     reports = []
     world = play(evaluation_s=5, on_evaluation=reports.append)

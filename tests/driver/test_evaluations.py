@@ -31,6 +31,14 @@ def gaps(found):
     return [later - earlier for (earlier, _), (later, _) in itertools.pairwise(found)]
 
 
+def test_a_missed_peak_is_evaluated_at_the_end_before_the_newest_weights():
+    schedule = EvaluationSchedule(plan_for(task=spec_for("td3"), env="a"), 0, None)
+    for number, mean in enumerate([0, 50, 100, 40, 30]):
+        newest = Version(Weights(number, number, {}), number)
+        schedule.note_training(Episodes.of([mean] * 30, 100), newest)
+    assert [version.env_steps for version in schedule.last_versions(newest)] == [2, 4]
+
+
 def test_evaluations_thin_out_as_a_run_grows():
     found = gaps(evaluated(float))
     assert found == sorted(found)

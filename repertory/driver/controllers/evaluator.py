@@ -41,13 +41,13 @@ class EvaluatorController:
         self._is_closing = False
         # So that a late score fits no job of a resume.
         self._jobs = run.parts.rollout.invocation << 32
-        self._last: Version | None = None
+        self._last: list[Version] = []
         fleet.supervisor.watch("evaluator", self._forget)
 
     @property
     def owes_last(self) -> bool:
         """Whether the run's last evaluation is still to come or under way."""
-        return self._last is not None
+        return bool(self._last)
 
     @property
     def elapsed_s(self) -> float:
@@ -67,20 +67,19 @@ class EvaluatorController:
         if is_ready and not self._current and (version := self._next()):
             self._current, self._began_at = version, self._supervisor.now
             weights = self._run.weights.for_evaluation(version)
+            self._jobs += 1
             if outside:
-                self._jobs += 1
                 self._run.roster.job = Job(outside[0], self._jobs, weights)
             else:
-                self._order(version, weights)
+                self._order(weights)
 
-    def close_with(self, last: Version | None) -> None:
-        """Makes `last` the only evaluation that remains."""
+    def close_with(self, last: list[Version]) -> None:
+        """Drops the evaluation under way. Only those of `last` remain."""
         self._is_closing, self._last = True, last
-        if self._current is not last:
-            self._current = self._run.roster.job = None
+        self._current = self._run.roster.job = None
 
     def dismiss(self) -> None:
-        self.close_with(None)
+        self.close_with([])
         self._run.roster.dismissed.add("evaluator")
         if self._slot:
             self._supervisor.dismiss(self._slot, lambda evaluator: evaluator.leave(), LEAVING)
@@ -111,35 +110,37 @@ class EvaluatorController:
                 self._current = roster.job = None
                 logger.warning("An evaluation is lost: %s has gone, or is stuck", job.member)
         if not self.can_evaluate:
-            self._last = None
+            self._last = []
 
     def _next(self) -> Version | None:
         if self._is_closing:
-            return self._last
+            return next(iter(self._last), None)
         # With the budget spent, the last evaluation would only have to wait for this one.
         is_needed = self._run.state.env_steps_left > 0 or self._run.evaluations.may_end_run
         is_due = is_needed and not self._run.state.is_paused
         return self._run.version_to_evaluate() if is_due else None
 
-    def _order(self, version: Version, new_weights: Weights | None) -> None:
+    def _order(self, new_weights: Weights | None) -> None:
         assert self._slot
         news = (self._run.training, self._run.parts.rollout) if new_weights else (None, None)
         self._supervisor.call(
             self._slot,
             lambda evaluator: evaluator.run(new_weights, TURN_S, *news),
             step_deadline(self._run.plan.actors, TURN_S),
-            partial(self._hear, version),
+            partial(self._hear, self._jobs),
         )
 
-    def _hear(self, version: Version, evaluation: Evaluation | None) -> None:
-        if version is not self._current or self._run.roster.job or not self._slot:
+    def _hear(self, job: int, evaluation: Evaluation | None) -> None:
+        """A dropped evaluation may still answer, even after its weights have begun another."""
+        if job != self._jobs or not (self._slot and (version := self._current)):
             return
         if evaluation is None:
-            self._order(version, None)
+            self._order(None)
         else:
             self._supervisor.forgive(self._slot)
             self._finish(version, evaluation)
 
     def _finish(self, version: Version, evaluation: Evaluation) -> None:
-        self._current = self._last = self._run.roster.job = None
+        self._current = self._run.roster.job = None
+        self._last = self._last[1:]
         self._run.hear_evaluation(version, evaluation)
