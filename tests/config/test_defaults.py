@@ -175,6 +175,17 @@ def test_the_sample_efficient_preset_spends_more_updates_on_each_step(actions):
     assert expensive.pacing.samples_per_insert[0] >= 4 * usual.pacing.samples_per_insert[0]
 
 
+def test_sample_efficient_sac_has_one_step_returns_and_a_longer_policy_average():
+    expensive, usual = fitted(run={"defaults": "sample-efficient"}).algo, fitted().algo
+    assert expensive.n_step == 1 < usual.n_step
+    assert expensive.average_share > usual.average_share
+
+
+def test_no_fitted_average_is_put_over_online_weights_that_were_asked_for():
+    algo = fitted(run={"defaults": "sample-efficient"}, algo={"average_rate": 1}).algo
+    assert algo.average_share == 0
+
+
 @pytest.mark.parametrize(("first", "then"), [(Machine(), GPU), (GPU, Machine())])
 def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
     begun = fitted(steps=200, machine=first, run={"dir": tmp_path})

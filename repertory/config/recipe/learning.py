@@ -52,7 +52,7 @@ def _(s: Inputs) -> Any:
 @tuned("algo.n_step")
 def _(s: Inputs) -> Any:
     """Longer returns carry values further, and gather the noise of every action on the way. With
-    one step, DDPG stalls where falling ends the episode."""
+    one step, DDPG stalls where falling ends the episode. Many updates carry values far enough."""
     if s.replay.hindsight or s.task.game:  # In a game, exploring moves would spoil longer ones.
         return 1
     if s.offline.updates and is_built_in(s):
@@ -60,6 +60,8 @@ def _(s: Inputs) -> Any:
         return 5 if issubclass(s.Settings, DQNSettings) else 2
     if plays_from_images(s) and not plays_from_a_screen(s):
         return 3
+    if s.family == "sac" and is_sample_efficient(s):
+        return 1
     if s.family in ("sac", "td3", "ddpg"):
         return max(round(4 / s.task.actions ** (1 / 3)), 2 if s.family == "sac" else 3)
     return 5 if s.family == "dqn" else None
@@ -165,7 +167,12 @@ def _(s: Inputs) -> Any:
 
 @tuned("algo.average_share")
 def _(s: Inputs) -> Any:
-    """The same holds for a policy that wanders, as an argmax does the most."""
+    """The same holds for a policy that wanders, as an argmax does the most. With many updates
+    for each env step, it wanders far between two episodes."""
+    if s.algo.average_rate == 1:  # That asks for the online weights.
+        return None
     if _learns_q_offline(s):
         return 0.25
-    return 0.1 if learns_q_in_turns(s) or (s.offline.updates and is_actor_critic(s)) else None
+    if learns_q_in_turns(s) or (s.offline.updates and is_actor_critic(s)):
+        return 0.1
+    return 0.02 if is_actor_critic(s) and is_sample_efficient(s) else None
