@@ -29,6 +29,7 @@ class AdamOptions(BaseModel):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: NonNegativeFloat = 1e-8
     weight_decay: NonNegativeFloat | None = None
+    decoupled_weight_decay: bool = False
 
 
 class FusedAdam:
@@ -38,12 +39,13 @@ class FusedAdam:
     would give a small flat network only two or three multiprocessors, so this cuts it in chunks.
     """
 
-    def __init__(self, flat: Tensor, lr: float, options: AdamOptions, decoupled: bool) -> None:
+    def __init__(self, flat: Tensor, lr: float, options: AdamOptions, is_adamw: bool) -> None:
         assert flat.grad is not None
-        self._kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        is_decoupled = is_adamw or options.decoupled_weight_decay
+        self._kernel = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
         self._lr, self._options = lr, options
         given = options.weight_decay
-        self._weight_decay = 0.01 * decoupled if given is None else given
+        self._weight_decay = 0.01 * is_adamw if given is None else given
         moments = {name: torch.zeros_like(flat) for name in ("exp_avg", "exp_avg_sq")}
         self.state = {"step": flat.new_zeros((), dtype=torch.float32), **moments}
         units = -(-len(flat) // (_MAX_CHUNKS * _CHUNK_UNIT))
@@ -103,5 +105,5 @@ def make_optimizer(flat: Tensor, lr: float, settings: AlgorithmSettings) -> Opti
     if settings.optimizer in ("adam", "adamw"):
         with suppress(ValidationError):  # torch knows more options, and explains bad ones.
             options = AdamOptions.model_validate(settings.optimizer_kwargs)
-            return FusedAdam(flat, lr, options, decoupled=settings.optimizer == "adamw")
+            return FusedAdam(flat, lr, options, is_adamw=settings.optimizer == "adamw")
     return TorchOptimizer(flat, lr, settings)

@@ -70,7 +70,7 @@ def on_gpu(s: Inputs) -> bool:
 
 
 def is_widened(s: Inputs) -> bool:
-    """A GPU has time for wider networks. With few transitions, they learn no sooner."""
+    """A GPU has time for wider networks. With few transitions, a CPU's defaults are as wide."""
     return on_gpu(s) and not is_sample_efficient(s)
 
 
@@ -86,6 +86,11 @@ def for_its_copies(s: Inputs, usual: int) -> int | None:
 
 def is_sample_efficient(s: Inputs) -> bool:
     return bool(s.run.defaults == "sample-efficient")
+
+
+def is_thrifty_sac(s: Inputs) -> bool:
+    """SAC that is to learn all that it can from few vectors."""
+    return s.family == "sac" and is_sample_efficient(s) and not s.task.images
 
 
 def is_built_in(s: Inputs) -> bool:

@@ -173,6 +173,8 @@ def _describe_fits(values: Values) -> Iterator[str]:
 
 
 def _show(name: str, value: Any) -> str:
+    if isinstance(value, dict) and value:
+        return ", ".join(_show(f"{name}.{key}", item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return f"{name}={','.join(_show('', item)[1:] for item in value)}"
     if isinstance(value, bool):

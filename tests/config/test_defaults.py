@@ -181,14 +181,37 @@ def test_sample_efficient_sac_has_one_step_returns_and_a_longer_policy_average()
     assert expensive.average_share > usual.average_share
 
 
+def test_sample_efficient_sac_has_a_wider_policy_and_weight_decay():
+    expensive, usual = fitted(run={"defaults": "sample-efficient"}).algo, fitted().algo
+    assert min(expensive.hidden) > max(usual.hidden)
+    assert expensive.optimizer_kwargs == {"weight_decay": 0.1, "decoupled_weight_decay": True}
+    assert usual.optimizer_kwargs == {}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"optimizer": "sgd"},
+        {"optimizer_kwargs": {"weight_decay": 1e-4}},
+        {"optimizer_kwargs": {}},
+        {"policy": "mine:policy"},
+    ],
+    ids=str,
+)
+def test_no_fitted_weight_decay_reaches_a_users_optimiser_or_network(given):
+    algo = fitted(run={"defaults": "sample-efficient"}, algo={"name": "sac"} | given).algo
+    assert algo.optimizer_kwargs == given.get("optimizer_kwargs", {})
+
+
 def test_no_fitted_average_is_put_over_online_weights_that_were_asked_for():
     algo = fitted(run={"defaults": "sample-efficient"}, algo={"average_rate": 1}).algo
     assert algo.average_share == 0
 
 
+@pytest.mark.parametrize("defaults", ["fitted", "sample-efficient"])
 @pytest.mark.parametrize(("first", "then"), [(Machine(), GPU), (GPU, Machine())])
-def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then):
-    begun = fitted(steps=200, machine=first, run={"dir": tmp_path})
+def test_a_resume_keeps_every_choice_on_another_machine(tmp_path, first, then, defaults):
+    begun = fitted(steps=200, machine=first, run={"dir": tmp_path, "defaults": defaults})
     (tmp_path / "config.yaml").write_text(begun.text)
     RunDirectory(tmp_path).record(id="a run")
     resumed = fitted(steps=1000, machine=then, run={"dir": tmp_path, "resume": True})

@@ -1,13 +1,20 @@
+from itertools import product
+
 import pytest
 import torch
 
 from repertory.learner.optimizers import FusedAdam, make_optimizer
 from tests.learner.support import settings_for
 
+OPTIONS = {}, {"eps": 0.1, "betas": [0.5, 0.9], "weight_decay": 0.3}, {"amsgrad": True}
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+
 @pytest.mark.parametrize(
-    "kwargs", [{}, {"eps": 0.1, "betas": [0.5, 0.9], "weight_decay": 0.3}, {"amsgrad": True}]
+    ("kind", "kwargs"),
+    [
+        *product([torch.optim.Adam, torch.optim.AdamW], OPTIONS),
+        (torch.optim.Adam, {"weight_decay": 0.3, "decoupled_weight_decay": True}),
+    ],
 )
 def test_adam_equals_torchs_class_to_the_bit_with_the_same_state(kind, kwargs):
     ours, theirs = torch.ones(9), torch.ones(9)

@@ -8,9 +8,11 @@ from repertory.config.kinds import (
     Inputs,
     crowding,
     has_logged_data,
+    has_own_networks,
     is_actor_critic,
     is_built_in,
     is_sample_efficient,
+    is_thrifty_sac,
     learns_q_in_turns,
     plays_from_a_screen,
     plays_from_images,
@@ -73,6 +75,15 @@ def _(s: Inputs) -> Any:
 @tuned("algo.lr")
 def _(s: Inputs) -> Any:
     return 5e-4 if plays_from_a_screen(s) else None
+
+
+@tuned("algo.optimizer_kwargs")
+def _(s: Inputs) -> Any:
+    """Weight decay, against learning few transitions by heart. It would wear away a user's
+    pretrained network."""
+    if not is_thrifty_sac(s) or s.algo.optimizer != "adam" or has_own_networks(s):
+        return None
+    return {"weight_decay": 0.1, "decoupled_weight_decay": True}
 
 
 @tuned("algo.tau")

@@ -9,6 +9,7 @@ from repertory.config.kinds import (
     has_own_networks,
     is_actor_critic,
     is_sample_efficient,
+    is_thrifty_sac,
     is_widened,
     learns_q_in_turns,
     on_gpu,
@@ -25,7 +26,7 @@ def _(s: Inputs) -> Any:
         return None
     if plays_from_images(s):
         return (512 if on_gpu(s) else 128,)
-    if is_widened(s):
+    if is_widened(s) or (is_thrifty_sac(s) and not s.replay.hindsight):
         return 256, 256
     # Values turn on fine differences between a state and a goal.
     return (128, 128, 128) if has_critic(s) and s.replay.hindsight else None
