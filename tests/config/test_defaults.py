@@ -36,6 +36,13 @@ def test_targets_move_faster_with_fewer_actions(name, actions, expected):
     assert algo.tau / algo.policy_period == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("name", ["td3", "ddpg", "d3pg", "d4pg"])
+@pytest.mark.parametrize(("actions", "n_step"), [(1, 4), (8, 3)])
+def test_deterministic_policies_share_their_returns_and_their_delay(name, actions, n_step):
+    algo = fitted(actions=spaces.Box(-1, 1, (actions,)), algo=name).algo
+    assert (algo.n_step, algo.policy_period) == (n_step, 2)
+
+
 def test_the_name_of_the_environment_plays_no_part():
     assert values(fitted(env="Humanoid-v5")) | {"env.id": "Any"} == values(fitted())
 

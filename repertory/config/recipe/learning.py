@@ -24,7 +24,7 @@ from repertory.learner.settings import (
 )
 
 FINAL_LR_SHARE = 0.1
-BATCH = 128
+BATCH, POLICY_DELAY = 128, 2
 TAU_EACH_UPDATE = 0.05
 
 
@@ -64,7 +64,7 @@ def _(s: Inputs) -> Any:
         return 3
     if s.family == "sac" and is_sample_efficient(s):
         return 1
-    if s.family in ("sac", "td3", "ddpg"):
+    if is_actor_critic(s):
         return max(round(4 / s.task.actions ** (1 / 3)), 2 if s.family == "sac" else 3)
     return 5 if s.family == "dqn" else None
 
@@ -93,7 +93,7 @@ def _(s: Inputs) -> Any:
     has_dear_data = s.task.images or has_logged_data(s) or is_sample_efficient(s)
     if not is_actor_critic(s) or has_dear_data or s.replay.hindsight:
         return None
-    return round(TAU_EACH_UPDATE * (_policy_delay(s) or 1) / math.sqrt(s.task.actions), 4)
+    return round(TAU_EACH_UPDATE * POLICY_DELAY / math.sqrt(s.task.actions), 4)
 
 
 @tuned("algo.target_period")
@@ -110,12 +110,10 @@ def _(s: Inputs) -> Any:
     return s.algo.lr * FINAL_LR_SHARE
 
 
-def _policy_delay(s: Inputs) -> int | None:
+@tuned("algo.policy_period")
+def _(s: Inputs) -> Any:
     """As the small batch does, this gives more critic updates in a second."""
-    return 2 if s.family in ("sac", "td3", "ddpg") else None
-
-
-tuned("algo.policy_period")(_policy_delay)
+    return POLICY_DELAY if is_actor_critic(s) else None
 
 
 @always("algo.batch_size")
