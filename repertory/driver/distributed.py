@@ -130,6 +130,7 @@ class _Training:
         self._evaluator = EvaluatorController(run, fleet)
         # How long each side has been paused by the rate limiter. For actors, on average.
         self._paused_s = {"learner": 0.0, "actor": 0.0}
+        run.describe_fleet = self._fleet_status
 
     def play(self) -> None:
         run = self._run

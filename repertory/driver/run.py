@@ -108,6 +108,8 @@ class Run:
         self._clock = clock
         self._on_evaluation = on_evaluation
         self._fleet = FleetStatus()
+        # A schedule whose workers come and go says here how they stand.
+        self.describe_fleet: Callable[[], FleetStatus] = lambda: self._fleet
         self._episodes = EpisodeRecorder(state, checkpointer.add_episodes)
         self._handle = RunHandle(OwnChannel(steering, lambda: monitor.latest.summary()))
         self._adopted_changes = 0
@@ -293,7 +295,7 @@ class Run:
             state.end(Ending("finished", self.evaluations.reason))
         # The callback may read the journal. `show` would put off the schedule's own status, with
         # its news of the fleet and its check for stalls, for as long as evaluations keep coming.
-        self._publish()
+        self._publish_news()
         self.steering.is_ending = state.ending is not None
         try:
             if self._on_evaluation and not self.interruption and self._on_evaluation(report):
@@ -333,6 +335,12 @@ class Run:
         """Publishes the status. Without `fleet`, the last that was given stays in it."""
         self._shown_at, self._fleet = self._clock.now(), fleet or self._fleet
         self._publish(waiting_for)
+
+    def _publish_news(self) -> None:
+        """Between two of the schedule's statuses. A worker may have died since the last."""
+        if not self.state.ending:
+            self._fleet = self.describe_fleet()
+        self._publish()
 
     def _publish(self, waiting_for: str | None = None) -> None:
         state = self.state
@@ -441,7 +449,7 @@ class Run:
         if (is_paused := self.steering.is_paused) != self.state.is_paused:
             self.state.pause(is_paused)
             logger.info("Paused, until `repertory continue`" if is_paused else "Continuing")
-            self._publish()
+            self._publish_news()
 
     def _adopt_changes(self) -> None:
         """Hands the latest plan to all that keep settings. Workers get it with their next order."""
@@ -462,7 +470,7 @@ class Run:
         saved = partial(self.steering.note_saved, wanted.changes)
         self.checkpointer.save_change(plan, changes, state.totals(), saved)
         self._show_settings(changes)
-        self._publish()
+        self._publish_news()
         announce_changes(changes, state.env_steps, set(plan.warnings) - set(before.warnings))
 
     def _show_settings(self, changes: Mapping[str, Change]) -> None:

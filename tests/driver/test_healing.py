@@ -1,5 +1,7 @@
 """Failures and stalls, on the fake backend."""
 
+from itertools import pairwise
+
 import pytest
 
 from repertory.roles.messages import LEAVE_WAIT_S
@@ -14,6 +16,19 @@ def test_a_worker_that_fails_is_replaced_and_learning_goes_on(play, fault, role)
     world = play((5, fault, role), actors={"count": 1})
     assert world.restarts == {role: 1}
     assert world.last.totals.updates > world.status_at(15).totals.updates
+
+
+def test_the_status_that_counts_a_restart_has_dropped_the_worker(play):
+    kills = [(3 + 2.07 * n, "kill", "shard") for n in range(8)]
+    often = {"eval": {"every_env_steps": 1}, "evaluation_s": 0.01}
+    world = play(*kills, replay={"shards": 2}, run={"time_limit_s": 20} | UNLIMITED, **often)
+    fleets = [
+        (before.fleet, after.fleet)
+        for before, after in pairwise(world.statuses)
+        if after.totals.restarts != before.totals.restarts
+    ]
+    assert len(fleets) == len(kills)
+    assert all(set(before.workers) - set(after.workers) for before, after in fleets)
 
 
 @pytest.mark.parametrize("role", ROLES)
