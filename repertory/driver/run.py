@@ -294,7 +294,7 @@ class Run:
         if self.evaluations.winner:
             state.end(Ending("finished", self.evaluations.reason))
         # The callback may read the journal. `show` would put off the schedule's own status, with
-        # its news of the fleet and its check for stalls, for as long as evaluations keep coming.
+        # its check for stalls, for as long as evaluations keep coming.
         self._publish_news()
         self.steering.is_ending = state.ending is not None
         try:
